@@ -1,0 +1,100 @@
+#include <cudaTypedefs.h>
+
+#include <climits>
+#include <map>
+
+#include "common/device.h"
+
+namespace jaxsparse {
+int g_knobs[8] = {getenv("NOPDL") != nullptr};  // EXPERIMENT
+namespace {
+
+// Never launched: the occupancy query needs some kernel to ask about.
+__global__ void placeholder() {}
+
+cudaLaunchAttribute cluster_of(int blocks) {
+  cudaLaunchAttribute attribute = {cudaLaunchAttributeClusterDimension};
+  attribute.val.clusterDim = {unsigned(blocks), 1, 1};
+  return attribute;
+}
+
+cudaError_t describe(int ordinal, Device* device) {
+  int major, minor;
+  JAXSPARSE_TRY(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ordinal));
+  JAXSPARSE_TRY(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, ordinal));
+  *device = {major == 9 && minor == 0};
+  JAXSPARSE_TRY(cudaDeviceGetAttribute(&device->multiprocessors, cudaDevAttrMultiProcessorCount, ordinal));
+  if (!device->hopper) return cudaSuccess;
+  JAXSPARSE_TRY(cudaFuncSetAttribute(placeholder, cudaFuncAttributeMaxDynamicSharedMemorySize, kHopperShared));
+  for (int size = 1; size <= kMaxCluster; ++size) {
+    cudaLaunchAttribute cluster = cluster_of(size);
+    const cudaLaunchConfig_t config = {dim3(size), dim3(128), kHopperShared, nullptr, &cluster, 1};
+    JAXSPARSE_TRY(cudaOccupancyMaxActiveClusters(&device->clusters[size], placeholder, &config));
+  }
+  return cudaSuccess;
+}
+
+}  // namespace
+
+std::string device_problem(int ordinal) {
+  int driver = 0, major = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) return "no CUDA driver was found";
+  if (driver / 1000 < CUDART_VERSION / 1000) {
+    return "its kernels need a driver for CUDA " + std::to_string(CUDART_VERSION / 1000) + ", and this one is for CUDA " +
+           std::to_string(driver / 1000);
+  }
+  if (const cudaError_t error = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ordinal)) {
+    return cudaGetErrorString(error);
+  }
+  return major < 8 ? "its kernels need compute capability 8 (Ampere) or later, and this GPU has " + std::to_string(major) : "";
+}
+
+cudaError_t current_device(Device* device) {
+  thread_local std::map<int, Device> known;
+  int ordinal;
+  JAXSPARSE_TRY(cudaGetDevice(&ordinal));
+  if (!known.count(ordinal)) {
+    JAXSPARSE_TRY(describe(ordinal, device));
+    known[ordinal] = *device;
+  }
+  *device = known[ordinal];
+  return cudaSuccess;
+}
+
+cudaError_t launch(const void* kernel, const Launch& config, const void* argument) {
+  if (config.blocks > INT_MAX) return cudaErrorInvalidConfiguration;
+  if (config.shared > 48 * 1024) {
+    JAXSPARSE_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, config.shared_limit));
+  }
+  cudaLaunchAttribute attributes[2];
+  unsigned count = 0;
+  if (config.cluster > 1) attributes[count++] = cluster_of(config.cluster);
+  if (config.overlap && !g_knobs[0]) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  const cudaLaunchConfig_t full = {dim3(config.blocks), dim3(config.threads), size_t(config.shared),
+                                   config.stream,       attributes,           count};
+  void* arguments[] = {const_cast<void*>(argument)};
+  return cudaLaunchKernelExC(&full, kernel, arguments);
+}
+
+cudaError_t make_map(CUtensorMap* map, const Stack& stack, int box_rows) {
+  // Found through the runtime, so that the module loads on machines with no driver.
+  static const auto encode = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr);
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  if (!encode) return cudaErrorSymbolNotFound;
+  const cuuint64_t shape[] = {cuuint64_t(stack.columns), cuuint64_t(stack.rows), cuuint64_t(stack.matrices)};
+  const cuuint64_t strides[] = {shape[0] * 2, shape[0] * 2 * stack.stored_rows};
+  const cuuint32_t box[] = {64, cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
+  const CUresult result = encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(stack.data), shape, strides,
+                                 box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 g_knobs[1] ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+}  // namespace jaxsparse

@@ -1,0 +1,64 @@
+// The host's view of the GPU: what it is, how to launch on it, and how to describe a matrix to its TMA.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime.h>
+
+#include <string>
+
+#include "common/types.h"
+
+#define JAXSPARSE_TRY(call)                                             \
+  do {                                                                  \
+    if (const cudaError_t error = (call); error != cudaSuccess) return error; \
+  } while (false)
+
+namespace jaxsparse {
+
+constexpr int kHopperShared = 227 * 1024;   // the most shared memory that a block gets on sm_90
+constexpr int kPortableShared = 99 * 1024;  // and on the smallest GPU from sm_80 on
+constexpr int kMaxCluster = 8;
+
+struct Device {
+  bool hopper;
+  int multiprocessors;
+  // On Hopper: by cluster size, how many clusters run at once when a block fills its multiprocessor.
+  // A cluster lies within one group of multiprocessors, so the larger sizes leave some idle.
+  int clusters[kMaxCluster + 1];
+};
+
+// Why the kernels cannot run on this GPU, or nothing if they can. Creates no context.
+std::string device_problem(int ordinal);
+
+// Describes the current device. Only a thread's first call for a device asks the driver.
+cudaError_t current_device(Device* device);
+
+struct Launch {
+  cudaStream_t stream;
+  int64_t blocks;
+  int threads;
+  int shared = 0;
+  int shared_limit = kPortableShared;  // the same in every launch of a kernel, since threads launch at once
+  int cluster = 1;
+  bool overlap = false;  // start before the previous kernel ends; see ptx::await_previous_kernel
+};
+
+cudaError_t launch(const void* kernel, const Launch& config, const void* argument);
+
+template <typename Argument>
+cudaError_t launch(void (*kernel)(Argument), const Launch& config, const Argument& argument) {
+  return launch(reinterpret_cast<const void*>(kernel), config, &argument);
+}
+
+// A stack of row-major matrices of 16-bit elements. Rows from `rows` to `stored_rows` read as zeros.
+struct Stack {
+  const void* data;
+  int matrices, stored_rows, rows, columns;
+};
+
+// Describes it to TMA in boxes of 64 columns, swizzled. Needs 16-byte aligned rows.
+cudaError_t make_map(CUtensorMap* map, const Stack& stack, int box_rows);
+
+extern int g_knobs[8];  // EXPERIMENT
+
+}  // namespace jaxsparse

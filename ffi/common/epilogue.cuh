@@ -1,0 +1,83 @@
+// From sums to stored results: bias, activation and one rounding.
+// T is the operands' type. The bias and the result each have that type or the type of the sums.
+#pragma once
+
+#include "common/activation.h"
+#include "common/elements.cuh"
+
+namespace jaxsparse {
+
+template <typename T>
+using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+template <typename T>
+DEVICE Sum<T> load_bias(const Output& out, int feature, int n) {
+  if (!out.bias || feature >= n) return 0;
+  if (size_of(out.bias_dtype) != sizeof(T)) return static_cast<const Sum<T>*>(out.bias)[feature];
+  return Sum<T>(static_cast<const T*>(out.bias)[feature]);
+}
+
+// Finishes features `feature` to `feature + 3` of one row of y[rows, n]. `feature` is a multiple of 4.
+template <typename T>
+DEVICE void finish(const Output& out, int64_t row, int feature, int n, Vector<Sum<T>, 4> sums) {
+  if (out.bias) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums.at[i] += load_bias<T>(out, feature + i, n);
+  }
+  activate(out.activation, sums.at);
+  const auto put = [&](auto* y, const auto& vector) {
+    if (n % 4 == 0 && is_aligned(y, 16)) return store<true>(y + row * n + feature, vector, n - feature);
+    store<false>(y + row * n + feature, vector, n - feature);
+  };
+  if constexpr (sizeof(T) == 2) {
+    if (size_of(out.dtype) == 2) {
+      Vector<uint16_t, 4> rounded;
+      rounded.words[0] = round_pair<T>(sums.at[0], sums.at[1]);
+      rounded.words[1] = round_pair<T>(sums.at[2], sums.at[3]);
+      return put(static_cast<uint16_t*>(out.y), rounded);
+    }
+  }
+  put(static_cast<Sum<T>*>(out.y), sums);
+}
+
+// A block's sums in shared memory, a row of Features per token, on their way from tensor-core fragments
+// (one feature of two tokens per thread) to whole rows of y. The padding spreads a fragment over all banks.
+template <typename Real, int Features>
+struct SumTile {
+  static constexpr int kPitch = Features + 4, kQuads = Features / 4;
+  static constexpr int bytes(int tokens) { return tokens * kPitch * sizeof(Real); }
+
+  Real* data;
+
+  DEVICE Real& at(int token, int feature) const { return data[token * kPitch + feature]; }
+
+  DEVICE Vector<Real, 4>& quad(int token, int feature) const {
+    return reinterpret_cast<Vector<Real, 4>&>(at(token, feature));
+  }
+
+  // Takes this lane's part of the 16 x 8 fragment whose corner is at (feature, token).
+  DEVICE void put_fragment(int token, int feature, const Real* fragment) const {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) at(token + lane % 4 * 2 + i % 2, feature + lane / 4 + i / 2 * 8) = fragment[i];
+  }
+
+  // The whole block adds `parts` tiles of `tokens` rows, which lie one after the other, in a fixed order,
+  // and finishes them as the part of y[rows, n] whose corner is at (row, feature).
+  template <typename T>
+  DEVICE void finish_all(const Output& out, int64_t row, int feature, int n, int tokens, int parts) const {
+    for (int i = threadIdx.x; i < tokens * kQuads; i += blockDim.x) {
+      const int token = i / kQuads, offset = i % kQuads * 4;
+      Vector<Real, 4> sums = quad(token, offset);
+#pragma unroll 4
+      for (int part = 1; part < parts; ++part) {
+        const Vector<Real, 4> more = quad(part * tokens + token, offset);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) sums.at[j] += more.at[j];
+      }
+      finish<T>(out, row + token, feature + offset, n, sums);
+    }
+  }
+};
+
+}  // namespace jaxsparse

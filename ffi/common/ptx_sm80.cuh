@@ -1,0 +1,73 @@
+// Named wrappers around the PTX that sm_80 and everything after it runs.
+// Shared memory is addressed by 32-bit offsets.
+#pragma once
+
+#include "common/elements.cuh"
+
+namespace jaxsparse::ptx {
+
+DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Starts a copy of 16 bytes to shared memory, or writes zeros there without reading `from`.
+DEVICE void copy_async(uint32_t to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+}
+
+DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int Pending>
+DEVICE void copy_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// Loads 8 x 8 matrices of 16-bit elements: lane 8i + r names row r of matrix i, and lane 4q + t receives
+// elements 2t and 2t + 1 of row q (of column q, when transposed).
+DEVICE void load_matrices(uint32_t (&to)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
+template <int Count>
+DEVICE void load_matrices_transposed(uint32_t (&to)[Count], uint32_t row) {
+  if constexpr (Count == 1) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%0}, [%1];" : "=r"(to[0]) : "r"(row) : "memory");
+  } else if constexpr (Count == 2) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(to[0]), "=r"(to[1])
+                 : "r"(row)
+                 : "memory");
+  } else {
+    static_assert(Count == 4);
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+  }
+}
+
+// d[16, 8] += a[16, 32] @ b[32, 8], where a is 2:4. In `meta`, lane 4q + t holds the t-th word of codes of
+// rows q (low half) and q + 8; selector 0 reads words 0 and 1, selector 1 words 2 and 3.
+template <typename T>
+DEVICE void mma_sparse(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[4], uint32_t meta, int selector) {
+#define JAXSPARSE_MMA_SPARSE(TYPE, SELECTOR)                                                              \
+  asm("mma.sp::ordered_metadata.sync.aligned.m16n8k32.row.col.f32." TYPE "." TYPE                         \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, " SELECTOR ";" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                    \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), "r"(meta))
+  if constexpr (std::is_same_v<T, bf16>) {
+    if (selector == 0) JAXSPARSE_MMA_SPARSE("bf16", "0");
+    if (selector == 1) JAXSPARSE_MMA_SPARSE("bf16", "1");
+  } else {
+    if (selector == 0) JAXSPARSE_MMA_SPARSE("f16", "0");
+    if (selector == 1) JAXSPARSE_MMA_SPARSE("f16", "1");
+  }
+#undef JAXSPARSE_MMA_SPARSE
+}
+
+// Loads past the edge give zero words, and tensor cores leave a code of zero undefined. No valid word is
+// below 0x4444, so a maximum mends those and keeps the rest.
+DEVICE uint32_t mend_codes(uint32_t two_words) { return __vmaxu2(two_words, 0x44444444); }
+
+}  // namespace jaxsparse::ptx

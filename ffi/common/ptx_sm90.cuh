@@ -1,0 +1,140 @@
+// Named wrappers around Hopper's PTX: transaction barriers, clusters and the tensor copy engine (TMA).
+#pragma once
+
+#include <cuda.h>
+
+#include "common/ptx_sm80.cuh"
+
+namespace jaxsparse::ptx {
+
+// The address of the same shared memory in block `rank` of this cluster.
+DEVICE uint32_t in_block(uint32_t address, int rank) {
+  uint32_t remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
+  return remote;
+}
+
+DEVICE Vector<float, 4> load_remote(uint32_t address) {
+  Vector<float, 4> v;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.at[0]), "=f"(v.at[1]), "=f"(v.at[2]), "=f"(v.at[3])
+               : "r"(address)
+               : "memory");
+  return v;
+}
+
+DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// Meets the cluster without waiting for this thread's stores to land.
+DEVICE void cluster_sync_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// Meets `threads` threads of this block. Barrier 0 belongs to __syncthreads.
+DEVICE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+DEVICE void barrier_init(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+DEVICE void barrier_init_fence() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+DEVICE void barrier_arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+DEVICE void barrier_arrive_in(uint32_t barrier, int rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier, rank)) : "memory");
+}
+
+// Arrives, and makes the phase wait for this many bytes from TMA too.
+DEVICE void barrier_expect(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+DEVICE void barrier_wait(uint32_t barrier, int parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra RETRY; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// The corner of a box in a stack of row-major matrices.
+struct Corner {
+  int column, row, matrix;
+};
+
+// L2 eviction policies, as createpolicy encodes them.
+constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
+
+DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+DEVICE void prefetch_box(const CUtensorMap& map, Corner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.column),
+               "r"(at.row), "r"(at.matrix)
+               : "memory");
+}
+
+DEVICE void load_box(uint32_t to, const CUtensorMap& map, Corner at, uint32_t barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+// Loads one box into the same place, and signals the same barrier, in each block whose bit is set.
+DEVICE void multicast_box(uint32_t to, const CUtensorMap& map, Corner at, uint32_t barrier, uint64_t policy,
+                          uint16_t ranks) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(barrier), "h"(ranks), "l"(policy)
+      : "memory");
+}
+
+DEVICE void store_box(const CUtensorMap& map, Corner at, uint32_t from) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+               "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(from)
+               : "memory");
+}
+
+DEVICE void store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but the newest groups of stores have been read out of shared memory.
+template <int Pending>
+DEVICE void store_wait() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+// Orders this thread's ordinary accesses to shared memory with those of TMA and wgmma.
+DEVICE void async_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The inverse of load_matrices_transposed.
+DEVICE void store_matrices_transposed(uint32_t row, const uint32_t (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(from[0]),
+               "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
+// TMA's 128-byte swizzle: where the byte that would lie at `address` does lie.
+DEVICE uint32_t swizzle(uint32_t address) { return address ^ (address >> 3 & 0x70); }
+
+template <int Registers>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+// A kernel launched early (Launch::overlap) must call this before it reads or writes global memory.
+DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+}  // namespace jaxsparse::ptx

@@ -1,0 +1,11 @@
+#include <nanobind/stl/string.h>
+
+#include "common/device.h"
+#include "common/module.h"
+#include "semi/handlers.h"
+
+NB_MODULE(_cuda, module) {
+  using namespace jaxsparse;
+  export_handlers(module, {semi::cuda_handlers()});
+  module.def("device_problem", device_problem);
+}

@@ -1,0 +1,45 @@
+#include "common/isa.h"
+#include "common/xla_workers.h"
+#include "semi/cpu_kernels.h"
+#include "semi/handlers.h"
+
+namespace jaxsparse::semi {
+namespace {
+
+ffi::Error run_matmul(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta,
+                      ffi::RemainingArgs bias, int32_t activation, bool portable, ffi::Result<ffi::AnyBuffer> y,
+                      ffi::Result<ffi::AnyBuffer> scratch) {
+  Matmul p;
+  if (ffi::Error error = read_matmul(x, values, meta, bias, *y, activation, &p); error.failure()) return error;
+  const int64_t needed = cpu_scratch_bytes(p.matrices, p.m, p.k, size_of(p.dtype));
+  if (scratch->element_type() != ffi::U8 || int64_t(scratch->element_count()) < needed) {
+    return invalid("the product needs " + std::to_string(needed) + " bytes of scratch", {{"scratch", *scratch}});
+  }
+  XlaWorkers workers(pool);
+  best_kernels<CpuMatmul>(portable).run(p, scratch->untyped_data(), workers);
+  return ffi::Error::Success();
+}
+
+ffi::Error run_convert(ffi::ThreadPool pool, const Convert& p) {
+  XlaWorkers workers(pool);
+  best_kernels<CpuConvert>(/*portable=*/false).run(p, workers);
+  return ffi::Error::Success();
+}
+
+using Cpu = Conversions<ffi::ThreadPool, run_convert>;
+
+XLA_FFI_DEFINE_HANDLER(kMatmul, run_matmul, matmul_binding<ffi::ThreadPool>().Ret<ffi::AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER(kPack, Cpu::pack, pack_binding<ffi::ThreadPool>());
+XLA_FFI_DEFINE_HANDLER(kGather, Cpu::gather, move_binding<ffi::ThreadPool>());
+XLA_FFI_DEFINE_HANDLER(kExpand, Cpu::expand, move_binding<ffi::ThreadPool>());
+
+}  // namespace
+
+Handlers cpu_handlers() {
+  return {{"jaxsparse_semi_matmul", kMatmul},
+          {"jaxsparse_semi_pack", kPack},
+          {"jaxsparse_semi_gather", kGather},
+          {"jaxsparse_semi_expand", kExpand}};
+}
+
+}  // namespace jaxsparse::semi

@@ -1,0 +1,78 @@
+// The 2:4 layout, which jaxsparse/_src/semi/layout.py draws, and the jobs that its kernels take.
+#pragma once
+
+#include "common/types.h"
+
+namespace jaxsparse::semi {
+
+// A stack of matrices [k, n], stored as values[matrices, 8 * words, n] and meta[matrices / sharers, words, n].
+struct Shape {
+  int matrices;
+  int sharers;  // consecutive matrices that have one pattern
+  int k, n;
+
+  HOST_DEVICE int words() const { return ceil_div(k, 16); }
+
+  // Rows of values from here on are padding. They may hold anything, NaN included.
+  HOST_DEVICE int live_rows() const { return k / 4 * 2 + (k % 4 < 2 ? k % 4 : 2); }
+
+  HOST_DEVICE int64_t dense_offset(int matrix) const { return int64_t{matrix} * k * n; }
+  HOST_DEVICE int64_t values_offset(int matrix) const { return int64_t{matrix} * words() * 8 * n; }
+  HOST_DEVICE int64_t meta_offset(int matrix) const { return int64_t{matrix / sharers} * words() * n; }
+};
+
+// y[matrices, m, n] = activation(x[matrices, m, k] @ w + bias). No dimension is zero.
+struct Matmul : Shape {
+  int m;
+  DType dtype;  // of x and values
+  const void* x;
+  const void* values;
+  const uint16_t* meta;
+  Output out;
+};
+
+enum class Conversion {
+  kPack,    // dense -> values and meta: the two largest magnitudes of each group, which are floats
+  kGather,  // dense and meta -> values
+  kExpand,  // values and meta -> dense
+};
+
+// Conversions move bits, so they know only the size of an element.
+struct Convert : Shape {
+  Conversion conversion;
+  int element_size;
+  void* dense;
+  void* values;
+  uint16_t* meta;
+};
+
+// The position in its group of the row-th of the 8 values that a word describes.
+template <typename Word>
+HOST_DEVICE Word position(Word word, int row) {
+  return word >> 2 * row & 3;
+}
+
+template <typename E>
+HOST_DEVICE E pick(E a, E b, E c, E d, uint16_t position) {
+  return position & 2 ? (position & 1 ? d : c) : (position & 1 ? b : a);
+}
+
+// Entry `at` of a group that stores `first` and `second`; the group's code is the lowest nibble of `code`.
+template <typename E>
+HOST_DEVICE E entry(E first, E second, uint16_t code, uint16_t at) {
+  return position(code, 0) == at ? first : position(code, 1) == at ? second : E(0);
+}
+
+// The code of the two largest magnitudes among four floats, given as bits. NaN is largest, and the earlier
+// position wins a tie, so zeros past the last row lose to every real entry.
+template <typename Bits>
+HOST_DEVICE uint16_t largest_two(Bits a, Bits b, Bits c, Bits d) {
+  a <<= 1, b <<= 1, c <<= 1, d <<= 1;
+  const uint16_t ab = a >= b, ac = a >= c, ad = a >= d, bc = b >= c, bd = b >= d, cd = c >= d;
+  // An entry stays if it beats at least two others.
+  const bool keep_a = ab + ac + ad >= 2, keep_b = bc + bd > ab, keep_c = ac + bc <= cd, keep_d = ad + bd + cd <= 1;
+  const uint16_t first = keep_a ? 0 : keep_b ? 1 : 2, second = keep_d ? 3 : keep_c ? 2 : 1;
+  return first | second << 2;
+}
+
+}  // namespace jaxsparse::semi

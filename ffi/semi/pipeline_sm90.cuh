@@ -1,0 +1,238 @@
+// The main loop of both Hopper kernels. One thread feeds a ring of stages in shared memory through TMA;
+// warpgroups multiply each stage with wgmma.sp and hand it back.
+//
+// The sparse operand must be wgmma's first, so a block computes y transposed: [features, tokens].
+// TMA fills what lies past an edge with zeros, which covers ragged tiles and the padding of values.
+#pragma once
+
+#include "common/ptx_sm90.cuh"
+#include "common/wgmma.cuh"
+#include "semi/tiles.cuh"
+
+namespace jaxsparse::semi {
+
+// Each of Groups warpgroups owns Slabs slabs of 64 features. A stage holds Chunks chunks of 64 along k:
+//   values [slab][32 * Chunks][64 features], x [chunk][token][64], meta [slab][4 * Chunks][64 features]
+template <int Groups, int Slabs, int Tokens, int Chunks>
+struct HopperTile {
+  static constexpr int kGroups = Groups, kSlabs = Slabs, kChunks = Chunks, kAllSlabs = Groups * Slabs;
+  static constexpr int kFeatures = 64 * kAllSlabs, kTokens = Tokens, kDepth = 64 * Chunks;
+  static constexpr int kSlabValues = 32 * 128 * Chunks, kSlabMeta = 4 * 128 * Chunks, kChunkX = Tokens * 128;
+  static constexpr int kX = kAllSlabs * kSlabValues, kMeta = kX + Chunks * kChunkX;
+  static constexpr int kLoaded = kMeta + kAllSlabs * kSlabMeta;
+  static constexpr int kStage = round_up(kLoaded, 1024);  // the period of the swizzle
+  static_assert(Tokens % 8 == 0 && Slabs <= 2);
+
+  using Sums = float[Slabs][Tokens / 2];
+};
+
+constexpr int kMaxStages = 16;
+constexpr int kBarrierBytes = 2 * 8 * kMaxStages;
+
+struct HopperMatmul : Matmul {
+  CUtensorMap values_map, meta_map, x_map;
+  Grid grid;  // of the tiles of a pair, when blocks share
+  Share share;
+  int stages;
+  uint64_t weight_policy;
+
+  HOST_DEVICE int pair() const { return share == Share::kNothing ? 1 : 2; }
+
+  template <typename Tile>
+  cudaError_t prepare(const Matmul& p, Share sharing, int stage_count) {
+    static_cast<Matmul&>(*this) = p;
+    share = sharing, stages = stage_count;
+    const int down = share == Share::kWeights ? 2 : 1, across = share == Share::kTokens ? 2 : 1;
+    if (Tile::kAllSlabs % down || Tile::kTokens % (8 * across) || stages < 1 || stages > kMaxStages) {
+      return cudaErrorInvalidValue;
+    }
+    grid = Grid(p, Tile::kFeatures * across, Tile::kTokens * down);
+    // Weights that only one block reads should not push x and y out of L2.
+    weight_policy = grid.down == 1 && !g_knobs[3] ? ptx::kEvictFirst : ptx::kEvictNormal;
+    JAXSPARSE_TRY(make_map(&values_map, {values, matrices, 8 * words(), live_rows(), n}, Tile::kDepth / 2));
+    JAXSPARSE_TRY(make_map(&meta_map, {meta, matrices / sharers, words(), words(), n}, Tile::kDepth / 16));
+    return make_map(&x_map, {x, matrices, m, m, k}, Tile::kTokens / across);
+  }
+};
+
+// Each thread keeps its own copy, and so its own position in the ring.
+template <typename T, typename Tile>
+class Pipeline {
+ public:
+  // `rank` is the block's in its cluster; ranks 2i and 2i + 1 are a pair.
+  DEVICE Pipeline(const HopperMatmul& p, uint32_t stages, uint32_t barriers, int rank)
+      : p_(p), stages_(stages), barriers_(barriers), rank_(rank) {}
+
+  // For the whole block, before anything else.
+  DEVICE void start() const {
+    if (threadIdx.x == 128 * Tile::kGroups) {
+      ptx::prefetch_map(p_.values_map), ptx::prefetch_map(p_.meta_map), ptx::prefetch_map(p_.x_map);
+    }
+    if (threadIdx.x < p_.stages) {
+      ptx::barrier_init(full(threadIdx.x), 1);
+      ptx::barrier_init(empty(threadIdx.x), 4 * Tile::kGroups * p_.pair());
+      ptx::barrier_init_fence();
+    }
+    __syncthreads();
+    if (p_.pair() > 1) ptx::cluster_sync_relaxed();
+  }
+
+  DEVICE Place place(int index) const {
+    Place at = p_.grid.place(index);
+    if (p_.share == Share::kWeights) at.token += rank_ % 2 * Tile::kTokens;
+    if (p_.share == Share::kTokens) at.feature += rank_ % 2 * Tile::kFeatures;
+    return at;
+  }
+
+  // Fetches weights into L2. Unlike a load this is safe while the previous kernel may still write them.
+  DEVICE void prefetch(Place at, int first, int last) const {
+    for (int step = first; step < last; ++step) {
+      for (int slab = 0; slab < Tile::kAllSlabs; ++slab) {
+        ptx::prefetch_box(p_.values_map, values_corner(at, slab, step));
+        ptx::prefetch_box(p_.meta_map, meta_corner(at, slab, step));
+      }
+    }
+  }
+
+  // For one thread: loads steps `first` to `last` of k. Each block of a pair loads half of what they share.
+  DEVICE void produce(Place at, int first, int last) {
+    const int half = rank_ % 2;
+    const uint16_t both = 3 << (rank_ - half);
+    for (int step = first; step < last; ++step, advance()) {
+      const uint32_t to = stage(), barrier = full(index_);
+      ptx::barrier_wait(empty(index_), phase_ ^ 1);
+      ptx::barrier_expect(barrier, Tile::kLoaded);
+#pragma unroll
+      for (int slab = 0; slab < Tile::kAllSlabs; ++slab) {
+        const uint32_t values = to + slab * Tile::kSlabValues, meta = to + Tile::kMeta + slab * Tile::kSlabMeta;
+        if (p_.share != Share::kWeights) {
+          ptx::load_box(values, p_.values_map, values_corner(at, slab, step), barrier, p_.weight_policy);
+          ptx::load_box(meta, p_.meta_map, meta_corner(at, slab, step), barrier, p_.weight_policy);
+        } else if (slab % 2 == half) {
+          ptx::multicast_box(values, p_.values_map, values_corner(at, slab, step), barrier, p_.weight_policy, both);
+          ptx::multicast_box(meta, p_.meta_map, meta_corner(at, slab, step), barrier, p_.weight_policy, both);
+        }
+      }
+#pragma unroll
+      for (int chunk = 0; chunk < Tile::kChunks; ++chunk) {
+        const uint32_t x = to + Tile::kX + chunk * Tile::kChunkX;
+        const int column = step * Tile::kDepth + chunk * 64, skip = half * Tile::kTokens / 2;
+        if (p_.share != Share::kTokens) {
+          ptx::load_box(x, p_.x_map, {column, at.token, at.matrix}, barrier, ptx::kEvictNormal);
+        } else {
+          ptx::multicast_box(x + skip * 128, p_.x_map, {column, at.token + skip, at.matrix}, barrier,
+                             ptx::kEvictNormal, both);
+        }
+      }
+    }
+  }
+
+  // For the producer: a block must outlive its partner's last signal to it.
+  DEVICE void drain() {
+    for (int i = 0; i < p_.stages; ++i, advance()) ptx::barrier_wait(empty(index_), phase_ ^ 1);
+  }
+
+  // For warpgroup `group`: multiplies the next `steps` stages.
+  DEVICE void consume(typename Tile::Sums& sums, int group, int steps) {
+    clear(sums);
+    for (int step = 0; step < steps; ++step, advance()) {
+      Codes codes;
+      issue(sums, codes, group);
+      ptx::wgmma_wait<0>();
+      release(index_);
+    }
+    pin(sums);
+  }
+
+  // The same for an even count of steps, with a wgmma always in flight.
+  DEVICE void consume_overlapped(typename Tile::Sums& sums, int group, int steps) {
+    clear(sums);
+    int previous = 0;
+    for (int step = 0; step < steps; step += 2) {
+      Codes codes[2];  // a wgmma reads its codes for as long as it runs
+#pragma unroll
+      for (int i = 0; i < 2; ++i, advance()) {
+        issue(sums, codes[i], group);
+        ptx::wgmma_wait<1>();
+        if (step + i > 0) release(previous);
+        previous = index_;
+      }
+    }
+    ptx::wgmma_wait<0>();
+    release(previous);
+    pin(sums);
+  }
+
+ private:
+  using Codes = uint32_t[Tile::kChunks][Tile::kSlabs];
+
+  DEVICE uint32_t stage() const { return stages_ + index_ * Tile::kStage; }
+  DEVICE uint32_t full(int index) const { return barriers_ + 16 * index; }
+  DEVICE uint32_t empty(int index) const { return barriers_ + 16 * index + 8; }
+
+  DEVICE void advance() {
+    if (++index_ == p_.stages) index_ = 0, phase_ ^= 1;
+  }
+
+  DEVICE ptx::Corner values_corner(Place at, int slab, int step) const {
+    return {at.feature + 64 * slab, step * (Tile::kDepth / 2), at.matrix};
+  }
+
+  DEVICE ptx::Corner meta_corner(Place at, int slab, int step) const {
+    return {at.feature + 64 * slab, step * (Tile::kDepth / 16), at.matrix / p_.sharers};
+  }
+
+  DEVICE static void pin(typename Tile::Sums& sums) {
+#pragma unroll
+    for (auto& slab : sums) ptx::pin(slab);
+  }
+
+  DEVICE static void clear(typename Tile::Sums& sums) {
+#pragma unroll
+    for (auto& slab : sums) {
+#pragma unroll
+      for (float& sum : slab) sum = 0;
+    }
+    pin(sums);
+  }
+
+  DEVICE void issue(typename Tile::Sums& sums, Codes& codes, int group) const {
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4, slab = group * Tile::kSlabs;
+    const uint32_t from = stage();
+    ptx::barrier_wait(full(index_), phase_);
+    // Taking the rows of a matrix from (word 0, features 0-7), (word 0, features 8-15), (word 1, features 0-7)
+    // and so on, and transposing, gives each lane the very register that the tensor core asks of it.
+    const uint32_t row = from + Tile::kMeta + (slab + lane / 8 % Tile::kSlabs) * Tile::kSlabMeta +
+                         lane % 8 / 2 * 128 + warp * 32 + lane % 2 * 16;
+#pragma unroll
+    for (int chunk = 0; chunk < Tile::kChunks; ++chunk) {
+      ptx::load_matrices_transposed(codes[chunk], ptx::swizzle(row + chunk * 4 * 128));
+#pragma unroll
+      for (uint32_t& code : codes[chunk]) code = ptx::mend_codes(code);
+    }
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int chunk = 0; chunk < Tile::kChunks; ++chunk) {
+#pragma unroll
+      for (int i = 0; i < Tile::kSlabs; ++i) {
+        ptx::wgmma_sparse(T{}, sums[i], ptx::operand(from + (slab + i) * Tile::kSlabValues + chunk * 32 * 128),
+                          ptx::operand(from + Tile::kX + chunk * Tile::kChunkX), codes[chunk][i]);
+      }
+    }
+    ptx::wgmma_commit();
+  }
+
+  // Each warp signals for itself: the end of one warp's wgmma says nothing of the other three.
+  DEVICE void release(int index) const {
+    const int lane = threadIdx.x % 32;
+    if (lane == 0) ptx::barrier_arrive(empty(index));
+    if (lane == 1 && p_.pair() > 1) ptx::barrier_arrive_in(empty(index), rank_ ^ 1);
+  }
+
+  const HopperMatmul& p_;
+  const uint32_t stages_, barriers_;
+  const int rank_;
+  int index_ = 0, phase_ = 0;
+};
+
+}  // namespace jaxsparse::semi
