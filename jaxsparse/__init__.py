@@ -1,0 +1,33 @@
+"""Sparse matrices for JAX that are faster than dense."""
+
+from importlib.metadata import version as _version
+
+from jaxsparse import nnx
+from jaxsparse._src.core.diagnostics import SparseEfficiencyWarning
+from jaxsparse._src.core.matrix import SparseMatrix
+from jaxsparse._src.interop.to_flax import to_flax
+from jaxsparse._src.interop.torch_weights import load_torch
+from jaxsparse._src.layers.linen import SemiSparseDense, TrainState, intercept
+from jaxsparse._src.ops.matmul import matmul
+from jaxsparse._src.ops.trees import merge, split, stack
+from jaxsparse._src.pruning.prune import prune
+from jaxsparse._src.semi.matrix import SemiSparse
+
+__version__ = _version("jaxsparse")
+
+__all__ = [
+    "SemiSparse",
+    "SemiSparseDense",
+    "SparseEfficiencyWarning",
+    "SparseMatrix",
+    "TrainState",
+    "intercept",
+    "load_torch",
+    "matmul",
+    "merge",
+    "nnx",
+    "prune",
+    "split",
+    "stack",
+    "to_flax",
+]

@@ -1,0 +1,53 @@
+"""How jaxsparse says that something is wrong or slow."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class SparseEfficiencyWarning(UserWarning):
+    """A product gives the right answer by a slow route, and a change would make it fast."""
+
+
+@functools.cache
+def warn_slow(message: str) -> None:
+    """Warns once in the life of the process."""
+    warnings.warn(message, SparseEfficiencyWarning, stacklevel=1)
+
+
+def describe(array: Any) -> str:
+    """`float32[3,4]` for anything with a shape and a dtype."""
+    if not hasattr(array, "shape") or not hasattr(array, "dtype"):
+        return type(array).__name__
+    return f"{array.dtype}[{','.join(map(str, array.shape))}]"
+
+
+def first_true(flags: jax.Array) -> tuple[int, ...]:
+    return tuple(int(i) for i in np.unravel_index(np.argmax(np.asarray(flags)), flags.shape))
+
+
+def in_matrix(batch_index: Sequence[int]) -> str:
+    """The words that place a fault in one matrix of a stack."""
+    return f" of matrix {list(batch_index)}" if batch_index else ""
+
+
+def is_traced(*arrays: Any) -> bool:
+    return any(isinstance(array, jax.core.Tracer) for array in arrays)
+
+
+def poison(values: jax.Array, bad: jax.Array, unchecked: str) -> jax.Array:
+    """Makes `values` NaN where a check on traced data failed, since nothing can be raised there.
+
+    It multiplies, because a `where` would leave a silent zero in the gradient.
+    """
+    if not jnp.issubdtype(values.dtype, jnp.inexact):
+        raise TypeError(
+            f"{unchecked} while tracing, and {values.dtype} has no NaN to mark a failure with. "
+            "Do this outside jit and vmap, or in a float dtype."
+        )
+    return values * jnp.where(bad, jnp.nan, 1).astype(values.dtype)

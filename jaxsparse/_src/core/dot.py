@@ -1,0 +1,146 @@
+"""From `jnp.matmul`'s conventions (sides, vectors, broadcasting, promotion) to the products' own."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsparse._src.core import epilogue, native, products
+from jaxsparse._src.core.diagnostics import describe
+from jaxsparse._src.core.pattern import Product
+
+if TYPE_CHECKING:
+    from jaxsparse._src.core.matrix import SparseMatrix
+
+BACKENDS = (None, "xla", "native", "portable")
+
+
+@functools.partial(
+    jax.jit,
+    inline=True,
+    static_argnames=("sparse_first", "activation", "precision", "result_dtype", "backend", "quiet"),
+)
+def dot(
+    matrix: "SparseMatrix",
+    x: jax.Array,
+    bias: jax.Array | None = None,
+    *,
+    sparse_first: bool,
+    activation: str | None = None,
+    precision: Any = None,
+    result_dtype: jnp.dtype | None = None,
+    backend: str | None = None,
+    quiet: bool = False,
+) -> jax.Array:
+    """`activation(matrix @ x + bias)`, or the same with `x @ matrix`."""
+    operands = f"{matrix} @ {describe(x)}" if sparse_first else f"{describe(x)} @ {matrix}"
+    axis = -2 if sparse_first and x.ndim > 1 else -1  # of the features, in x and in the result
+    shape = _result_shape(matrix, x, sparse_first, axis, operands)
+    dtype, result_dtype = _dtypes(matrix, x, result_dtype, operands)
+    _check_epilogue(bias, activation, shape, result_dtype, operands)
+    if backend in ("native", "portable") and dtype not in native.DTYPES:
+        raise TypeError(f"cannot compute {operands} with backend={backend!r}: there is no kernel for {dtype}")
+    # Lowering may happen outside a `jax.default_matmul_precision` block, so the default is read now.
+    precision = jax.config.jax_default_matmul_precision if precision is None else precision
+    scalar = jax.ShapeDtypeStruct((1,), dtype)
+    jax.eval_shape(functools.partial(jnp.dot, precision=precision), scalar, scalar)  # rejects a bad precision
+
+    # Kernels fuse a bias of one number per feature, and write the operands' dtype or that of their sums.
+    fused = bias is None or (
+        bias.size == shape[axis] and bias.shape[axis:][:1] == (shape[axis],) and bias.ndim >= -axis
+    )
+    product = Product(
+        layout=jax.tree.structure(matrix.pattern),
+        axes=(axis, axis),
+        dtype=dtype if result_dtype == dtype else epilogue.sum_dtype(dtype),
+        precision=precision,
+        backend=backend,
+        activation=activation if fused else None,
+        quiet=quiet,
+    )
+    row = None
+    if bias is not None and fused:
+        row = bias.reshape(shape[axis]).astype(dtype if bias.dtype == dtype else epilogue.sum_dtype(dtype))
+    y = _batched(
+        matrix.astype(dtype), x.astype(dtype), row, product, sparse_first != matrix.pattern.transposed
+    )
+    return y.astype(result_dtype) if fused else epilogue.finish(y, bias, activation, result_dtype)
+
+
+def _result_shape(
+    matrix: "SparseMatrix", x: jax.Array, sparse_first: bool, axis: int, operands: str
+) -> tuple[int, ...]:
+    if problem := matrix.pattern.mismatch(matrix.values):
+        raise TypeError(f"cannot compute {operands}: {problem}")
+    if x.ndim == 0:
+        raise TypeError(f"cannot compute {operands}: the dense operand is a scalar. Use * to scale.")
+    inner, outer = matrix.pattern.shape[::-1] if sparse_first else matrix.pattern.shape
+    if x.shape[axis] != inner:
+        hint = " Did you mean its transpose, .T?" if x.shape[axis] == outer else ""
+        raise TypeError(
+            f"cannot compute {operands}: the dense operand has {x.shape[axis]} features where the sparse one "
+            f"needs {inner}.{hint}"
+        )
+    try:
+        batch = jnp.broadcast_shapes(matrix.shape[:-2], x.shape[:-2])
+    except (TypeError, ValueError):
+        raise ValueError(f"cannot compute {operands}: their batch dimensions do not broadcast") from None
+    core = list(x.shape[-2:])
+    core[axis] = outer
+    return (*batch, *core)
+
+
+def _dtypes(
+    matrix: "SparseMatrix", x: jax.Array, result: jnp.dtype | None, operands: str
+) -> tuple[jnp.dtype, jnp.dtype]:
+    """The dtype that both operands take, and the result's."""
+    try:
+        dtype = jnp.result_type(matrix.values, x)
+    except ValueError as error:
+        raise TypeError(f"cannot compute {operands}: {error}") from None
+    sums = epilogue.sum_dtype(dtype)
+    if result is None:
+        return dtype, sums if dtype == jnp.int8 else dtype
+    if _kind(result) < _kind(dtype):
+        raise TypeError(f"cannot compute {operands}: preferred_element_type={result} cannot hold its result")
+    if _kind(result) > _kind(dtype) or result.itemsize > sums.itemsize:
+        return np.promote_types(sums, result) if _kind(dtype) == 2 else result, result
+    return dtype, result
+
+
+def _kind(dtype: jnp.dtype) -> int:
+    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    return next(i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
+
+
+def _check_epilogue(
+    bias: jax.Array | None, activation: str | None, shape: tuple[int, ...], dtype: jnp.dtype, operands: str
+) -> None:
+    if activation is not None and not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"activation={activation!r} needs a real float result, but {operands} gives {dtype}")
+    if bias is None:
+        return
+    if bias.ndim > len(shape) or any(
+        b not in (1, s) for b, s in zip(bias.shape[::-1], shape[::-1], strict=False)
+    ):
+        raise ValueError(f"the bias {describe(bias)} does not broadcast to {shape}, the shape of {operands}")
+    if _kind(bias.dtype) > _kind(dtype):
+        raise TypeError(f"the bias {describe(bias)} does not fit {dtype}, the dtype of {operands}")
+
+
+def _batched(
+    matrix: "SparseMatrix", x: jax.Array, bias: jax.Array | None, product: Product, transposed: bool
+) -> jax.Array:
+    """Treats the batch dimensions along which the matrix would broadcast as tokens, so that it is never copied."""
+    if matrix.ndim == 2:
+        return products.matmul(x, matrix.values, jax.tree.leaves(matrix.pattern), product, transposed, bias)
+    batch = jnp.broadcast_shapes(matrix.shape[:-2], x.shape[:-2])
+    ones = [i for i, size in enumerate(matrix.shape[:-2]) if size == 1]
+    own = [len(batch) - (matrix.ndim - 2) + i for i in range(matrix.ndim - 2) if i not in ones]
+    shared = [i for i in ones if i < len(matrix.pattern.batch_shape)]
+    index = [jnp.squeeze(leaf, shared) for leaf in jax.tree.leaves(matrix.pattern)]
+    x = jnp.moveaxis(jnp.broadcast_to(x, (*batch, *x.shape[-2:])), own, range(len(own)))
+    y = products.matmul(x, jnp.squeeze(matrix.values, ones), index, product, transposed, bias)
+    return jnp.moveaxis(y, range(len(own)), own)

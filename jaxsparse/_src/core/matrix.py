@@ -1,0 +1,328 @@
+"""The class that every sparse matrix derives from."""
+
+import dataclasses
+import math
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from flax import serialization
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxsparse._src.core import epilogue
+from jaxsparse._src.core.diagnostics import describe, first_true, is_traced, poison
+from jaxsparse._src.core.dot import dot
+from jaxsparse._src.core.pattern import Pattern
+
+DENSE = (jax.Array, np.ndarray, np.generic, numbers.Number)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SparseMatrix:
+    """An immutable pytree of `values` and the `pattern` that places them.
+
+    Leading dimensions are batch dimensions. The pattern's are a prefix of the values', and a size of 1 broadcasts.
+    """
+
+    values: jax.Array
+    pattern: Pattern
+
+    __array_ufunc__ = None  # makes NumPy's operators defer to ours
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
+        serialization.register_serialization_state(cls, cls._state, cls._restore)
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        if not isinstance(self.pattern, Pattern) or not hasattr(self.values, "shape"):
+            raise TypeError(
+                f"{name} takes an array of values and another matrix's pattern, not {describe(self.values)} and "
+                f"{describe(self.pattern)}. To compress an array, use {name}.from_dense."
+            )
+        if problem := self.pattern.mismatch(self.values):
+            raise TypeError(
+                f"values {describe(self.values)} and {self.pattern} do not make a {name}: {problem}"
+            )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.values.shape[: -self.pattern.values_ndim], *self.pattern.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.values.dtype
+
+    @property
+    def nse(self) -> int:
+        """The number of entries stored for each matrix of the batch, stored zeros included."""
+        return self.pattern.nse
+
+    @property
+    def density(self) -> float:
+        return self.nse / max(1, math.prod(self.pattern.shape))
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all leaves."""
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    @property
+    def mT(self) -> Self:
+        """Each matrix transposed: a view of the same leaves."""
+        return self._with(self.values, self.pattern.flipped())
+
+    @property
+    def T(self) -> Self:
+        """The transpose of a single matrix: a view of the same leaves."""
+        if self.ndim > 2:
+            raise ValueError(f".T would reverse the batch dimensions of {self} too. Use .mT.")
+        return self.mT
+
+    def to_dense(self) -> jax.Array:
+        self.__post_init__()
+        dense = self.pattern.expand(jnp.asarray(self.values))
+        return dense.mT if self.pattern.transposed else dense
+
+    def mask(self) -> jax.Array:
+        """True at every stored position, whatever the value."""
+        return self.with_values(jnp.ones(self.values.shape, bool)).to_dense()
+
+    def to_coo(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The rows, columns and values of the stored entries, each `[..., nse]`, in the order of storage."""
+        self.__post_init__()
+        rows, columns, values = self.pattern.entries(jnp.asarray(self.values))
+        return (columns, rows, values) if self.pattern.transposed else (rows, columns, values)
+
+    def to_scipy(self) -> scipy.sparse.csr_array:
+        """A single matrix, stored zeros included. Floats narrower than 32 bits, which SciPy lacks, become float32."""
+        if self.ndim > 2:
+            raise ValueError(f"to_scipy takes a single matrix, not the batch {self}")
+        rows, columns, values = map(np.asarray, self.to_coo())
+        if jnp.issubdtype(self.dtype, jnp.floating):
+            values = values.astype(epilogue.sum_dtype(self.dtype))
+        return scipy.sparse.csr_array((values, (rows, columns)), shape=self.shape)
+
+    def validate(self) -> None:
+        """Checks shapes, dtypes and every index, and raises at the first fault. Needs concrete leaves."""
+        self.__post_init__()
+        if is_traced(*jax.tree.leaves(self.pattern)):
+            raise TypeError(f"validate reads the pattern of {self}, so call it outside jit and vmap")
+        self.pattern.validate()
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        """Casts the values and leaves the pattern alone."""
+        return self.with_values(jnp.asarray(self.values).astype(dtype))
+
+    def with_values(self, values: ArrayLike) -> Self:
+        """Other values, shaped like `self.values`, at the same pattern."""
+        return self._with(jnp.asarray(values), self.pattern)
+
+    def map(self, fn: Callable[..., jax.Array], *others: "SparseMatrix") -> Self:
+        """Applies an elementwise `fn` to the stored values, and those of `others`, which must have this pattern.
+
+        Entries that are not stored stay zero, whatever `fn(0)` is.
+
+        Example:
+            >>> import jax.numpy as jnp, jaxsparse
+            >>> w = jaxsparse.prune(jnp.array([[1.0], [-4.0], [2.0], [3.0]]))
+            >>> w.map(jnp.abs).to_dense().ravel().tolist()
+            [0.0, 4.0, 0.0, 3.0]
+        """
+        for other in others:
+            self._check_alike(other)
+        batch = jnp.broadcast_shapes(*(matrix.shape[:-2] for matrix in (self, *others)))
+        first, *rest = (matrix._broadcast(batch) for matrix in (self, *others))
+        result = first._map_live(fn, *(other.values for other in rest))
+        for mine, theirs in zip(others, rest, strict=True):
+            shared = map(operator.is_, jax.tree.leaves(self.pattern), jax.tree.leaves(mine.pattern))
+            if not all(shared) or self.ndim != mine.ndim:
+                result = result._at_same_pattern(theirs)
+        return result
+
+    def sum(self, axis: int | Sequence[int] | None = None) -> jax.Array:
+        """Sums over `axis`, as `jnp.sum` would on the dense matrix, to a dense array."""
+        every = range(self.ndim) if axis is None else axis
+        axes = set(np.lib.array_utils.normalize_axis_tuple(cast(Any, every), self.ndim))
+        row, column = self.ndim - 2, self.ndim - 1
+        if not axes & {row, column}:
+            return self.to_dense().sum(tuple(axes))
+        dtype = jax.eval_shape(jnp.sum, self.values).dtype
+        matrix = self if jnp.issubdtype(dtype, jnp.inexact) else self.astype(dtype)
+        first = row if row in axes else column
+        ones = jnp.ones(self.shape[first], dtype)
+        wide = epilogue.sum_dtype(dtype)
+        sums = dot(
+            matrix, ones, sparse_first=first == column, precision="highest", result_dtype=wide, quiet=True
+        )
+        return sums.sum(tuple(min(a, row) for a in axes - {first})).astype(dtype)
+
+    def __matmul__(self, other: ArrayLike) -> jax.Array:
+        return dot(self, self._dense_operand(other), sparse_first=True)
+
+    def __rmatmul__(self, other: ArrayLike) -> jax.Array:
+        return dot(self, self._dense_operand(other), sparse_first=False)
+
+    def __neg__(self) -> Self:
+        return self.map(operator.neg)
+
+    def __add__(self, other: "SparseMatrix") -> Self:
+        return self.map(operator.add, self._sparse_operand(other, "+"))
+
+    def __sub__(self, other: "SparseMatrix") -> Self:
+        return self.map(operator.sub, self._sparse_operand(other, "-"))
+
+    def __radd__(self, other: "SparseMatrix") -> Self:
+        return self + other
+
+    def __rsub__(self, other: "SparseMatrix") -> Self:
+        return -(self - other)
+
+    def __mul__(self, other: "SparseMatrix | ArrayLike") -> Self:
+        return self._scale(operator.mul, other)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: "SparseMatrix | ArrayLike") -> Self:
+        return self._scale(operator.truediv, other)
+
+    def __rtruediv__(self, other: ArrayLike) -> NoReturn:
+        raise TypeError(f"{describe(other)} / {self} would divide by its zeros. Use to_dense() first.")
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"{self} is not expanded implicitly. Use to_dense().")
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        if not all(
+            hasattr(leaf, "dtype") for leaf in (self.values, *jax.tree.leaves(self.pattern))
+        ) or self.pattern.mismatch(self.values):
+            return f"{name}(values={describe(self.values)}, pattern={self.pattern})"
+        return f"{name}({describe(self)}, nse={self.nse}{', transposed' * self.pattern.transposed})"
+
+    def _dense_operand(self, other: Any) -> Any:
+        if isinstance(other, SparseMatrix):
+            raise TypeError(
+                f"cannot multiply two sparse matrices, {self} and {other}. Use to_dense() on one."
+            )
+        if not isinstance(other, DENSE):
+            raise TypeError(
+                f"cannot multiply {self} and a {type(other).__name__}: it needs a JAX or NumPy array"
+            )
+        return other
+
+    def _sparse_operand(self, other: Any, symbol: str) -> "SparseMatrix":
+        if not isinstance(other, SparseMatrix):
+            raise TypeError(
+                f"{symbol} between {self} and {describe(other)} would be dense. Use to_dense() first."
+            )
+        return other
+
+    def _scale(self, fn: Callable[[Any, Any], jax.Array], other: Any) -> Self:
+        if isinstance(other, SparseMatrix):
+            return self.map(fn, other)
+        if np.ndim(self._dense_operand(other)) == 0:
+            return self.map(lambda values: fn(values, other))
+        dense = jnp.atleast_2d(other)
+        try:
+            shape = jnp.broadcast_shapes(self.shape, dense.shape)
+        except (TypeError, ValueError):
+            shape = ()
+        if shape[-2:] != self.pattern.shape:
+            raise ValueError(f"{describe(other)} does not broadcast to {self}")
+        matrix = self._broadcast(shape[:-2])
+        dense = jnp.broadcast_to(dense, (*shape[:-2], *dense.shape[-2:]))
+        return matrix._map_live(fn, matrix.pattern.gather(dense.mT if self.pattern.transposed else dense))
+
+    def _map_live(self, fn: Callable[..., jax.Array], *others: jax.Array) -> Self:
+        arrays = [jnp.asarray(array) for array in (self.values, *others)]
+        live = self.pattern.live(self.values.ndim) if self.values.size else None
+        if live is not None:
+            # Zero may be a pole of fn, and 0 * inf would then spoil the gradient of whatever fn closes over.
+            # So padding borrows its matrix's first value.
+            first = (..., *[slice(1)] * self.pattern.values_ndim)
+            arrays = [jnp.where(live, array, jax.lax.stop_gradient(array[first])) for array in arrays]
+        result = jnp.asarray(fn(*arrays))
+        if result.shape != self.values.shape:
+            raise ValueError(
+                f"map needs an elementwise function, but this one made {describe(result)} of {describe(self.values)}"
+            )
+        return self.with_values(
+            result if live is None else jnp.where(live, result, jnp.zeros((), result.dtype))
+        )
+
+    def _check_alike(self, other: Any) -> None:
+        if not isinstance(other, SparseMatrix):
+            raise TypeError(f"map takes sparse matrices with the pattern of {self}, not {describe(other)}")
+        if (
+            jax.tree.structure(other) != jax.tree.structure(self)
+            or other.pattern.values_shape != self.pattern.values_shape
+        ):
+            raise ValueError(
+                f"{self} and {other} differ in format, orientation or shape, so cannot have one pattern"
+            )
+
+    def _at_same_pattern(self, other: "SparseMatrix") -> Self:
+        """Raises if the patterns differ or, when they are traced, gives NaN for each matrix in which they do."""
+        batch, values = self.shape[:-2], self.values
+        with jax.ensure_compile_time_eval():
+            mine, theirs = self.pattern.broadcast_to(batch), other.pattern.broadcast_to(batch)
+            differences = {name: getattr(mine, name) != getattr(theirs, name) for name in mine.index_names}
+        for name, differs in differences.items():
+            if is_traced(differs):
+                bad = differs.any(range(len(batch), differs.ndim))
+                bad = jnp.expand_dims(bad, range(len(batch), values.ndim))
+                values = poison(values, bad, f"the patterns of {self} and {other} cannot be compared")
+            elif np.asarray(differs).any():
+                raise ValueError(
+                    f"{self} and {other} need one pattern, but differ at {mine.locate(name, first_true(differs), theirs)}. "
+                    "Use to_dense() to combine them."
+                )
+        return self.with_values(values)
+
+    def _broadcast(self, batch: tuple[int, ...]) -> Self:
+        if self.shape[:-2] == batch:
+            return self
+        new = range(len(batch) + 2 - self.ndim if self.pattern.batch_shape else 0)
+        values = jnp.broadcast_to(self.values, (*batch, *self.pattern.values_shape))
+        with jax.ensure_compile_time_eval():
+            pattern = self.pattern.map_index(lambda leaf: jnp.expand_dims(leaf, new))
+        return self._with(values, pattern)
+
+    def _with(self, values: jax.Array, pattern: Pattern) -> Self:
+        return cast(Self, pattern.holding(values))
+
+    def _flatten(self) -> tuple[list[tuple[Any, Any]], None]:
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in ("values", "pattern")], None
+
+    @classmethod
+    def _unflatten(cls, _: None, children: Any) -> Self:
+        """Checks nothing: JAX and Flax put specs, axes and None in the leaves' places."""
+        matrix = object.__new__(cls)
+        matrix.__dict__.update(zip(("values", "pattern"), children, strict=True))
+        return matrix
+
+    def _state(self) -> dict[str, Any]:
+        return {"values": self.values, "pattern": serialization.to_state_dict(self.pattern)}
+
+    def _restore(self, state: dict[str, Any]) -> Self:
+        return self._with(state["values"], serialization.from_state_dict(self.pattern, state["pattern"]))
+
+
+def as_matrices(w: Any, caller: str) -> jax.Array:
+    """A dense `[..., rows, columns]` argument as a JAX array."""
+    shape = np.shape(w)
+    if len(shape) < 2:
+        raise ValueError(f"{caller} needs a matrix or a batch of them, not an array of shape {shape}")
+    if any(isinstance(size, int) and size >= 2**31 for size in shape):
+        raise ValueError(f"{caller}: dimensions must stay below 2^31, but the shape is {shape}")
+    return jnp.asarray(w)

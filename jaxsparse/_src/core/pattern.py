@@ -1,0 +1,184 @@
+"""The interface that a format implements: its pattern, and the kernels that multiply by it."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+from flax import serialization
+
+from jaxsparse._src.core.diagnostics import describe
+
+if TYPE_CHECKING:
+    from jaxsparse._src.core.matrix import SparseMatrix
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """The static description of a product with a stored matrix `w[k, n]`.
+
+    All three products relate `w`, a dense array with a `k` axis and one with an `n` axis. These have the
+    matrix's batch dimensions first; their other dimensions, any number, count tokens.
+    """
+
+    layout: Any  # the pattern's tree structure
+    axes: tuple[int, int]  # where `k` and `n` lie in the two dense arrays: -1 or -2
+    dtype: jnp.dtype  # of the result
+    precision: Any = None
+    backend: str | None = None
+    activation: str | None = None
+    quiet: bool = False  # the user did not ask for this product, so has nothing to change if it is slow
+
+    def replace(self, **changes: Any) -> "Product":
+        return dataclasses.replace(self, **changes)
+
+    def sides(self, transposed: bool) -> tuple[int, int]:
+        """The feature axes of the operand and the result of `x @ w`, or of `x @ w.T`."""
+        return (self.axes[1], self.axes[0]) if transposed else self.axes
+
+
+class Kernels(Protocol):
+    """A format's products on one platform. Operands have one dtype, and no array is empty."""
+
+    def matmul(self, x: jax.Array, values: jax.Array, bias: jax.Array | None, transposed: bool) -> jax.Array:
+        """`activation(x @ w + bias)`, or the same with `w.T`. The bias holds one number per feature."""
+
+    def sampled(self, a: jax.Array, b: jax.Array, batch_ndim: int) -> jax.Array:
+        """The values of `a.T @ b` at the pattern, with zeros as padding."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Pattern(abc.ABC):
+    """Which entries a matrix stores: a pytree of integer arrays.
+
+    Methods speak of the matrix as it is stored, whatever `transposed` says.
+    """
+
+    transposed: bool = False  # users see the transpose of the stored matrix
+
+    format: ClassVar[str]
+    index_names: ClassVar[tuple[str, ...]]  # the fields that are leaves; the others are static
+    values_ndim: ClassVar[int]  # of one matrix
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
+        serialization.register_serialization_state(cls, cls._state, cls._restore)
+
+    @property
+    @abc.abstractmethod
+    def batch_shape(self) -> tuple[int, ...]: ...
+
+    @property
+    @abc.abstractmethod
+    def stored_shape(self) -> tuple[int, int]: ...
+
+    @property
+    @abc.abstractmethod
+    def values_shape(self) -> tuple[int, ...]:
+        """Of one matrix, padding included."""
+
+    @property
+    @abc.abstractmethod
+    def nse(self) -> int:
+        """The number of entries that one matrix stores."""
+
+    @abc.abstractmethod
+    def problem(self) -> str | None:
+        """What is wrong with the leaves' shapes or dtypes, if anything."""
+
+    @abc.abstractmethod
+    def validate(self) -> None:
+        """Raises `ValueError` at the first bad index."""
+
+    @abc.abstractmethod
+    def live(self, ndim: int) -> jax.Array | None:
+        """False at the padding of values with `ndim` dimensions, or None if there is none."""
+
+    @abc.abstractmethod
+    def expand(self, values: jax.Array) -> jax.Array: ...
+
+    @abc.abstractmethod
+    def gather(self, dense: jax.Array) -> jax.Array:
+        """The values of `dense`, either of whose last two dimensions may be 1 and broadcast."""
+
+    @abc.abstractmethod
+    def entries(self, values: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Rows, columns and values, each `[..., nse]`."""
+
+    @abc.abstractmethod
+    def locate(self, leaf: str, index: tuple[int, ...], other: Self) -> str:
+        """Names the place in the user's matrix where `other` differs at this element of a leaf."""
+
+    @abc.abstractmethod
+    def kernels(self, product: Product, platform: str | None) -> Kernels:
+        """Our kernels for "cpu" or "cuda"; the XLA reference for None."""
+
+    @abc.abstractmethod
+    def holding(self, values: jax.Array) -> "SparseMatrix":
+        """The matrix with this pattern and these values."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        k, n = self.stored_shape
+        return (n, k) if self.transposed else (k, n)
+
+    def flipped(self) -> Self:
+        return dataclasses.replace(self, transposed=not self.transposed)
+
+    def map_index(self, fn: Callable[[jax.Array], Any]) -> Self:
+        return jax.tree.map(fn, self)
+
+    def broadcast_to(self, batch_shape: tuple[int, ...]) -> Self:
+        """Spreads the batch dimensions over `batch_shape`, of which they are a prefix."""
+        have, want = len(self.batch_shape), len(batch_shape)
+        return self.map_index(
+            lambda leaf: jnp.broadcast_to(
+                jnp.expand_dims(leaf, range(have, want)), (*batch_shape, *leaf.shape[have:])
+            )
+        )
+
+    def mismatch(self, values: Any) -> str | None:
+        """Why these values do not go with this pattern, if they do not."""
+        if problem := self.problem():
+            return problem
+        batch = values.shape[: -self.values_ndim]
+        if values.shape[-self.values_ndim :] != self.values_shape:
+            return f"the pattern needs values of shape [..., {', '.join(map(str, self.values_shape))}]"
+        if len(self.batch_shape) > len(batch) or any(
+            mine not in (1, theirs) for mine, theirs in zip(self.batch_shape, batch, strict=False)
+        ):
+            return (
+                f"the pattern's batch dimensions {self.batch_shape} must start those of the values, {batch}"
+            )
+        return None
+
+    def _state(self) -> dict[str, Any]:
+        """The leaves under names that give the format and orientation, so a wrong restore fails."""
+        suffix = "_t" if self.transposed else ""
+        return {f"{self.format}_{name}{suffix}": getattr(self, name) for name in self.index_names}
+
+    def _restore(self, state: dict[str, Any]) -> Self:
+        keys = list(self._state())
+        if sorted(state) != sorted(keys):
+            raise ValueError(f"the saved pattern has {sorted(state)}, but the target needs {keys}")
+        return dataclasses.replace(self, **{n: state[k] for n, k in zip(self.index_names, keys, strict=True)})
+
+    @classmethod
+    @functools.cache
+    def _static_names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls) if field.name not in cls.index_names]
+
+    def _flatten(self) -> tuple[list[tuple[Any, Any]], tuple[tuple[str, Any], ...]]:
+        leaves = [(jax.tree_util.DictKey(key), leaf) for key, leaf in self._state().items()]
+        return leaves, tuple((name, getattr(self, name)) for name in self._static_names())
+
+    @classmethod
+    def _unflatten(cls, static: tuple[tuple[str, Any], ...], leaves: Any) -> Self:
+        return cls(**dict(zip(cls.index_names, leaves, strict=True)), **dict(static))
+
+    def __repr__(self) -> str:
+        leaves = ", ".join(f"{key}={describe(leaf)}" for key, leaf in self._state().items())
+        return f"{type(self).__name__}({leaves})"

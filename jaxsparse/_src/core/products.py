@@ -1,0 +1,285 @@
+"""The three products that serve every format, and the fused form of the first two.
+
+With `w` the stored matrix, they are the partial derivatives of one trilinear form, `sum((a @ w) * b)`:
+
+    matmul(a, values) = a @ w        matmul_t(b, values) = b @ w.T        sampled(a, b) = (a.T @ b) at the pattern
+
+So each one's transposes are the other two. The pattern's leaves follow the operands.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from jaxsparse._src.core import epilogue, native
+from jaxsparse._src.core.diagnostics import describe
+from jaxsparse._src.core.pattern import Kernels, Pattern, Product
+from jaxsparse._src.core.primitive import (
+    Aval,
+    Dims,
+    bind,
+    define,
+    index_to_front,
+    mapped_size,
+    result_like,
+    to_front,
+)
+
+Index = Sequence[jax.Array]
+
+
+def matmul(
+    x: jax.Array,
+    values: jax.Array,
+    index: Index,
+    product: Product,
+    transposed: bool,
+    bias: jax.Array | None = None,
+) -> jax.Array:
+    """`activation(x @ w + bias)`, or the same with `w.T`."""
+    operands = (*_one_dtype(x, values), *index)
+    if bias is None and product.activation is None:
+        return bind(matmul_t_p if transposed else matmul_p, *operands, product=product)
+    biases = [] if bias is None else [bias]
+    return bind(fused_p, *operands, *biases, product=product, transposed=transposed)
+
+
+def sampled(a: jax.Array, b: jax.Array, index: Index, product: Product, batch_ndim: int) -> jax.Array:
+    """The values of `a.T @ b` at the pattern, summed over all dimensions after the first `batch_ndim`."""
+    return bind(sampled_p, *_one_dtype(a, b), *index, product=product, batch_ndim=batch_ndim)
+
+
+def _one_dtype(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A cotangent is wider than the other operand when the result was."""
+    dtype = max(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
+    return a.astype(dtype), b.astype(dtype)
+
+
+def _unpack(rest: Sequence[Any], product: Product) -> tuple[Sequence[Any], Any]:
+    """The pattern's leaves and the bias, which may be None."""
+    count = product.layout.num_leaves
+    return rest[:count], rest[count] if len(rest) > count else None
+
+
+def _pattern(rest: Sequence[Any], product: Product) -> Pattern:
+    return product.layout.unflatten(_unpack(rest, product)[0])
+
+
+def _batch_ndim(values: Aval, product: Product) -> int:
+    return values.ndim - product.layout.node_data()[0].values_ndim
+
+
+# Shapes.
+
+
+def _matmul_shape(x: Aval, pattern: Pattern, product: Product, transposed: bool) -> list[int]:
+    (source, target), shape = product.sides(transposed), list(x.shape)
+    del shape[source]
+    shape.insert(x.ndim + target, pattern.stored_shape[not transposed])
+    return shape
+
+
+def _matmul_abstract(x: Aval, values: Aval, *rest: Aval, product: Product, transposed: bool) -> Aval:
+    pattern, axis, batch_ndim = (
+        _pattern(rest, product),
+        product.sides(transposed)[0],
+        _batch_ndim(values, product),
+    )
+    problem = pattern.mismatch(values)
+    if not problem and (
+        x.ndim < batch_ndim - min(product.axes)
+        or x.shape[:batch_ndim] != values.shape[:batch_ndim]
+        or x.shape[axis] != pattern.stored_shape[transposed]
+        or x.dtype != values.dtype
+    ):
+        problem = "their shapes or dtypes do not match"
+    if problem:
+        raise TypeError(f"cannot multiply {describe(x)} by values {describe(values)} at {pattern}: {problem}")
+    return result_like(x, _matmul_shape(x, pattern, product, transposed), product.dtype)
+
+
+def _sampled_abstract(a: Aval, b: Aval, *index: Aval, product: Product, batch_ndim: int) -> Aval:
+    pattern = _pattern(index, product)
+    result = result_like(a, (*a.shape[:batch_ndim], *pattern.values_shape), product.dtype)
+    problem = pattern.mismatch(result)
+    if not problem and (
+        a.shape[product.axes[0]] != pattern.stored_shape[0]
+        or list(b.shape) != _matmul_shape(a, pattern, product, False)
+        or a.dtype != b.dtype
+    ):
+        problem = "their shapes or dtypes do not match"
+    if problem:
+        raise TypeError(
+            f"cannot sample the product of {describe(a)} and {describe(b)} at {pattern}: {problem}"
+        )
+    return result
+
+
+# Lowering.
+
+
+def _kernels(platform: str | None, pattern: Pattern, product: Product) -> Kernels:
+    ours = product.backend != "xla" and native.available(platform, required=product.backend is not None)
+    return pattern.kernels(product, platform if ours else None)
+
+
+def _matmul_lower(
+    platform: str | None,
+    x: jax.Array,
+    values: jax.Array,
+    *rest: jax.Array,
+    product: Product,
+    transposed: bool,
+) -> jax.Array:
+    pattern, bias = _pattern(rest, product), _unpack(rest, product)[1]
+    if 0 not in (*x.shape, *values.shape):
+        return _kernels(platform, pattern, product).matmul(x, values, bias, transposed)
+    zeros = jnp.zeros(_matmul_shape(x, pattern, product, transposed), product.dtype)
+    if bias is not None:
+        bias = epilogue.spread(bias, zeros.shape, product.sides(transposed)[1])
+    return epilogue.finish(zeros, bias, product.activation, product.dtype)
+
+
+def _sampled_lower(
+    platform: str | None, a: jax.Array, b: jax.Array, *index: jax.Array, product: Product, batch_ndim: int
+) -> jax.Array:
+    pattern = _pattern(index, product)
+    if 0 in (*a.shape, *b.shape, *pattern.values_shape):
+        return jnp.zeros((*a.shape[:batch_ndim], *pattern.values_shape), product.dtype)
+    return _kernels(platform, pattern, product).sampled(a, b, batch_ndim)
+
+
+# Batching.
+
+
+def _matmul_batch(
+    operands: Sequence[jax.Array], dims: Dims, *, product: Product, transposed: bool
+) -> tuple[jax.Array, int]:
+    (x, values, *rest), (x_dim, values_dim, *rest_dims) = operands, dims
+    (index, bias), (index_dims, bias_dim) = _unpack(rest, product), _unpack(rest_dims, product)
+    size = mapped_size(operands, dims)
+    if bias_dim is not None:  # kernels take one bias for all
+
+        def unfused(x: jax.Array, values: jax.Array, *rest: jax.Array) -> jax.Array:
+            y = matmul(x, values, rest[:-1], product.replace(activation=None), transposed)
+            bias = epilogue.spread(rest[-1], y.shape, product.sides(transposed)[1])
+            return epilogue.finish(y, bias, product.activation, product.dtype)
+
+        return jax.vmap(unfused, tuple(dims))(*operands), 0
+    if values_dim is None and all(dim is None for dim in index_dims):  # just more tokens
+        assert x_dim is not None
+        at = _batch_ndim(values, product)
+        return matmul(jnp.moveaxis(x, x_dim, at), values, index, product, transposed, bias), at
+    x, values = to_front(x, x_dim, size), to_front(values, values_dim, size)
+    return matmul(x, values, index_to_front(index, index_dims, size), product, transposed, bias), 0
+
+
+def _sampled_batch(
+    operands: Sequence[jax.Array], dims: Dims, *, product: Product, batch_ndim: int
+) -> tuple[jax.Array, int]:
+    size = mapped_size(operands, dims)
+    a, b = to_front(operands[0], dims[0], size), to_front(operands[1], dims[1], size)
+    return sampled(a, b, index_to_front(operands[2:], dims[2:], size), product, batch_ndim + 1), 0
+
+
+# Derivatives.
+
+
+def _bilinear_jvp(primitive: Primitive) -> Callable[..., Any]:
+    def rule(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[jax.Array, Any]:
+        (a, b, *index), (a_dot, b_dot, *_) = primals, tangents
+        result = bind(primitive, *primals, **params)
+        terms = [] if type(a_dot) is ad.Zero else [bind(primitive, a_dot, b, *index, **params)]
+        terms += [] if type(b_dot) is ad.Zero else [bind(primitive, a, b_dot, *index, **params)]
+        return result, _total(terms, result)
+
+    return rule
+
+
+def _total(terms: Sequence[jax.Array], result: jax.Array) -> Any:
+    return functools.reduce(jnp.add, terms) if terms else ad.Zero(jax.typeof(result).to_tangent_aval())
+
+
+def _fused_jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, product: Product, transposed: bool
+) -> tuple[jax.Array, Any]:
+    """The bias stays fused. The activation does not, since its derivative needs its input."""
+    (x, values, *rest), (x_dot, values_dot, *rest_dot) = primals, tangents
+    (index, bias), bias_dot = _unpack(rest, product), _unpack(rest_dot, product)[1]
+    linear = functools.partial(
+        matmul, index=index, product=product.replace(activation=None), transposed=transposed
+    )
+    y = linear(x, values, bias=bias)
+    terms = [] if type(x_dot) is ad.Zero else [linear(x_dot, values)]
+    terms += [] if type(values_dot) is ad.Zero else [linear(x, values_dot)]
+    if bias is not None and type(bias_dot) is not ad.Zero:
+        wide = bias_dot.astype(epilogue.sum_dtype(y.dtype))  # its transpose sums over tokens
+        terms.append(epilogue.spread(wide, y.shape, product.sides(transposed)[1]).astype(y.dtype))
+    activate = functools.partial(epilogue.finish, bias=None, activation=product.activation, dtype=y.dtype)
+    if not terms:
+        return activate(y), _total(terms, y)
+    return jax.jvp(activate, (y,), (_total(terms, y),))
+
+
+def _cotangents(
+    cotangent: Any, operands: Sequence[Any], product: Product, *rules: Callable[[Product], jax.Array]
+) -> list[Any]:
+    """Applies the rule of whichever of the first two operands is being solved for."""
+    which = 0 if ad.is_undefined_primal(operands[0]) else 1
+    aval = operands[which].aval
+    results: list[Any] = [None] * len(operands)
+    zero = type(cotangent) is ad.Zero
+    results[which] = ad.Zero(aval) if zero else rules[which](product.replace(dtype=aval.dtype, quiet=True))
+    return results
+
+
+def _matmul_transpose(
+    ct: Any, x: Any, values: Any, *index: jax.Array, product: Product, transposed: bool
+) -> list[Any]:
+    a, b = (ct, x) if transposed else (x, ct)
+    return _cotangents(
+        ct,
+        (x, values, *index),
+        product,
+        lambda product: matmul(ct, values, index, product, not transposed),
+        lambda product: sampled(a, b, index, product, _batch_ndim(values.aval, product)),
+    )
+
+
+def _sampled_transpose(
+    ct: Any, a: Any, b: Any, *index: jax.Array, product: Product, batch_ndim: int
+) -> list[Any]:
+    return _cotangents(
+        ct,
+        (a, b, *index),
+        product,
+        lambda product: matmul(b, ct, index, product, transposed=True),
+        lambda product: matmul(a, ct, index, product, transposed=False),
+    )
+
+
+def _define_matmul(name: str, transposed: bool) -> Primitive:
+    abstract, lower, batch, transpose = (
+        functools.partial(rule, transposed=transposed)
+        for rule in (_matmul_abstract, _matmul_lower, _matmul_batch, _matmul_transpose)
+    )
+    primitive = define(name, abstract, lower, batch)
+    ad.primitive_jvps[primitive] = _bilinear_jvp(primitive)
+    ad.primitive_transposes[primitive] = transpose
+    return primitive
+
+
+matmul_p = _define_matmul("jaxsparse_matmul", transposed=False)
+matmul_t_p = _define_matmul("jaxsparse_matmul_t", transposed=True)
+
+sampled_p = define("jaxsparse_sampled", _sampled_abstract, _sampled_lower, _sampled_batch)
+ad.primitive_jvps[sampled_p] = _bilinear_jvp(sampled_p)
+ad.primitive_transposes[sampled_p] = _sampled_transpose
+
+fused_p = define("jaxsparse_fused", _matmul_abstract, _matmul_lower, _matmul_batch)
+ad.primitive_jvps[fused_p] = _fused_jvp

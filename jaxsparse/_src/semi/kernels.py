@@ -1,0 +1,117 @@
+"""The 2:4 products: the reference, and the choice between our kernels and a dense product."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxsparse._src.core import epilogue, native
+from jaxsparse._src.core.diagnostics import warn_slow
+from jaxsparse._src.core.pattern import Product
+from jaxsparse._src.semi import custom_calls, layout
+from jaxsparse._src.semi.convert import converter
+
+# On a GPU, by element size: the most tokens for which the kernel without tensor cores beats expanding.
+_SCALAR_TOKENS = {4: 16, 8: 4}
+# From this many tokens on, copying a matrix to align its rows costs less than loading it an element at a time.
+_PADDING_TOKENS = 64
+# A smaller matrix takes too little time for its alignment to deserve a warning.
+_LARGE = 1 << 22
+
+
+@dataclasses.dataclass(frozen=True)
+class SemiKernels:
+    """With no platform this is the reference: expand, then a dense product; or a dense product, then gather.
+
+    With one, `x @ w` has kernels of its own, and the other two only convert with ours.
+    """
+
+    meta: jax.Array
+    k: int
+    product: Product
+    platform: str | None
+
+    def matmul(self, x: jax.Array, values: jax.Array, bias: jax.Array | None, transposed: bool) -> jax.Array:
+        source, target = self.product.sides(transposed)
+        x = jnp.moveaxis(x, source, -1)
+        tokens = math.prod(x.shape[values.ndim - 2 : -1])
+        if self._has_kernel(x.dtype, tokens, transposed):
+            y = self._sparse(x, values, bias, tokens)
+        else:
+            dense = converter(self.platform, values).expand(values, self.meta, self.k)
+            contracted = (x.ndim - 1,), (dense.ndim - 1 if transposed else dense.ndim - 2,)
+            exact = bias is not None or self.product.activation is not None
+            y = self._dense(x, dense, contracted, values.ndim - 2, exact)
+            y = epilogue.finish(y, bias, self.product.activation, self.product.dtype)
+        return jnp.moveaxis(y, -1, target)
+
+    def sampled(self, a: jax.Array, b: jax.Array, batch_ndim: int) -> jax.Array:
+        a, b = jnp.moveaxis(a, self.product.axes[0], -1), jnp.moveaxis(b, self.product.axes[1], -1)
+        tokens = tuple(range(batch_ndim, a.ndim - 1))
+        dense = self._dense(a, b, (tokens, tokens), batch_ndim, exact=False).astype(self.product.dtype)
+        return converter(self.platform, dense).gather(dense, self.meta)
+
+    def _dense(
+        self,
+        a: jax.Array,
+        b: jax.Array,
+        contracted: tuple[tuple[int, ...], tuple[int, ...]],
+        batch_ndim: int,
+        exact: bool,
+    ) -> jax.Array:
+        """A dense product, left unrounded if `exact`. A GPU sums in float32 unasked, and rounds for free."""
+        rounded = self.platform == "cuda" and not exact and a.dtype == self.product.dtype
+        batch = tuple(range(batch_ndim))
+        return jax.lax.dot_general(
+            a,
+            b,
+            (contracted, (batch, batch)),
+            precision=self.product.precision,
+            preferred_element_type=a.dtype if rounded else epilogue.sum_dtype(a.dtype),
+        )
+
+    def _has_kernel(self, dtype: jnp.dtype, tokens: int, transposed: bool) -> bool:
+        if self.platform is None:
+            return False
+        if transposed:
+            self._warn(
+                "this product expands a 2:4 matrix, because it sums over the axis that is not 2:4. "
+                "Prune and compress the matrix along the axis that is summed over."
+            )
+            return False
+        if dtype not in native.DTYPES or (
+            self.platform == "cuda" and tokens > _SCALAR_TOKENS.get(dtype.itemsize, tokens)
+        ):
+            self._warn(
+                f"this product expands a 2:4 matrix, because sparse tensor cores do not take {dtype}. "
+                "Cast both operands to bfloat16 or float16."
+            )
+            return False
+        # Only a cotangent asks for a result narrower than its operands.
+        return self.product.dtype in (dtype, epilogue.sum_dtype(dtype))
+
+    def _sparse(self, x: jax.Array, values: jax.Array, bias: jax.Array | None, tokens: int) -> jax.Array:
+        assert self.platform is not None
+        n, meta = values.shape[-1], self.meta
+        if self.platform == "cuda" and (self.k % 8 or n % 8) and self.k * n >= _LARGE:
+            self._warn(
+                "a 2:4 matrix with a side that is no multiple of 8 cannot be loaded in whole vectors. "
+                "Pad it to multiples of 8."
+            )
+            if tokens >= _PADDING_TOKENS:
+                x, values, meta = (
+                    _pad_to_8(x),
+                    _pad_to_8(layout.clear_padding(values, self.k)),
+                    _pad_to_8(meta),
+                )
+                bias = None if bias is None else _pad_to_8(bias)
+        return custom_calls.matmul(self.platform, x, values, meta, bias, self.product)[..., :n]
+
+    def _warn(self, message: str) -> None:
+        if self.platform == "cuda" and not self.product.quiet:
+            warn_slow(f"jaxsparse: {message}")
+
+
+def _pad_to_8(array: jax.Array) -> jax.Array:
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % 8)])

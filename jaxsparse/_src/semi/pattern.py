@@ -1,0 +1,141 @@
+"""The 2:4 pattern."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxsparse._src.core.diagnostics import describe, first_true, in_matrix
+from jaxsparse._src.core.pattern import Pattern, Product
+from jaxsparse._src.semi import convert, layout
+from jaxsparse._src.semi.kernels import SemiKernels
+
+if TYPE_CHECKING:
+    from jaxsparse._src.semi.matrix import SemiSparse
+
+
+def name_group(index: tuple[int, ...], k: int, transposed: bool) -> str:
+    """Names the group at `[..., group, column]` of the stored matrix as the user sees it."""
+    *batch, group, column = index
+    line, across = ("row", "columns") if transposed else ("column", "rows")
+    last = 4 * group + 3 if 4 * group >= k else min(4 * group + 3, k - 1)
+    return f"{line} {column}, {across} {4 * group}-{last}{in_matrix(batch)}"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class SemiPattern(Pattern):
+    """Two positions in each group of four rows; `layout` draws it."""
+
+    meta: jax.Array
+    pad: int  # rows added to reach a multiple of 16
+
+    format = "semi"
+    index_names = ("meta",)
+    values_ndim = 2
+
+    @classmethod
+    def from_scores(cls, scores: jax.Array) -> Self:
+        """Keeps the two highest scores of each group of `[..., k, n]`. NaN counts as infinity."""
+        return cls(meta=_select(scores), pad=-scores.shape[-2] % layout.WORD)
+
+    @property
+    def k(self) -> int:
+        return layout.WORD * self.meta.shape[-2] - self.pad
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.meta.shape[:-2]
+
+    @property
+    def stored_shape(self) -> tuple[int, int]:
+        return self.k, self.meta.shape[-1]
+
+    @property
+    def values_shape(self) -> tuple[int, ...]:
+        return 8 * self.meta.shape[-2], self.meta.shape[-1]
+
+    @property
+    def nse(self) -> int:
+        return layout.live_rows(self.k) * self.meta.shape[-1]
+
+    def problem(self) -> str | None:
+        if getattr(self.meta, "dtype", None) != jnp.uint16:
+            return (
+                f"meta must be uint16, not {describe(self.meta)}. Casting or optimising every leaf of a tree "
+                "destroys its patterns: use astype on the matrix, or jaxsparse.split on the tree."
+            )
+        return (
+            f"meta must be [..., k / 16, n], not {describe(self.meta)}"
+            if self.meta.ndim < 2 or self.k < 0
+            else None
+        )
+
+    def validate(self) -> None:
+        with jax.ensure_compile_time_eval():
+            bad = _bad_groups(self.meta, self.k)
+            if not bad.any():
+                return
+            *batch, group, column = index = first_true(bad)
+            code = int(self.meta[(*batch, group // 4, column)]) >> 4 * (group % 4) & 15
+        raise ValueError(
+            f"the 2:4 pattern is corrupt at {name_group(index, self.k, self.transposed)}: positions {code & 3} and "
+            f"{code >> 2} must rise, and lie inside the matrix where the group has room"
+        )
+
+    def live(self, ndim: int) -> jax.Array | None:
+        rows, live = self.values_shape[0], layout.live_rows(self.k)
+        return (
+            None
+            if live == rows
+            else jax.lax.broadcasted_iota(jnp.int32, (*[1] * (ndim - 2), rows, 1), ndim - 2) < live
+        )
+
+    def expand(self, values: jax.Array) -> jax.Array:
+        return convert.expand(values, self.meta, self.k)
+
+    def gather(self, dense: jax.Array) -> jax.Array:
+        batch = dense.shape[:-2]
+        if dense.shape[-2] == 1:
+            return layout.clear_padding(jnp.broadcast_to(dense, (*batch, *self.values_shape)), self.k)
+        return convert.gather(jnp.broadcast_to(dense, (*batch, *self.stored_shape)), self.meta)
+
+    def entries(self, values: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        batch, live = values.shape[:-2], layout.live_rows(self.k)
+        within = layout.positions(self.meta, values.ndim).astype(jnp.int32)
+        row, column = (jax.lax.broadcasted_iota(jnp.int32, values.shape, len(batch) + i) for i in (0, 1))
+        row = row // 2 * 4 + within.reshape(*within.shape[:-3], *self.values_shape)
+        row, column, values = (
+            array[..., :live, :].reshape(*batch, self.nse) for array in (row, column, values)
+        )
+        return row, column, values
+
+    def locate(self, leaf: str, index: tuple[int, ...], other: Self) -> str:
+        *batch, word, column = index
+        with jax.ensure_compile_time_eval():
+            changed = int(self.meta[index]) ^ int(other.meta[index])
+        nibble = next(i for i in range(4) if changed >> 4 * i & 15)
+        return name_group((*batch, 4 * word + nibble, column), self.k, self.transposed)
+
+    def kernels(self, product: Product, platform: str | None) -> SemiKernels:
+        return SemiKernels(self.meta, self.k, product, platform)
+
+    def holding(self, values: jax.Array) -> "SemiSparse":
+        from jaxsparse._src.semi.matrix import SemiSparse  # which imports this module
+
+        return SemiSparse(values, self)
+
+
+@jax.jit
+def _select(scores: jax.Array) -> jax.Array:
+    if jnp.issubdtype(scores.dtype, jnp.floating):
+        scores = scores.astype(scores.dtype if scores.dtype.itemsize > 1 else jnp.float32)
+        scores = jnp.where(jnp.isnan(scores), jnp.inf, scores)
+    return layout.select(scores.astype(jnp.uint8) if scores.dtype == bool else scores)
+
+
+@jax.jit(static_argnums=1)
+def _bad_groups(meta: jax.Array, k: int) -> jax.Array:
+    first, second = jnp.unstack(layout.positions(meta, meta.ndim).astype(jnp.int32), axis=-2)
+    room = k - 4 * jax.lax.broadcasted_iota(jnp.int32, first.shape, meta.ndim - 2)
+    return (first >= second) | (room >= 1) & (first >= room) | (room >= 2) & (second >= room)

@@ -1,0 +1,87 @@
+"""Random operands, and float64 answers worked out without jaxsparse."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+
+from jaxsparse import SemiSparse
+
+FLOATS = ["bfloat16", "float16", "float32", "float64"]
+BACKENDS = ["xla", "native", "portable"]
+PAIRS = list(itertools.combinations(range(4), 2))
+
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    "gelu_exact": lambda x: x * scipy.special.ndtr(x),
+    "silu": lambda x: x * scipy.special.expit(x),
+}
+
+
+def normal(shape, dtype="float32", seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(jnp.dtype(dtype))
+
+
+def random_mask(shape, seed=0):
+    """Two random rows of each group of four, in each column."""
+    *batch, k, n = shape
+    groups = -(-k // 4)
+    masks = np.array([[i in pair for i in range(4)] for pair in PAIRS])
+    picks = np.random.default_rng([seed, *shape]).integers(6, size=(*batch, groups, n))
+    return masks[picks].swapaxes(-1, -2).reshape(*batch, 4 * groups, n)[..., :k, :]
+
+
+def pruned(shape, dtype="float32", seed=0):
+    dense = normal(shape, dtype, seed + 100)
+    return np.where(random_mask(shape, seed), dense, np.zeros_like(dense))
+
+
+def with_nan_padding(w):
+    stored_rows = w.nse // max(1, w.values.shape[-1])
+    values = np.array(w.values)
+    values[..., stored_rows:, :] = np.nan
+    return w.with_values(values)
+
+
+def semi(shape, dtype="float32", seed=0):
+    """A 2:4 matrix whose padding would spoil any result that it reached, and its dense form."""
+    dense = pruned(shape, dtype, seed)
+    return with_nan_padding(SemiSparse.from_dense(dense)), dense
+
+
+def wide(array):
+    with np.errstate(invalid="ignore"):  # signalling NaNs
+        return np.asarray(array).astype(np.float64)
+
+
+def assert_product(result, a, b, bias=0.0, activation=None):
+    """Allows one rounding to the result's dtype, and the error of a sum in float32 (float64 for that dtype)."""
+    a, b, bias = wide(a), wide(b), wide(bias)
+    expected = ACTIVATIONS[activation](a @ b + bias)
+    assert result.shape == expected.shape
+    summing = 16 * jnp.finfo("float64" if result.dtype == "float64" else "float32").eps
+    info = jnp.finfo(result.dtype)
+    bound = (
+        float(info.eps) / 2 * abs(expected)
+        + float(info.smallest_subnormal)
+        + summing * (abs(a) @ abs(b) + abs(bias))
+    )
+    wrong = ~(abs(wide(result) - expected) <= bound)
+    assert not wrong.any(), f"{wrong.sum()} wrong, first at {np.argwhere(wrong)[0]}"
+
+
+def assert_trees_close(actual, expected, tolerance=1e-5):
+    """Relative to the largest entry of each leaf."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for mine, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype)
+        scale = abs(wide(theirs)).max(initial=0)
+        np.testing.assert_allclose(wide(mine), wide(theirs), rtol=0, atol=tolerance * scale, equal_nan=False)
+
+
+def assert_trees_equal(actual, expected):
+    assert_trees_close(actual, expected, tolerance=0)

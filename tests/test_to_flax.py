@@ -1,0 +1,170 @@
+"""to_flax into Linen and NNX, sparse and stock layers alike."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx
+from helpers import assert_trees_close, assert_trees_equal, normal, pruned
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import jaxsparse
+from jaxsparse import SemiSparse, SemiSparseDense, to_flax
+from jaxsparse.nnx import SemiSparseLinear
+
+KEY = jax.random.key(0)
+IDS = np.array([3, 0, 6])
+DENSE = {
+    "embed.weight": normal((7, 20)),
+    "layers.0.weight": pruned((20, 20)).T,
+    "layers.0.bias": normal((20,)),
+    "layers.1.weight": pruned((20, 20), seed=1).T,
+    "layers.1.bias": normal((20,), seed=1),
+    "norm.weight": normal((20,), seed=2),
+}
+SPARSE = DENSE | {
+    name: SemiSparse.from_dense(DENSE[name], -1) for name in ("layers.0.weight", "layers.1.weight")
+}
+
+
+def expected():
+    x = DENSE["embed.weight"][IDS]
+    for i in range(2):
+        x = x @ DENSE[f"layers.{i}.weight"].T + DENSE[f"layers.{i}.bias"]
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-6) * DENSE["norm.weight"]
+
+
+class Linen(nn.Module):
+    layer: type = SemiSparseDense
+
+    def setup(self):
+        self.embed, self.layers, self.norm = nn.Embed(7, 20), [self.layer(20) for _ in range(2)], nn.RMSNorm()
+
+    def __call__(self, ids):
+        return self.norm(self.layers[1](self.layers[0](self.embed(ids))))
+
+
+class Nnx(nnx.Module):
+    def __init__(self, layer=SemiSparseLinear, **options):
+        rngs = nnx.Rngs(0)
+        self.embed, self.norm = nnx.Embed(7, 20, rngs=rngs), nnx.RMSNorm(20, rngs=rngs)
+        self.layers = nnx.List([layer(20, 20, rngs=rngs, **options) for _ in range(2)])
+
+    __call__ = Linen.__call__.__wrapped__
+
+
+@pytest.mark.parametrize("weights", [DENSE, SPARSE], ids=["dense", "sparse"])
+@pytest.mark.parametrize("abstract", [False, True])
+@pytest.mark.parametrize("layer", [SemiSparseDense, nn.Dense])
+def test_linen(layer, abstract, weights):
+    model = Linen(layer)
+    like = jax.eval_shape(model.init, KEY, IDS) if abstract else model.init(KEY, IDS)
+    variables = to_flax(weights, like)
+    assert isinstance(variables["params"]["layers_0"]["kernel"], SemiSparse) == (
+        layer is nn.Dense and weights is SPARSE
+    )
+    with jaxsparse.intercept():
+        assert_trees_close(model.apply(variables, IDS), expected())
+
+
+@pytest.mark.parametrize("weights", [DENSE, SPARSE], ids=["dense", "sparse"])
+@pytest.mark.parametrize("abstract", [False, True])
+@pytest.mark.parametrize("layer", [SemiSparseLinear, nnx.Linear])
+def test_nnx(layer, abstract, weights):
+    like = nnx.eval_shape(lambda: Nnx(layer)) if abstract else Nnx(layer)
+    before = jax.tree.leaves(nnx.state(like))
+    model = to_flax(weights, like)
+    assert type(model.layers[0]) is (SemiSparseLinear if weights is SPARSE else layer)
+    assert_trees_close(nnx.jit(Nnx.__call__)(model, IDS), expected())
+    assert all(a is b for a, b in zip(before, jax.tree.leaves(nnx.state(like)), strict=True))
+
+
+def test_a_flax_tree_is_not_transposed():
+    dense = to_flax(DENSE, Linen(nn.Dense).init(KEY, IDS))
+    sparse = to_flax(dense, Linen().init(KEY, IDS))
+    assert_trees_equal(sparse, to_flax(SPARSE, sparse))
+    assert_trees_equal(to_flax(sparse, sparse), sparse)
+    assert_trees_equal(to_flax(dense["params"], dense["params"]), dense["params"])
+    assert_trees_close(to_flax(sparse, Nnx())(IDS), expected())
+
+
+def test_leaves_take_the_dtype_and_sharding_of_like():
+    init = nnx.with_partitioning(nnx.initializers.lecun_normal(), (None, "model"))
+    with jax.set_mesh(jax.make_mesh((2,), ("model",), (AxisType.Auto,), devices=jax.devices("cpu"))):
+        for layer in SemiSparseLinear, nnx.Linear:
+            like = nnx.eval_shape(lambda layer=layer: Nnx(layer, param_dtype=jnp.bfloat16, kernel_init=init))
+            matrix = to_flax(jax.device_get(SPARSE), like).layers[1].matrix
+            assert matrix.dtype == jnp.bfloat16
+            assert [leaf.sharding.spec for leaf in jax.tree.leaves(matrix)] == [P(None, "model")] * 2
+
+
+def test_linen_annotations_are_kept():
+    layer = SemiSparseDense(
+        20, kernel_init=nn.with_partitioning(nn.initializers.lecun_normal(), (None, "model"))
+    )
+    like = layer.init(KEY, normal((1, 20)))
+    variables = to_flax({"weight": SPARSE["layers.0.weight"], "bias": DENSE["layers.0.bias"]}, like)
+    assert jax.tree.structure(variables) == jax.tree.structure(like)
+    assert_trees_close(
+        layer.apply(variables, np.eye(20)), DENSE["layers.0.weight"].T + DENSE["layers.0.bias"]
+    )
+
+
+def test_rename_skips_and_fills_a_stack():
+    like = nnx.vmap(lambda key: SemiSparseLinear(20, 20, rngs=nnx.Rngs(key)))(jax.random.split(KEY, 2))
+
+    def rename(name):
+        first, *rest = name.split(".")
+        return (rest[1], int(rest[0])) if first == "layers" else None
+
+    layers = to_flax(SPARSE | {"layers.1.weight": DENSE["layers.1.weight"]}, like, rename=rename)
+    np.testing.assert_array_equal(layers.matrix.to_dense(), [DENSE[f"layers.{i}.weight"].T for i in range(2)])
+    with pytest.raises(ValueError, match=r"got the layers \[0\]"):
+        to_flax(SPARSE, like, rename=lambda name: None if ".1." in name else rename(name))
+
+
+def test_batch_statistics():
+    weights = {
+        name: abs(normal((4,), seed=i))
+        for i, name in enumerate(["weight", "bias", "running_mean", "running_var"])
+    }
+    x = normal((3, 4))
+    answer = (x - weights["running_mean"]) / np.sqrt(weights["running_var"] + 1e-5) * weights[
+        "weight"
+    ] + weights["bias"]
+    weights["num_batches_tracked"] = np.array(9)
+    norm = nn.BatchNorm(use_running_average=True)
+    assert_trees_close(norm.apply(to_flax(weights, norm.init(KEY, x)), x), answer)
+    assert_trees_close(
+        to_flax(weights, nnx.BatchNorm(4, use_running_average=True, rngs=nnx.Rngs(0)))(x), answer
+    )
+
+
+def test_one_error_lists_every_problem():
+    weights = DENSE | {
+        "layers.0.weight": normal((20, 20)),
+        "layers.1.weight": np.eye(20, dtype=np.int8),
+        "layers.1.bias": normal((19,)),
+        "embed.embedding": DENSE["embed.weight"],
+    }
+    weights["nrom.weight"] = weights.pop("norm.weight")
+    with pytest.raises(ValueError) as error:
+        to_flax(weights, Nnx())
+    for problem in [
+        "'nrom.weight' is left over (is it 'norm/scale'?)",
+        "'norm/scale' is missing",
+        "'layers.0.weight' is not 2:4",
+        "'layers.1.weight' is int8",
+        "'layers.1.bias' gives shape (19,), but 'layers/1/bias' needs (20,)",
+        "'embed.weight' and 'embed.embedding' both go to",
+    ]:
+        assert problem in str(error.value)
+
+
+def test_layers_that_cannot_take_a_weight_say_so():
+    with pytest.raises(ValueError, match="LinearGeneral needs a dense one"):
+        to_flax(SPARSE, Nnx(nnx.LinearGeneral))
+    with pytest.raises(ValueError, match="only a linear layer's weight"):
+        to_flax({"weight": normal((3, 3, 3))}, nnx.Conv(3, 3, 3, use_bias=False, rngs=nnx.Rngs(0)))
