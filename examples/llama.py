@@ -1,0 +1,333 @@
+"""Runs a Llama-family checkpoint in Flax NNX with a KV cache. Weights that are 2:4 run on jaxsparse's kernels.
+
+    python examples/llama.py HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
+
+Needs the [llama] extra. The model is written with stock layers: `to_flax` swaps in a sparse one for each sparse weight.
+"""
+
+import argparse
+import dataclasses
+import datetime
+import functools
+import json
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import jaxsparse
+
+Cache = list[tuple[jax.Array, jax.Array]]  # each layer's keys and values, [batch, kv_heads, length, head_dim]
+Linear = Callable[..., nnx.Module]
+
+# Projections of one input run as one wider product.
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    vocabulary: int
+    width: int
+    hidden: int
+    layers: int
+    heads: int
+    kv_heads: int
+    frequencies: tuple[float, ...]  # of the rotary embedding, one for each pair of a head's features
+    epsilon: float = 1e-5
+    tied: bool = False
+    biased: tuple[str, ...] = ()  # the projections that have a bias
+
+    @classmethod
+    def read(cls, hub: Mapping[str, Any]) -> "Config":
+        """From the contents of a Hugging Face config.json."""
+        family, activation = hub.get("model_type"), hub.get("hidden_act", "silu")
+        if family not in ("llama", "mistral", "qwen2") or activation != "silu":
+            raise ValueError(
+                f"this example runs llama, mistral and qwen2 with silu, not {family} with {activation}"
+            )
+        if hub.get("sliding_window") and hub.get("use_sliding_window", True):
+            raise ValueError("this example has no sliding-window attention")
+        heads = hub["num_attention_heads"]
+        rope = {"rope_theta": hub.get("rope_theta", 1e4)} | (
+            hub.get("rope_parameters") or hub.get("rope_scaling") or {}
+        )
+        biased = (
+            ("qkv_proj", "o_proj")
+            if hub.get("attention_bias")
+            else ("qkv_proj",)
+            if family == "qwen2"
+            else ()
+        )
+        return cls(
+            vocabulary=hub["vocab_size"],
+            width=hub["hidden_size"],
+            hidden=hub["intermediate_size"],
+            layers=hub["num_hidden_layers"],
+            heads=heads,
+            kv_heads=hub.get("num_key_value_heads") or heads,
+            frequencies=rotary_frequencies(hub.get("head_dim") or hub["hidden_size"] // heads, rope),
+            epsilon=hub["rms_norm_eps"],
+            tied=hub.get("tie_word_embeddings", False),
+            biased=biased + (("gate_up_proj", "down_proj") if hub.get("mlp_bias") else ()),
+        )
+
+    @property
+    def head_dim(self) -> int:
+        return 2 * len(self.frequencies)
+
+
+def rotary_frequencies(head_dim: int, rope: Mapping[str, Any]) -> tuple[float, ...]:
+    frequencies = rope["rope_theta"] ** (-np.arange(0, head_dim, 2) / head_dim)
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "linear":
+        frequencies /= rope["factor"]
+    elif kind == "llama3":  # slows the waves that the original context saw few turns of
+        turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
+        frequencies *= np.interp(
+            turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1]
+        )
+    elif kind != "default":
+        raise ValueError(f"this example has no {kind!r} rotary scaling")
+    return tuple(frequencies.tolist())
+
+
+def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
+    """Turns `x[batch, tokens, heads, head_dim]` by `angles[tokens, head_dim / 2]`."""
+    (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles)[:, None], jnp.sin(angles)[:, None]
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+
+def attend_to_cache(q: jax.Array, keys: jax.Array, values: jax.Array, positions: jax.Array) -> jax.Array:
+    batch, tokens, _, head_dim = q.shape
+    q = q.reshape(batch, tokens, keys.shape[1], -1, head_dim)
+    scores = jnp.einsum("bthgd,bhsd->bhtgs", q, keys, preferred_element_type=jnp.float32) / math.sqrt(
+        head_dim
+    )
+    seen = jnp.arange(keys.shape[2]) <= positions[:, None, None]
+    weights = jax.nn.softmax(jnp.where(seen, scores, -jnp.inf)).astype(q.dtype)
+    return jnp.einsum("bhtgs,bhsd->bthgd", weights, values)
+
+
+class Block(nnx.Module):
+    def __init__(self, config: Config, dtype: Any, linear: Linear, rngs: nnx.Rngs) -> None:
+        def projection(name: str, inputs: int, outputs: int) -> nnx.Module:
+            return linear(inputs, outputs, use_bias=name in config.biased, param_dtype=dtype, rngs=rngs)
+
+        norm = functools.partial(
+            nnx.RMSNorm, config.width, epsilon=config.epsilon, param_dtype=dtype, rngs=rngs
+        )
+        self.config = config
+        self.input_layernorm, self.post_attention_layernorm = norm(), norm()
+        self.qkv_proj = projection(
+            "qkv_proj", config.width, (config.heads + 2 * config.kv_heads) * config.head_dim
+        )
+        self.o_proj = projection("o_proj", config.heads * config.head_dim, config.width)
+        self.gate_up_proj = projection("gate_up_proj", config.width, 2 * config.hidden)
+        self.down_proj = projection("down_proj", config.hidden, config.width)
+
+    def __call__(
+        self, x: jax.Array, cache: tuple[jax.Array, jax.Array], start: jax.Array | None
+    ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        config, (batch, tokens, _) = self.config, x.shape
+        positions = jnp.arange(tokens) + (0 if start is None else start)
+        angles = positions[:, None] * jnp.array(config.frequencies)
+        qkv = self.qkv_proj(self.input_layernorm(x)).reshape(batch, tokens, -1, config.head_dim)
+        q, k, v = jnp.split(qkv, [config.heads, config.heads + config.kv_heads], 2)
+        q, k = rotate(q, angles), rotate(k, angles)
+        keys, values = (
+            jax.lax.dynamic_update_slice_in_dim(old, new.swapaxes(1, 2), positions[0], 2)
+            for old, new in zip(cache, (k, v), strict=True)
+        )
+        if start is None:
+            flash = jax.default_backend() == "gpu" and x.dtype.itemsize == 2 and tokens % 64 == 0
+            attended = jax.nn.dot_product_attention(
+                q, k, v, is_causal=True, implementation="cudnn" if flash else None
+            )
+        else:
+            attended = attend_to_cache(q, keys, values, positions)
+        x += self.o_proj(attended.reshape(batch, tokens, -1))
+        gate, up = jnp.split(self.gate_up_proj(self.post_attention_layernorm(x)), 2, -1)
+        return x + self.down_proj(jax.nn.silu(gate) * up), (keys, values)
+
+
+class Llama(nnx.Module):
+    def __init__(self, config: Config, dtype: Any, linear: Linear = nnx.Linear, *, rngs: nnx.Rngs) -> None:
+        self.config, self.dtype = config, dtype
+        self.embed_tokens = nnx.Embed(config.vocabulary, config.width, param_dtype=dtype, rngs=rngs)
+        self.layers = nnx.List(Block(config, dtype, linear, rngs) for _ in range(config.layers))
+        self.norm = nnx.RMSNorm(config.width, epsilon=config.epsilon, param_dtype=dtype, rngs=rngs)
+        if not config.tied:
+            self.lm_head = nnx.Linear(
+                config.width, config.vocabulary, use_bias=False, param_dtype=dtype, rngs=rngs
+            )
+
+    def empty_cache(self, batch: int, length: int) -> Cache:
+        shape = (batch, self.config.kv_heads, length, self.config.head_dim)
+        return [(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)) for _ in self.layers]
+
+    def __call__(
+        self, tokens: jax.Array, cache: Cache, start: jax.Array | None = None
+    ) -> tuple[jax.Array, Cache]:
+        """The last layer's output for `tokens[batch, count]`, which follow `start` cached ones (None: a new text)."""
+        x, updated = self.embed_tokens(tokens), []
+        for layer, old in zip(self.layers, cache, strict=True):
+            x, new = layer(x, old, start)
+            updated.append(new)
+        return x, updated
+
+    def logits(self, x: jax.Array) -> jax.Array:
+        return self.embed_tokens.attend(self.norm(x)) if self.config.tied else self.lm_head(self.norm(x))
+
+
+@functools.partial(jax.jit, donate_argnames="cache")
+def prefill(model: Llama, prompt: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+    """The likeliest next token of each `prompt[batch, count]`."""
+    x, cache = model(prompt, cache)
+    return model.logits(x[:, -1]).argmax(-1), cache
+
+
+@functools.partial(jax.jit, static_argnames="steps", donate_argnames="cache")
+def decode(model: Llama, token: jax.Array, cache: Cache, start: int, steps: int) -> tuple[jax.Array, Cache]:
+    """The `[steps, batch]` likeliest tokens after `token[batch]`, which stands at position `start`."""
+
+    def step(
+        carry: tuple[jax.Array, Cache], position: jax.Array
+    ) -> tuple[tuple[jax.Array, Cache], jax.Array]:
+        x, cache = model(carry[0][:, None], carry[1], position)
+        token = model.logits(x[:, 0]).argmax(-1)
+        return (token, cache), token
+
+    (_, cache), tokens = jax.lax.scan(step, (token, cache), start + jnp.arange(steps))
+    return tokens, cache
+
+
+def generate(model: Llama, prompt: Sequence[int], limit: int, chunk: int = 16) -> Iterator[int]:
+    """Yields up to `limit` tokens greedily, decoding `chunk` of them a call."""
+    token, cache = prefill(model, jnp.array([prompt]), model.empty_cache(1, len(prompt) + limit + chunk))
+    tokens, done = token[None], 0
+    while True:
+        yield from tokens[: limit - done, 0].tolist()
+        done += len(tokens)
+        if done >= limit:
+            return
+        tokens, cache = decode(model, tokens[-1], cache, len(prompt) + done - 1, chunk)
+
+
+def join_outputs(parts: Sequence[Any]) -> Any:
+    """Joins torch weights `[out, in]`, or biases, along `out`. That is the last axis of both 2:4 leaves."""
+    if all(isinstance(part, jaxsparse.SemiSparse) for part in parts):
+        return jax.tree.map(lambda *leaves: jnp.concatenate(leaves, -1), *parts)
+    return jnp.concatenate(
+        [part.to_dense() if isinstance(part, jaxsparse.SparseMatrix) else part for part in parts]
+    )
+
+
+def load(folder: Path, dtype: Any, prune: bool = False) -> Llama:
+    config = Config.read(json.loads((folder / "config.json").read_bytes()))
+    weights = jaxsparse.load_torch(folder)
+    for name in list(weights):
+        if prune and name.endswith("_proj.weight") and isinstance(weights[name], jax.Array):
+            weights[name] = jaxsparse.prune(weights[name].T).T
+    for fused, parts in FUSED.items():
+        for name in [name for name in weights if f".{parts[0]}." in name]:
+            weights[name.replace(parts[0], fused)] = join_outputs(
+                [weights.pop(name.replace(parts[0], part)) for part in parts]
+            )
+
+    def rename(name: str) -> str | None:
+        unused = name.endswith("inv_freq") or (config.tied and name == "lm_head.weight")
+        return None if unused else re.sub(r"^model\.|self_attn\.|mlp\.", "", name)
+
+    return jaxsparse.to_flax(
+        weights, nnx.eval_shape(lambda: Llama(config, dtype, rngs=nnx.Rngs(0))), rename=rename
+    )
+
+
+def find(name: str) -> Path:
+    """A folder as it is, or a hub model's files."""
+    if Path(name).is_dir():
+        return Path(name)
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja", "model*.safetensors"]))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def as_chat(folder: Path, text: str) -> str | None:
+    """`text` as a user's turn, if the model has a chat template."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    settings, file = read_json(folder / "tokenizer_config.json"), folder / "chat_template.jinja"
+    template = file.read_text("utf-8") if file.exists() else settings.get("chat_template")
+    if not isinstance(template, str):
+        return None
+    special = {
+        key: value["content"] if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key.endswith("_token")
+    }
+    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+    return environment.from_string(template).render(
+        messages=[{"role": "user", "content": text}],
+        add_generation_prompt=True,
+        strftime_now=datetime.date.today().strftime,
+        **special,
+    )
+
+
+def main() -> None:
+    from tokenizers import Tokenizer
+    from tokenizers.decoders import DecodeStream
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", help="a folder, or a name on the Hugging Face hub")
+    parser.add_argument("prompt")
+    parser.add_argument("--tokens", type=int, default=64, help="the most to generate")
+    parser.add_argument(
+        "--dtype", choices=["bfloat16", "float16", "float32"], help="default: float32 on a CPU, else bfloat16"
+    )
+    parser.add_argument(
+        "--prune", action="store_true", help="prune dense weights by magnitude, which costs much accuracy"
+    )
+    args = parser.parse_args()
+    try:
+        folder = find(args.model)
+        model = load(
+            folder,
+            jnp.dtype(args.dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16")),
+            args.prune,
+        )
+        tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+    except (OSError, ValueError) as error:
+        parser.exit(1, f"cannot load {args.model}: {error}\n")
+    sparse = sum(isinstance(node, jaxsparse.nnx.SemiSparseLinear) for _, node in nnx.iter_modules(model))
+    print(
+        f"{sparse} layers are 2:4; the weights take {sum(leaf.nbytes for leaf in jax.tree.leaves(model)) / 1e6:.0f} MB\n"
+    )
+
+    chat = as_chat(folder, args.prompt)
+    prompt = tokenizer.encode(chat or args.prompt, add_special_tokens=chat is None).ids
+    if not prompt:
+        parser.error("the prompt is empty")
+    ends = (read_json(folder / "config.json") | read_json(folder / "generation_config.json")).get(
+        "eos_token_id"
+    )
+    stream = DecodeStream(skip_special_tokens=True)
+    for token in generate(model, prompt, args.tokens):
+        if token in np.atleast_1d(ends):
+            break
+        print(stream.step(tokenizer, token) or "", end="", flush=True)
+    print()
+
+
+if __name__ == "__main__":
+    main()

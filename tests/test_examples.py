@@ -1,0 +1,163 @@
+"""The examples, against torch and transformers."""
+
+import os
+import shutil
+import sys
+
+import jax
+import jax.numpy as jnp
+import llama
+import numpy as np
+import pytest
+import quickstart
+from flax import nnx
+from helpers import assert_product, normal
+
+from jaxsparse.nnx import SemiSparseLinear
+
+# A hub name or a folder.
+REAL_MODEL = os.environ.get("JAXSPARSE_TEST_LLAMA", "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+def test_quickstart(capsys):
+    quickstart.run_the_checkpoint()
+    quickstart.compare_with_dense(width=256)
+    output = capsys.readouterr().out
+    assert "SemiSparse(bfloat16[256,256]" in output and "256 of 256 predictions equal" in output
+    assert "memory" in output and "1 token " in output
+
+
+@pytest.fixture
+def transformers(torch):
+    return pytest.importorskip("transformers")
+
+
+@pytest.fixture
+def real_model():
+    pytest.importorskip("huggingface_hub")
+    try:
+        return llama.find(REAL_MODEL)
+    except OSError as error:
+        pytest.skip(f"{REAL_MODEL} cannot be fetched: {error}")
+
+
+def prune_in_torch(model, folder):
+    from torch.ao.pruning import WeightNormSparsifier
+
+    sparsifier = WeightNormSparsifier(sparsity_level=1.0, sparse_block_shape=(1, 4), zeros_per_block=2)
+    sparsifier.prepare(
+        model, [{"tensor_fqn": name} for name, _ in model.named_parameters() if name.endswith("_proj.weight")]
+    )
+    sparsifier.step()
+    sparsifier.squash_mask()
+    model.requires_grad_(False).eval().save_pretrained(folder)
+
+
+def logits_error(model, reference, torch, count=24, prompt=14):
+    """The worst relative error of any token's logits, with all but the first `prompt` tokens decoded one by one."""
+    tokens = np.random.default_rng(0).integers(model.config.vocabulary, size=(2, count))
+    expected = reference(torch.tensor(tokens)).logits.numpy()
+    step = jax.jit(llama.Llama.__call__)
+    x, cache = step(model, tokens[:, :prompt], model.empty_cache(2, count))
+    outputs = [x]
+    for position in range(prompt, count):
+        x, cache = step(model, tokens[:, position, None], cache, position)
+        outputs.append(x)
+    logits = np.asarray(model.logits(jnp.concatenate(outputs, 1)), np.float32)
+    return (abs(logits - expected).max(-1) / abs(expected).max(-1)).max()
+
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}),
+        (
+            "mistral",
+            {
+                "sliding_window": None,
+                "head_dim": 24,
+                "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0},
+            },
+        ),
+        ("qwen2", {"tie_word_embeddings": True}),
+    ],
+)
+def test_small_llamas_match_transformers(family, options, torch, transformers, tmp_path):
+    torch.manual_seed(0)
+    sizes = {
+        "vocab_size": 50,
+        "hidden_size": 64,
+        "intermediate_size": 88,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    }
+    reference = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **sizes, **options)
+    )
+    for parameter in reference.parameters():
+        parameter.data.normal_(std=0.3)
+    prune_in_torch(reference, tmp_path)
+    model = llama.load(tmp_path, jnp.float32)
+    assert logits_error(model, reference, torch) < 1e-4
+
+    tokens = [3, 1, 4]
+    for _ in range(11):
+        tokens.append(int(reference(torch.tensor([tokens])).logits[0, -1].argmax()))
+    assert list(llama.generate(model, tokens[:3], 11, chunk=4)) == tokens[3:]
+
+
+def test_a_real_model_pruned_in_torch_matches_transformers(real_model, torch, transformers, tmp_path):
+    reference = transformers.AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
+    prune_in_torch(reference, tmp_path / "pruned")
+    model = llama.load(tmp_path / "pruned", jnp.float32)
+    half = llama.load(tmp_path / "pruned", jnp.bfloat16)
+    shutil.rmtree(tmp_path / "pruned")
+    assert (
+        sum(isinstance(node, SemiSparseLinear) for _, node in nnx.iter_modules(model))
+        == 4 * model.config.layers
+    )
+    error = logits_error(model, reference, torch)
+    print(f"float32 logits differ by {error:.2g}")
+    assert error < 1e-3
+
+    # In bfloat16, which the tensor cores take, each real layer rounds once.
+    for layer in (
+        node for _, node in nnx.iter_modules(half.layers[-1]) if isinstance(node, SemiSparseLinear)
+    ):
+        for tokens in 1, 100, 2000:
+            x = normal((tokens, layer.in_features), "bfloat16")
+            assert_product(layer(x), x, layer.matrix.to_dense())
+
+
+@pytest.mark.skipif("JAXSPARSE_TEST_LLAMA" in os.environ, reason="needs the whole default model")
+def test_llama_answers_a_question(real_model, monkeypatch, capsys):
+    monkeypatch.setattr(
+        sys, "argv", ["llama.py", str(real_model), "What is the capital of France?", "--tokens", "16"]
+    )
+    llama.main()
+    assert "Paris" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gemma"}, "not gemma"),
+        ({"sliding_window": 8}, "sliding-window"),
+        ({"rope_scaling": {"type": "yarn"}}, "'yarn'"),
+    ],
+)
+def test_llama_refuses_what_it_would_get_wrong(change, message):
+    sizes = dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"], 8)
+    with pytest.raises(ValueError, match=message):
+        llama.Config.read({"model_type": "llama", "num_attention_heads": 2, **sizes, **change})
