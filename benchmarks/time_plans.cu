@@ -1,6 +1,6 @@
 // Times every plan for the products named on standard input, one "m k n" a line, and prints CSV.
-// The constants in ffi/semi/cuda_plan.cc come from its output. A time is the median of replays of a CUDA graph
-// whose weights together overflow L2. `time_plans portable` times the portable kernels.
+// The constants in ffi/semi/cuda_plan.cc come from its output. A time is the median of replays of a CUDA
+// graph whose weights together overflow L2. `time_plans portable` times the portable kernels.
 #include <algorithm>
 #include <chrono>
 #include <thread>
@@ -12,7 +12,8 @@ using namespace jaxsparse::semi;
 
 namespace {
 
-float microseconds(Case& test, const std::vector<Weight>& weights, int calls, const Plan& plan, const Device& device) {
+float microseconds(Case& test, const std::vector<Weight>& weights, int calls, const Plan& plan,
+                   const Device& device) {
   cudaStream_t stream;
   cudaGraph_t graph;
   cudaGraphExec_t replay;
@@ -34,7 +35,7 @@ float microseconds(Case& test, const std::vector<Weight>& weights, int calls, co
   cudaGraphExecDestroy(replay), cudaGraphDestroy(graph), cudaStreamDestroy(stream);
   std::sort(times, times + 3);
   // Rest for as long again, so that no plan inherits a throttled clock.
-  if (test.p.m > 128) std::this_thread::sleep_for(std::chrono::duration<float, std::milli>(4 * times[1]));
+  if (test.p.m > 256) std::this_thread::sleep_for(std::chrono::duration<float, std::milli>(4 * times[1]));
   return 1e3 * times[1] / calls;
 }
 
@@ -44,45 +45,25 @@ int main(int argc, char**) {
   const bool portable = argc > 1;
   Device device;
   MUST(current_device(&device));
-  for (int i = 1; i <= 8; ++i) std::fprintf(stderr, "%d ", device.clusters[i]);  // EXPERIMENT
-  std::printf("m,k,n,kernel,features,tokens,depth,split,stages,share,chosen,us,knobs\n");
+  std::printf("m,k,n,kernel,features,tokens,depth,split,stages,paired,chosen,us\n");
   std::vector<Weight> weights;
-  Shape shape = {1, 1, 0, 0};
+  Shape shape = {1, Divisor(1), 0, 0};
   for (int m, k, n; std::scanf("%d %d %d", &m, &k, &n) == 3;) {
     if (k != shape.k || n != shape.n) {
       shape.k = k, shape.n = n, weights.clear();
-      while (weights.size() < 4 || weights.size() * 1.125 * k * n < 2.5e8) weights.emplace_back(shape, DType::kBF16);
+      while (weights.size() < 4 || (weights.size() < 100 && weights.size() * 1.125 * k * n < 2.5e8))
+        weights.emplace_back(shape, DType::kBF16);
     }
     Case test(shape, m, DType::kBF16, {nullptr, nullptr, DType::kBF16, DType::kBF16, Activation::kNone});
     const std::string chosen = describe(choose_plan(test.with(weights[0]), device, portable));
     const int calls = m > 512 ? 4 : std::max<int>(weights.size(), 12);
-    std::vector<std::pair<float, Plan>> all;
-    for (const Plan& plan : candidate_plans(test.p, device, portable)) {
-      if (plan.tile.tokens >= 2 * m && plan.tile.tokens > 8) continue;  // EXPERIMENT
-      if (plan.tile.tokens * (plan.kernel == Kernel::kSplit ? 8 : plan.kernel == Kernel::kStream ? 4 : 999) < m) continue;
-      if (plan.kernel == Kernel::kSplit && plan.tile.tokens < std::min(m, 64)) continue;
-      if (plan.kernel == Kernel::kPersistent && m < 96) continue;
+    for (const Plan& plan : portable ? portable_plans() : hopper_plans(test.p, device)) {
       if (test.check(plan, device, test.results() / 1000 | 1)) {
         std::fprintf(stderr, "wrong result: %s on [%d, %d] @ [%d, %d]\n", describe(plan).c_str(), m, k, k, n);
         return 1;
       }
-      all.push_back({microseconds(test, weights, calls, plan, device), plan});
-      std::printf("%d,%d,%d,%s,%d,%.2f,\n", m, k, n, describe(plan).c_str(), describe(plan) == chosen, all.back().first);
+      std::printf("%d,%d,%d,%s,%d,%.2f\n", m, k, n, describe(plan).c_str(), describe(plan) == chosen,
+                  microseconds(test, weights, calls, plan, device));
     }
-    // EXPERIMENT
-    std::sort(all.begin(), all.end(), [](auto& a, auto& b) { return a.first < b.first; });
-    if (!portable && !getenv("NOKNOBS"))
-      for (int i = 0; i < 3 && i < all.size(); ++i) {
-        const int sets[][3] = {{0, 1, 1}, {0, 0, 0}, {0, 0, 4}, {0, 1, 3}, {1024, 1, 2}, {4096, 1, 2}, {0, 1, 7}, {0, 1, 6}};
-        for (auto& set : sets) {
-          Plan plan = all[i].second;
-          if (set[2] == 2 && m <= 1024) continue;
-          if (set[2] == 6 && plan.kernel != Kernel::kPersistent) continue;
-          if (set[2] == 6) plan.stages = 1;
-          g_knobs[set[2]] = set[0] ? set[0] : 1, g_knobs[0] = set[1];
-          std::printf("%d,%d,%d,%s,0,%.2f,k%d=%d/nopdl%d\n", m, k, n, describe(all[i].second).c_str(), microseconds(test, weights, calls, plan, device), set[2], set[0], set[1]);
-          g_knobs[set[2]] = 0, g_knobs[0] = 1;
-        }
-      }
   }
 }

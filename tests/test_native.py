@@ -1,5 +1,6 @@
 """Which code a product lowers to, what it says when that is slow, and the handlers' own checks."""
 
+import types
 import warnings
 
 import jax
@@ -76,6 +77,13 @@ def test_a_slow_gpu_product_says_so_once(fn, sizes, calls, advice):
 
 def test_few_float32_tokens_have_a_gpu_kernel():
     assert lower(matmul, "cuda", dtype="float32") == (["matmul"], [])
+
+
+def test_blackwell_expands_for_many_tokens(monkeypatch):
+    monkeypatch.setattr(
+        native, "_local_gpus", lambda: [types.SimpleNamespace(compute_capability="10.0", local_hardware_id=0)]
+    )
+    assert [lower(matmul, "cuda", m=m) for m in (16, 4096)] == [(["matmul"], []), (["expand"], [])]
 
 
 def test_a_gpu_without_our_kernels_gets_the_reference_and_one_warning(monkeypatch):

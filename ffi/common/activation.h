@@ -35,7 +35,9 @@ HOST_DEVICE void activate(Activation activation, Real (&x)[Count]) {
     case Activation::kRelu:
       return each([](Real v) { return v < 0 ? Real(0) : v; });
     case Activation::kGelu:  // (1 + tanh(u)) / 2 = sigmoid(2u), with u = sqrt(2 / pi) (v + 0.044715 v^3)
-      return each([](Real v) { return times_sigmoid(v, Real(1.5957691216057308) * v * (1 + Real(0.044715) * v * v)); });
+      return each([](Real v) {
+        return times_sigmoid(v, Real(1.5957691216057308) * v * (1 + Real(0.044715) * v * v));
+      });
     case Activation::kGeluExact:
       return each([](Real v) { return Real(0.5) * v * (1 + error_function(v * Real(0.7071067811865476))); });
     case Activation::kSilu:

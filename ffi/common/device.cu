@@ -1,12 +1,12 @@
 #include <cudaTypedefs.h>
 
+#include <algorithm>
 #include <climits>
 #include <map>
 
 #include "common/device.h"
 
 namespace jaxsparse {
-int g_knobs[8] = {getenv("NOPDL") != nullptr};  // EXPERIMENT
 namespace {
 
 // Never launched: the occupancy query needs some kernel to ask about.
@@ -25,7 +25,12 @@ cudaError_t describe(int ordinal, Device* device) {
   *device = {major == 9 && minor == 0};
   JAXSPARSE_TRY(cudaDeviceGetAttribute(&device->multiprocessors, cudaDevAttrMultiProcessorCount, ordinal));
   if (!device->hopper) return cudaSuccess;
-  JAXSPARSE_TRY(cudaFuncSetAttribute(placeholder, cudaFuncAttributeMaxDynamicSharedMemorySize, kHopperShared));
+  int kilohertz, bus_bits;
+  JAXSPARSE_TRY(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, ordinal));
+  JAXSPARSE_TRY(cudaDeviceGetAttribute(&bus_bits, cudaDevAttrGlobalMemoryBusWidth, ordinal));
+  device->bytes_per_microsecond = std::max(1.0, 2e-3 * kilohertz * bus_bits / 8);  // two transfers a cycle
+  JAXSPARSE_TRY(
+      cudaFuncSetAttribute(placeholder, cudaFuncAttributeMaxDynamicSharedMemorySize, kHopperShared));
   for (int size = 1; size <= kMaxCluster; ++size) {
     cudaLaunchAttribute cluster = cluster_of(size);
     const cudaLaunchConfig_t config = {dim3(size), dim3(128), kHopperShared, nullptr, &cluster, 1};
@@ -41,13 +46,15 @@ std::string device_problem(int ordinal) {
   cudaDriverGetVersion(&driver);
   if (driver == 0) return "no CUDA driver was found";
   if (driver / 1000 < CUDART_VERSION / 1000) {
-    return "its kernels need a driver for CUDA " + std::to_string(CUDART_VERSION / 1000) + ", and this one is for CUDA " +
-           std::to_string(driver / 1000);
+    return "its kernels need a driver for CUDA " + std::to_string(CUDART_VERSION / 1000) +
+           ", and this one is for CUDA " + std::to_string(driver / 1000);
   }
   if (const cudaError_t error = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ordinal)) {
     return cudaGetErrorString(error);
   }
-  return major < 8 ? "its kernels need compute capability 8 (Ampere) or later, and this GPU has " + std::to_string(major) : "";
+  return major < 8 ? "its kernels need compute capability 8 (Ampere) or later, and this GPU has " +
+                         std::to_string(major)
+                   : "";
 }
 
 cudaError_t current_device(Device* device) {
@@ -65,17 +72,13 @@ cudaError_t current_device(Device* device) {
 cudaError_t launch(const void* kernel, const Launch& config, const void* argument) {
   if (config.blocks > INT_MAX) return cudaErrorInvalidConfiguration;
   if (config.shared > 48 * 1024) {
-    JAXSPARSE_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, config.shared_limit));
+    JAXSPARSE_TRY(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, config.shared_limit));
   }
-  cudaLaunchAttribute attributes[2];
-  unsigned count = 0;
-  if (config.cluster > 1) attributes[count++] = cluster_of(config.cluster);
-  if (config.overlap && !g_knobs[0]) {
-    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-  }
-  const cudaLaunchConfig_t full = {dim3(config.blocks), dim3(config.threads), size_t(config.shared),
-                                   config.stream,       attributes,           count};
+  cudaLaunchAttribute cluster = cluster_of(config.cluster);
+  const cudaLaunchConfig_t full = {
+      dim3(config.blocks), dim3(config.threads), size_t(config.shared), config.stream, &cluster,
+      config.cluster > 1};
   void* arguments[] = {const_cast<void*>(argument)};
   return cudaLaunchKernelExC(&full, kernel, arguments);
 }
@@ -91,9 +94,10 @@ cudaError_t make_map(CUtensorMap* map, const Stack& stack, int box_rows) {
   const cuuint64_t shape[] = {cuuint64_t(stack.columns), cuuint64_t(stack.rows), cuuint64_t(stack.matrices)};
   const cuuint64_t strides[] = {shape[0] * 2, shape[0] * 2 * stack.stored_rows};
   const cuuint32_t box[] = {64, cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
-  const CUresult result = encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(stack.data), shape, strides,
-                                 box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 g_knobs[1] ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result =
+      encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(stack.data), shape, strides, box,
+             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 

@@ -8,8 +8,8 @@
 
 #include "common/types.h"
 
-#define JAXSPARSE_TRY(call)                                             \
-  do {                                                                  \
+#define JAXSPARSE_TRY(call)                                                   \
+  do {                                                                        \
     if (const cudaError_t error = (call); error != cudaSuccess) return error; \
   } while (false)
 
@@ -22,7 +22,9 @@ constexpr int kMaxCluster = 8;
 struct Device {
   bool hopper;
   int multiprocessors;
-  // On Hopper: by cluster size, how many clusters run at once when a block fills its multiprocessor.
+  // The rest is known only on Hopper.
+  double bytes_per_microsecond;  // of its memory, at best
+  // By cluster size, how many clusters run at once when a block fills its multiprocessor.
   // A cluster lies within one group of multiprocessors, so the larger sizes leave some idle.
   int clusters[kMaxCluster + 1];
 };
@@ -40,7 +42,6 @@ struct Launch {
   int shared = 0;
   int shared_limit = kPortableShared;  // the same in every launch of a kernel, since threads launch at once
   int cluster = 1;
-  bool overlap = false;  // start before the previous kernel ends; see ptx::await_previous_kernel
 };
 
 cudaError_t launch(const void* kernel, const Launch& config, const void* argument);
@@ -58,7 +59,5 @@ struct Stack {
 
 // Describes it to TMA in boxes of 64 columns, swizzled. Needs 16-byte aligned rows.
 cudaError_t make_map(CUtensorMap* map, const Stack& stack, int box_rows);
-
-extern int g_knobs[8];  // EXPERIMENT
 
 }  // namespace jaxsparse

@@ -20,13 +20,14 @@ DEVICE Sum<T> load_bias(const Output& out, int feature, int n) {
 // Finishes features `feature` to `feature + 3` of one row of y[rows, n]. `feature` is a multiple of 4.
 template <typename T>
 DEVICE void finish(const Output& out, int64_t row, int feature, int n, Vector<Sum<T>, 4> sums) {
-  if (out.bias) {
+  if (__builtin_expect(out.bias || out.activation != Activation::kNone, 0)) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) sums.at[i] += load_bias<T>(out, feature + i, n);
+    activate(out.activation, sums.at);
   }
-  activate(out.activation, sums.at);
   const auto put = [&](auto* y, const auto& vector) {
-    if (n % 4 == 0 && is_aligned(y, 16)) return store<true>(y + row * n + feature, vector, n - feature);
+    if (__builtin_expect(n % 4 == 0 && is_aligned(y, 16), 1))
+      return store<true>(y + row * n + feature, vector, n - feature);
     store<false>(y + row * n + feature, vector, n - feature);
   };
   if constexpr (sizeof(T) == 2) {
@@ -59,13 +60,15 @@ struct SumTile {
   DEVICE void put_fragment(int token, int feature, const Real* fragment) const {
     const int lane = threadIdx.x % 32;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) at(token + lane % 4 * 2 + i % 2, feature + lane / 4 + i / 2 * 8) = fragment[i];
+    for (int i = 0; i < 4; ++i)
+      at(token + lane % 4 * 2 + i % 2, feature + lane / 4 + i / 2 * 8) = fragment[i];
   }
 
   // The whole block adds `parts` tiles of `tokens` rows, which lie one after the other, in a fixed order,
   // and finishes them as the part of y[rows, n] whose corner is at (row, feature).
   template <typename T>
   DEVICE void finish_all(const Output& out, int64_t row, int feature, int n, int tokens, int parts) const {
+#pragma unroll 1
     for (int i = threadIdx.x; i < tokens * kQuads; i += blockDim.x) {
       const int token = i / kQuads, offset = i % kQuads * 4;
       Vector<Real, 4> sums = quad(token, offset);

@@ -8,9 +8,12 @@ namespace jaxsparse::ptx {
 
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // Starts a copy of 16 bytes to shared memory, or writes zeros there without reading `from`.
 DEVICE void copy_async(uint32_t to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0)
+               : "memory");
 }
 
 DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -32,7 +35,10 @@ DEVICE void load_matrices(uint32_t (&to)[4], uint32_t row) {
 template <int Count>
 DEVICE void load_matrices_transposed(uint32_t (&to)[Count], uint32_t row) {
   if constexpr (Count == 1) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%0}, [%1];" : "=r"(to[0]) : "r"(row) : "memory");
+    asm volatile("ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%0}, [%1];"
+                 : "=r"(to[0])
+                 : "r"(row)
+                 : "memory");
   } else if constexpr (Count == 2) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
                  : "=r"(to[0]), "=r"(to[1])
@@ -50,7 +56,8 @@ DEVICE void load_matrices_transposed(uint32_t (&to)[Count], uint32_t row) {
 // d[16, 8] += a[16, 32] @ b[32, 8], where a is 2:4. In `meta`, lane 4q + t holds the t-th word of codes of
 // rows q (low half) and q + 8; selector 0 reads words 0 and 1, selector 1 words 2 and 3.
 template <typename T>
-DEVICE void mma_sparse(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[4], uint32_t meta, int selector) {
+DEVICE void mma_sparse(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[4], uint32_t meta,
+                       int selector) {
 #define JAXSPARSE_MMA_SPARSE(TYPE, SELECTOR)                                                              \
   asm("mma.sp::ordered_metadata.sync.aligned.m16n8k32.row.col.f32." TYPE "." TYPE                         \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, " SELECTOR ";" \

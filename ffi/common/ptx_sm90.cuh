@@ -23,15 +23,33 @@ DEVICE Vector<float, 4> load_remote(uint32_t address) {
   return v;
 }
 
-DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// True in one lane of a full warp. Unlike a test of the lane's number, it tells the compiler that what it
+// guards runs in one thread, and TMA instructions then take a fraction of the time to issue.
+DEVICE bool elect_one() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
 
-// Meets the cluster without waiting for this thread's stores to land.
-DEVICE void cluster_sync_relaxed() {
+// Meets the cluster, and orders no memory.
+DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-// Meets `threads` threads of this block. Barrier 0 belongs to __syncthreads.
-DEVICE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+// Meets the cluster, and orders shared memory only: a full fence would wait on all of the GPU's.
+DEVICE void cluster_sync_shared() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  cluster_sync();
+}
+
+// Meets `threads` threads of this block, or lets them meet without waiting. Barrier 0 belongs to
+// __syncthreads.
+DEVICE void named_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+DEVICE void named_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 
 DEVICE void barrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
@@ -49,7 +67,8 @@ DEVICE void barrier_arrive_in(uint32_t barrier, int rank) {
 
 // Arrives, and makes the phase wait for this many bytes from TMA too.
 DEVICE void barrier_expect(uint32_t barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
 }
 
 DEVICE void barrier_wait(uint32_t barrier, int parity) {
@@ -69,12 +88,8 @@ struct Corner {
 // L2 eviction policies, as createpolicy encodes them.
 constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
 
-DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
-
-DEVICE void prefetch_box(const CUtensorMap& map, Corner at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.column),
-               "r"(at.row), "r"(at.matrix)
-               : "memory");
+DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
 DEVICE void load_box(uint32_t to, const CUtensorMap& map, Corner at, uint32_t barrier, uint64_t policy) {
@@ -86,12 +101,11 @@ DEVICE void load_box(uint32_t to, const CUtensorMap& map, Corner at, uint32_t ba
 }
 
 // Loads one box into the same place, and signals the same barrier, in each block whose bit is set.
-DEVICE void multicast_box(uint32_t to, const CUtensorMap& map, Corner at, uint32_t barrier, uint64_t policy,
-                          uint16_t ranks) {
+DEVICE void multicast_box(uint32_t to, const CUtensorMap& map, Corner at, uint32_t barrier, uint16_t ranks) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
-      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(barrier), "h"(ranks), "l"(policy)
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(barrier), "h"(ranks)
       : "memory");
 }
 
@@ -114,8 +128,8 @@ DEVICE void async_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "m
 
 // The inverse of load_matrices_transposed.
 DEVICE void store_matrices_transposed(uint32_t row, const uint32_t (&from)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(from[0]),
-               "r"(from[1]), "r"(from[2]), "r"(from[3])
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
                : "memory");
 }
 
@@ -131,10 +145,5 @@ template <int Registers>
 DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
-
-// A kernel launched early (Launch::overlap) must call this before it reads or writes global memory.
-DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-
-DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
 }  // namespace jaxsparse::ptx

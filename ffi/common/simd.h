@@ -83,7 +83,9 @@ HOST_DEVICE Index<Real> load_words(const void* from) {
 
 HOST_DEVICE Simd<float> load(const float* from) { return read_as<Simd<float>>(from); }
 HOST_DEVICE Simd<double> load(const double* from) { return read_as<Simd<double>>(from); }
-HOST_DEVICE Simd<float> load(const bf16* from) { return Simd<float>(Simd<uint32_t>(load_words<float>(from)) << 16); }
+HOST_DEVICE Simd<float> load(const bf16* from) {
+  return Simd<float>(Simd<uint32_t>(load_words<float>(from)) << 16);
+}
 
 HOST_DEVICE Simd<float> load(const f16* from) {
 #if defined(JAXSPARSE_ISA_AVX512)
@@ -124,7 +126,8 @@ HOST_DEVICE Index<Real> load_words(const uint16_t* from, int count) {
 template <typename Real>
 HOST_DEVICE Simd<Real> look_up(const Real* four, Index<Real> index) {
 #if defined(JAXSPARSE_ISA_AVX512)
-  if constexpr (sizeof(Real) == 4) return _mm512_permutevar_ps(_mm512_broadcast_f32x4(_mm_loadu_ps(four)), __m512i(index));
+  if constexpr (sizeof(Real) == 4)
+    return _mm512_permutevar_ps(_mm512_broadcast_f32x4(_mm_loadu_ps(four)), __m512i(index));
 #elif defined(JAXSPARSE_ISA_AVX2)
   if constexpr (sizeof(Real) == 4) {
     return _mm256_permutevar_ps(_mm256_broadcast_ps(reinterpret_cast<const __m128*>(four)), __m256i(index));

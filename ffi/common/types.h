@@ -29,7 +29,9 @@ struct Output {
   Activation activation;
 };
 
-HOST_DEVICE constexpr int size_of(DType dtype) { return dtype == DType::kF64 ? 8 : dtype == DType::kF32 ? 4 : 2; }
+HOST_DEVICE constexpr int size_of(DType dtype) {
+  return dtype == DType::kF64 ? 8 : dtype == DType::kF32 ? 4 : 2;
+}
 
 template <typename A, typename B>
 HOST_DEVICE constexpr A ceil_div(A a, B b) {
@@ -40,6 +42,24 @@ template <typename A, typename B>
 HOST_DEVICE constexpr A round_up(A a, B b) {
   return ceil_div(a, b) * b;
 }
+
+// Divides numbers below 2^31 by a multiplication. A GPU's division takes over a hundred cycles, and a
+// kernel's first load waits for several.
+struct Divisor {
+  int value, shift;
+  uint32_t inverse;
+
+  Divisor() = default;
+  explicit Divisor(int d) : value(d), shift(31) {
+    while (int64_t{1} << (shift - 31) < d) ++shift;
+    inverse = ceil_div(uint64_t{1} << shift, d);
+  }
+
+  friend HOST_DEVICE int operator/(int n, const Divisor& d) {
+    return uint64_t{uint32_t(n)} * d.inverse >> d.shift;
+  }
+  friend HOST_DEVICE int operator%(int n, const Divisor& d) { return n - n / d * d.value; }
+};
 
 HOST_DEVICE bool is_aligned(const void* pointer, size_t bytes) {
   return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;

@@ -1,5 +1,5 @@
-// Pack, gather and expand on the CPU, compiled once per instruction set. A task takes one word of codes (16 rows).
-// The loops over features have no branches, so the compiler vectorises them.
+// Pack, gather and expand on the CPU, compiled once per instruction set. A task takes one word of codes (16
+// rows). The loops over features have no branches, so the compiler vectorises them.
 #include <cstring>
 
 #include "common/isa.h"
@@ -23,7 +23,8 @@ void gather_row(const Bits* const (&rows)[4], const uint16_t* meta, int row, int
 }
 
 template <typename Bits>
-void expand_row(const Bits* first, const Bits* second, const uint16_t* meta, int row, int count, Bits* __restrict to) {
+void expand_row(const Bits* first, const Bits* second, const uint16_t* meta, int row, int count,
+                Bits* __restrict to) {
   for (int f = 0; f < count; ++f) to[f] = entry(first[f], second[f], meta[f] >> row / 4 * 4, row % 4);
 }
 
@@ -62,7 +63,8 @@ void convert(const Convert& p, Workers& workers) {
   with_bits(p.element_size, [&](auto bits) {
     workers.for_each(int64_t{p.matrices} * p.words(), p.dense_offset(p.matrices), [&](int64_t task) {
       for (int f = 0; f < p.n; f += kStrip) {
-        convert_strip<decltype(bits)>(p, task / p.words(), task % p.words(), f, p.n - f < kStrip ? p.n - f : kStrip);
+        convert_strip<decltype(bits)>(p, task / p.words(), task % p.words(), f,
+                                      p.n - f < kStrip ? p.n - f : kStrip);
       }
     });
   });
@@ -72,7 +74,8 @@ void convert(const Convert& p, Workers& workers) {
 }  // namespace jaxsparse::semi
 
 template <>
-const jaxsparse::semi::CpuConvert& jaxsparse::kernels_for<jaxsparse::semi::CpuConvert, jaxsparse::kCompiledIsa>() {
+const jaxsparse::semi::CpuConvert&
+jaxsparse::kernels_for<jaxsparse::semi::CpuConvert, jaxsparse::kCompiledIsa>() {
   static constexpr semi::CpuConvert kernels = {semi::convert};
   return kernels;
 }

@@ -29,20 +29,23 @@ __global__ void __launch_bounds__(kThreads) semi_convert(const Convert p) {
   if constexpr (Kind == Conversion::kExpand) {
     Row stored[8];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) stored[i] = load<kCount, Aligned>(values + i * n, i < live_rows ? features : 0);
+    for (int i = 0; i < 8; ++i)
+      stored[i] = load<kCount, Aligned>(values + i * n, i < live_rows ? features : 0);
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       Row row;
 #pragma unroll
       for (int j = 0; j < kCount; ++j) {
-        row.at[j] = entry(stored[i / 4 * 2].at[j], stored[i / 4 * 2 + 1].at[j], codes.at[j] >> i / 4 * 4, i % 4);
+        row.at[j] =
+            entry(stored[i / 4 * 2].at[j], stored[i / 4 * 2 + 1].at[j], codes.at[j] >> i / 4 * 4, i % 4);
       }
       store<Aligned>(dense + i * n, row, i < dense_rows ? features : 0);
     }
   } else {
     Row rows[16];
 #pragma unroll
-    for (int i = 0; i < 16; ++i) rows[i] = load<kCount, Aligned>(dense + i * n, i < dense_rows ? features : 0);
+    for (int i = 0; i < 16; ++i)
+      rows[i] = load<kCount, Aligned>(dense + i * n, i < dense_rows ? features : 0);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const Row* group = rows + i / 2 * 4;
@@ -61,7 +64,8 @@ __global__ void __launch_bounds__(kThreads) semi_convert(const Convert p) {
 
 template <typename Bits, Conversion Kind>
 cudaError_t run(const Convert& p, cudaStream_t stream) {
-  const bool aligned = p.n % kWidth<Bits> == 0 && is_aligned(p.dense, 16) && is_aligned(p.values, 16) && is_aligned(p.meta, 8);
+  const bool aligned =
+      p.n % kWidth<Bits> == 0 && is_aligned(p.dense, 16) && is_aligned(p.values, 16) && is_aligned(p.meta, 8);
   const int64_t threads = int64_t{p.matrices} * p.words() * ceil_div(p.n, kWidth<Bits>);
   return launch(aligned ? semi_convert<Bits, Kind, true> : semi_convert<Bits, Kind, false>,
                 {stream, ceil_div(threads, kThreads), kThreads}, p);

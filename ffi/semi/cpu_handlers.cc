@@ -7,13 +7,15 @@ namespace jaxsparse::semi {
 namespace {
 
 ffi::Error run_matmul(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta,
-                      ffi::RemainingArgs bias, int32_t activation, bool portable, ffi::Result<ffi::AnyBuffer> y,
-                      ffi::Result<ffi::AnyBuffer> scratch) {
+                      ffi::RemainingArgs bias, int32_t activation, bool portable,
+                      ffi::Result<ffi::AnyBuffer> y, ffi::Result<ffi::AnyBuffer> scratch) {
   Matmul p;
-  if (ffi::Error error = read_matmul(x, values, meta, bias, *y, activation, &p); error.failure()) return error;
+  if (ffi::Error error = read_matmul(x, values, meta, bias, *y, activation, &p); error.failure())
+    return error;
   const int64_t needed = cpu_scratch_bytes(p.matrices, p.m, p.k, size_of(p.dtype));
   if (scratch->element_type() != ffi::U8 || int64_t(scratch->element_count()) < needed) {
-    return invalid("the product needs " + std::to_string(needed) + " bytes of scratch", {{"scratch", *scratch}});
+    return invalid("the product needs " + std::to_string(needed) + " bytes of scratch",
+                   {{"scratch", *scratch}});
   }
   XlaWorkers workers(pool);
   best_kernels<CpuMatmul>(portable).run(p, scratch->untyped_data(), workers);

@@ -6,13 +6,16 @@ namespace {
 
 ffi::Error to_error(cudaError_t error) {
   if (error == cudaSuccess) return ffi::Error::Success();
-  return ffi::Error::Internal(std::string("jaxsparse: a 2:4 kernel could not start: ") + cudaGetErrorString(error));
+  return ffi::Error::Internal(std::string("jaxsparse: a 2:4 kernel could not start: ") +
+                              cudaGetErrorString(error));
 }
 
 ffi::Error run_matmul(cudaStream_t stream, ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta,
-                      ffi::RemainingArgs bias, int32_t activation, bool portable, ffi::Result<ffi::AnyBuffer> y) {
+                      ffi::RemainingArgs bias, int32_t activation, bool portable,
+                      ffi::Result<ffi::AnyBuffer> y) {
   Matmul p;
-  if (ffi::Error error = read_matmul(x, values, meta, bias, *y, activation, &p); error.failure()) return error;
+  if (ffi::Error error = read_matmul(x, values, meta, bias, *y, activation, &p); error.failure())
+    return error;
   Device device;
   if (const cudaError_t error = current_device(&device)) return to_error(error);
   return to_error(matmul(p, choose_plan(p, device, portable), device, stream));

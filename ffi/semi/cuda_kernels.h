@@ -16,14 +16,13 @@ enum class Kernel {
   kScalar,      // float32 and float64, few tokens
 };
 
-// What two neighbouring blocks on Hopper load once for both.
-enum class Share { kNothing, kWeights, kTokens };
-
 // A block's part of y, and how much of k it takes at a time.
 struct TileShape {
   int features, tokens, depth;
 
-  bool operator==(const TileShape& o) const { return features == o.features && tokens == o.tokens && depth == o.depth; }
+  bool operator==(const TileShape& o) const {
+    return features == o.features && tokens == o.tokens && depth == o.depth;
+  }
 };
 
 struct Plan {
@@ -31,16 +30,16 @@ struct Plan {
   TileShape tile;
   int split = 1;   // the parts of k: one per block of a cluster (kSplit) or per warp of a block (kStream)
   int stages = 0;  // of the pipeline (kSplit)
-  Share share = Share::kNothing;
+  bool paired = false;  // two blocks on the same tokens load them once for both (kPersistent)
 };
 
 // Whether every row of every operand starts on a multiple of 16 bytes, as TMA and vector loads need.
 inline bool rows_aligned(const Matmul& p) {
-  return p.k % 8 == 0 && p.n % 8 == 0 && is_aligned(p.x, 16) && is_aligned(p.values, 16) && is_aligned(p.meta, 16) &&
-         is_aligned(p.out.y, 16);
+  return p.k % 8 == 0 && p.n % 8 == 0 && is_aligned(p.x, 16) && is_aligned(p.values, 16) &&
+         is_aligned(p.meta, 16) && is_aligned(p.out.y, 16);
 }
 
-// The tiles that each kernel is compiled for.
+// The tiles that each kernel is compiled for, from small to large.
 const std::vector<TileShape>& split_tiles();
 const std::vector<TileShape>& persistent_tiles();
 const std::vector<TileShape>& stream_tiles();
@@ -53,8 +52,8 @@ cudaError_t matmul_tiled(const Matmul& p, const Plan& plan, cudaStream_t stream)
 cudaError_t matmul_scalar(const Matmul& p, cudaStream_t stream);
 cudaError_t convert(const Convert& p, cudaStream_t stream);
 
-// The plans worth considering for a product. All give the right result.
-std::vector<Plan> candidate_plans(const Matmul& p, const Device& device, bool portable);
+// The plans that choose_plan weighs on Hopper.
+std::vector<Plan> hopper_plans(const Matmul& p, const Device& device);
 
 // Depends on nothing but sizes, alignment and the device, so results repeat bit for bit.
 Plan choose_plan(const Matmul& p, const Device& device, bool portable);

@@ -7,18 +7,24 @@ namespace {
 
 // Reads the shape of the stored matrices, given their number of rows.
 ffi::Error read_shape(int64_t k, const ffi::AnyBuffer& values, const ffi::AnyBuffer& meta, Shape* shape) {
-  const auto broken = [&](const std::string& rule) { return invalid(rule, {{"values", values}, {"meta", meta}}); };
+  const auto broken = [&](const std::string& rule) {
+    return invalid(rule, {{"values", values}, {"meta", meta}});
+  };
   const int64_t n = last_dimension(values), words = ceil_div(k, 16);
   if (meta.element_type() != ffi::U16) return broken("meta must be uint16");
-  if (k == 0 || values.element_count() == 0 || meta.element_count() == 0) return broken("no operand may be empty");
-  if (last_dimension(values, 1) != 8 * words || last_dimension(meta, 1) != words || last_dimension(meta) != n) {
-    return broken("a matrix of " + std::to_string(k) + " rows needs values[..., " + std::to_string(8 * words) +
-                  ", n] and meta[..., " + std::to_string(words) + ", n]");
+  if (k == 0 || values.element_count() == 0 || meta.element_count() == 0)
+    return broken("no operand may be empty");
+  if (last_dimension(values, 1) != 8 * words || last_dimension(meta, 1) != words ||
+      last_dimension(meta) != n) {
+    return broken("a matrix of " + std::to_string(k) + " rows needs values[..., " +
+                  std::to_string(8 * words) + ", n] and meta[..., " + std::to_string(words) + ", n]");
   }
-  const int64_t matrices = values.element_count() / (8 * words * n), patterns = meta.element_count() / (words * n);
+  const int64_t matrices = values.element_count() / (8 * words * n),
+                patterns = meta.element_count() / (words * n);
   if (matrices % patterns) return broken("the number of patterns must divide the number of matrices");
-  if (std::max({matrices, k, n}) > kMaxDimension) return broken("no size may exceed " + std::to_string(kMaxDimension));
-  *shape = {int(matrices), int(matrices / patterns), int(k), int(n)};
+  if (std::max({matrices, k, n}) > kMaxDimension)
+    return broken("no size may exceed " + std::to_string(kMaxDimension));
+  *shape = {int(matrices), Divisor(matrices / patterns), int(k), int(n)};
   return ffi::Error::Success();
 }
 
@@ -26,25 +32,32 @@ ffi::Error read_shape(int64_t k, const ffi::AnyBuffer& values, const ffi::AnyBuf
 
 ffi::Error read_matmul(ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta, ffi::RemainingArgs bias,
                        ffi::AnyBuffer y, int32_t activation, Matmul* p) {
-  const auto broken = [&](const std::string& rule) { return invalid(rule, {{"x", x}, {"values", values}, {"y", y}}); };
+  const auto broken = [&](const std::string& rule) {
+    return invalid(rule, {{"x", x}, {"values", values}, {"y", y}});
+  };
   if (ffi::Error error = read_shape(last_dimension(x), values, meta, p); error.failure()) return error;
   if (!float_dtype(x) || x.element_type() != values.element_type()) {
     return broken("x and values must have one dtype: bfloat16, float16, float32 or float64");
   }
   const int64_t rows = x.element_count() / p->k;
-  if (rows == 0 || rows % p->matrices) return broken("x must have the same number of rows, one or more, for each matrix");
+  if (rows == 0 || rows % p->matrices)
+    return broken("x must have the same number of rows, one or more, for each matrix");
   if (last_dimension(y) != p->n || int64_t(y.element_count() / p->n) != rows) {
     return broken("y must have the rows of x and the columns of values");
   }
-  if (rows / p->matrices > kMaxDimension) return broken("no size may exceed " + std::to_string(kMaxDimension));
+  if (rows / p->matrices > kMaxDimension)
+    return broken("no size may exceed " + std::to_string(kMaxDimension));
   p->m = rows / p->matrices, p->dtype = *float_dtype(x);
-  p->x = x.untyped_data(), p->values = values.untyped_data(), p->meta = static_cast<uint16_t*>(meta.untyped_data());
+  p->x = x.untyped_data(), p->values = values.untyped_data(),
+  p->meta = static_cast<uint16_t*>(meta.untyped_data());
   return read_output(p->dtype, y, bias, activation, &p->out);
 }
 
-ffi::Error read_convert(Conversion conversion, ffi::AnyBuffer dense, ffi::AnyBuffer values, ffi::AnyBuffer meta,
-                        Convert* p) {
-  const auto broken = [&](const char* rule) { return invalid(rule, {{"dense", dense}, {"values", values}, {"meta", meta}}); };
+ffi::Error read_convert(Conversion conversion, ffi::AnyBuffer dense, ffi::AnyBuffer values,
+                        ffi::AnyBuffer meta, Convert* p) {
+  const auto broken = [&](const char* rule) {
+    return invalid(rule, {{"dense", dense}, {"values", values}, {"meta", meta}});
+  };
   if (ffi::Error error = read_shape(last_dimension(dense, 1), values, meta, p); error.failure()) return error;
   if (!float_dtype(dense) || dense.element_type() != values.element_type()) {
     return broken("dense and values must have one dtype: bfloat16, float16, float32 or float64");
@@ -52,9 +65,11 @@ ffi::Error read_convert(Conversion conversion, ffi::AnyBuffer dense, ffi::AnyBuf
   if (last_dimension(dense) != p->n || int64_t(dense.element_count()) != p->dense_offset(p->matrices)) {
     return broken("dense must have as many matrices and columns as values");
   }
-  if (conversion == Conversion::kPack && p->sharers != 1) return broken("packing makes one pattern for each matrix");
+  if (conversion == Conversion::kPack && p->sharers.value != 1)
+    return broken("packing makes one pattern for each matrix");
   p->conversion = conversion, p->element_size = size_of(*float_dtype(dense));
-  p->dense = dense.untyped_data(), p->values = values.untyped_data(), p->meta = static_cast<uint16_t*>(meta.untyped_data());
+  p->dense = dense.untyped_data(), p->values = values.untyped_data(),
+  p->meta = static_cast<uint16_t*>(meta.untyped_data());
   return ffi::Error::Success();
 }
 

@@ -16,8 +16,8 @@ Handlers cuda_handlers();
 // These check that the buffers agree, and describe them to a kernel.
 ffi::Error read_matmul(ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta, ffi::RemainingArgs bias,
                        ffi::AnyBuffer y, int32_t activation, Matmul* p);
-ffi::Error read_convert(Conversion conversion, ffi::AnyBuffer dense, ffi::AnyBuffer values, ffi::AnyBuffer meta,
-                        Convert* p);
+ffi::Error read_convert(Conversion conversion, ffi::AnyBuffer dense, ffi::AnyBuffer values,
+                        ffi::AnyBuffer meta, Convert* p);
 
 // The signatures of the three conversions, around one function that runs any of them in a platform's context.
 template <typename Context, ffi::Error (*Run)(Context, const Convert&)>
@@ -48,8 +48,15 @@ struct Conversions {
 template <typename Context>
 auto matmul_binding() {
   using Buffer = ffi::AnyBuffer;
-  return ffi::Ffi::Bind().Ctx<Context>().template Arg<Buffer>().template Arg<Buffer>().template Arg<Buffer>()
-      .RemainingArgs().template Attr<int32_t>("activation").template Attr<bool>("portable").template Ret<Buffer>();
+  return ffi::Ffi::Bind()
+      .Ctx<Context>()
+      .template Arg<Buffer>()
+      .template Arg<Buffer>()
+      .template Arg<Buffer>()
+      .RemainingArgs()
+      .template Attr<int32_t>("activation")
+      .template Attr<bool>("portable")
+      .template Ret<Buffer>();
 }
 
 template <typename Context>

@@ -5,10 +5,11 @@
 
 namespace jaxsparse::semi {
 
-// A stack of matrices [k, n], stored as values[matrices, 8 * words, n] and meta[matrices / sharers, words, n].
+// A stack of matrices [k, n], stored as values[matrices, 8 * words, n] and meta[matrices / sharers, words,
+// n].
 struct Shape {
   int matrices;
-  int sharers;  // consecutive matrices that have one pattern
+  Divisor sharers;  // consecutive matrices that have one pattern
   int k, n;
 
   HOST_DEVICE int words() const { return ceil_div(k, 16); }
@@ -70,7 +71,8 @@ HOST_DEVICE uint16_t largest_two(Bits a, Bits b, Bits c, Bits d) {
   a <<= 1, b <<= 1, c <<= 1, d <<= 1;
   const uint16_t ab = a >= b, ac = a >= c, ad = a >= d, bc = b >= c, bd = b >= d, cd = c >= d;
   // An entry stays if it beats at least two others.
-  const bool keep_a = ab + ac + ad >= 2, keep_b = bc + bd > ab, keep_c = ac + bc <= cd, keep_d = ad + bd + cd <= 1;
+  const bool keep_a = ab + ac + ad >= 2, keep_b = bc + bd > ab, keep_c = ac + bc <= cd,
+             keep_d = ad + bd + cd <= 1;
   const uint16_t first = keep_a ? 0 : keep_b ? 1 : 2, second = keep_d ? 3 : keep_c ? 2 : 1;
   return first | second << 2;
 }

@@ -5,8 +5,9 @@
 namespace jaxsparse::semi {
 namespace {
 
-// Few tokens: the weights' bytes are the cost. A vector holds features, and a shuffle by their codes picks each
-// one's input from a group of four. A task streams a wide strip of the weights once, with its sums in L1.
+// Few tokens: the weights' bytes are the cost. A vector holds features, and a shuffle by their codes picks
+// each one's input from a group of four. A task streams a wide strip of the weights once, with its sums in
+// L1.
 template <typename T>
 class FewTokens {
   using Real = Sum<T>;
@@ -14,7 +15,8 @@ class FewTokens {
   static constexpr int kMaxStrip = 8192 / sizeof(Real), kMaxSums = 16384 / sizeof(Real);
 
  public:
-  FewTokens(const Matmul& p, void* scratch) : p_(p), x_(static_cast<Real*>(scratch)), pitch_(16 * p.words()) {}
+  FewTokens(const Matmul& p, void* scratch)
+      : p_(p), x_(static_cast<Real*>(scratch)), pitch_(16 * p.words()) {}
 
   void run(Workers& workers) const {
     const int64_t rows = int64_t{p_.matrices} * p_.m;
@@ -32,10 +34,12 @@ class FewTokens {
  private:
   void copy_row(int64_t row) const {
     const T* from = static_cast<const T*>(p_.x) + row * p_.k;
-    for (int i = 0; i < pitch_; i += kWidth) *reinterpret_cast<Simd<Real>*>(x_ + row * pitch_ + i) = load(from + i, p_.k - i);
+    for (int i = 0; i < pitch_; i += kWidth)
+      *reinterpret_cast<Simd<Real>*>(x_ + row * pitch_ + i) = load(from + i, p_.k - i);
   }
 
-  // Adds one word (16 of k, the first `rows` stored rows live) of a vector of features to the sums of Tokens tokens.
+  // Adds one word (16 of k, the first `rows` stored rows live) of a vector of features to the sums of Tokens
+  // tokens.
   template <int Tokens>
   HOST_DEVICE void multiply_vector(const T* values, const uint16_t* meta, const Real* x, int rows, int count,
                                    Simd<Real>* sums) const {
@@ -52,13 +56,16 @@ class FewTokens {
   }
 
   template <int Tokens>
-  void multiply_word(const T* values, const uint16_t* meta, const Real* x, int rows, int count, Simd<Real>* sums) const {
+  void multiply_word(const T* values, const uint16_t* meta, const Real* x, int rows, int count,
+                     Simd<Real>* sums) const {
     Real inputs[16 * Tokens];
     for (int t = 0; t < Tokens; ++t) std::memcpy(inputs + 16 * t, x + int64_t{t} * pitch_, 16 * sizeof(Real));
     const int whole = rows >= 8 ? count / kWidth * kWidth : 0, m = p_.m;
     int f = 0;
-    for (; f < whole; f += kWidth, sums += m) multiply_vector<Tokens>(values + f, meta + f, inputs, 8, kWidth, sums);
-    for (; f < count; f += kWidth, sums += m) multiply_vector<Tokens>(values + f, meta + f, inputs, rows, count - f, sums);
+    for (; f < whole; f += kWidth, sums += m)
+      multiply_vector<Tokens>(values + f, meta + f, inputs, 8, kWidth, sums);
+    for (; f < count; f += kWidth, sums += m)
+      multiply_vector<Tokens>(values + f, meta + f, inputs, rows, count - f, sums);
   }
 
   void multiply_strip(int matrix, int feature, int count) const {
@@ -79,7 +86,8 @@ class FewTokens {
       }
     }
     for (int t = 0; t < m; ++t) {
-      for (int f = 0; f < count; f += kWidth) finish<T>(p_.out, row + t, feature + f, p_.n, count - f, sums[f / kWidth * m + t]);
+      for (int f = 0; f < count; f += kWidth)
+        finish<T>(p_.out, row + t, feature + f, p_.n, count - f, sums[f / kWidth * m + t]);
     }
   }
 
@@ -88,15 +96,18 @@ class FewTokens {
   const int pitch_;
 };
 
-// Many tokens: arithmetic is the cost. x is transposed into panels so that a vector holds tokens, and each stored
-// value multiplies the row of the panel that its code names: half the multiplications of a dense product.
-// A task owns a tile of y. It decodes a chunk of its weights, then runs it over each panel's rows, which fit L1.
+// Many tokens: arithmetic is the cost. x is transposed into panels so that a vector holds tokens, and each
+// stored value multiplies the row of the panel that its code names: half the multiplications of a dense
+// product. A task owns a tile of y. It decodes a chunk of its weights, then runs it over each panel's rows,
+// which fit L1.
 template <typename T>
 class ManyTokens {
   using Real = Sum<T>;
-  static constexpr int kWidth = kLanes<Real>, kVectors = kVectorBytes == 64 ? 4 : 8, kPanel = kVectors * kWidth;
+  static constexpr int kWidth = kLanes<Real>, kVectors = kVectorBytes == 64 ? 4 : 8,
+                       kPanel = kVectors * kWidth;
   static constexpr int kDepth = 64, kStored = kDepth / 2, kFeatures = 128, kPanels = 4;
-  static constexpr int kPitch = (kFeatures + 16) / kWidth;  // padded, or a column would fall into few cache sets
+  static constexpr int kPitch =
+      (kFeatures + 16) / kWidth;  // padded, or a column would fall into few cache sets
   static_assert(64 % kPanel == 0, "cpu_scratch_bytes rounds to 64");
 
   using Row = Simd<Real>[kVectors];  // one panel's tokens
@@ -108,11 +119,15 @@ class ManyTokens {
 
  public:
   ManyTokens(const Matmul& p, void* scratch)
-      : p_(p), x_(static_cast<Row*>(scratch)), panels_(ceil_div(p.m, kPanel)), chunks_(ceil_div(p.k, kDepth)) {}
+      : p_(p),
+        x_(static_cast<Row*>(scratch)),
+        panels_(ceil_div(p.m, kPanel)),
+        chunks_(ceil_div(p.k, kDepth)) {}
 
   void run(Workers& workers) const {
     const double inputs = double(p_.matrices) * p_.m * p_.k;
-    workers.for_each(int64_t{p_.matrices} * panels_ * chunks_, inputs, [&](int64_t task) { transpose(task); });
+    workers.for_each(int64_t{p_.matrices} * panels_ * chunks_, inputs,
+                     [&](int64_t task) { transpose(task); });
     const int64_t across = ceil_div(p_.n, kFeatures), down = ceil_div(panels_, kPanels);
     workers.for_each(p_.matrices * down * across, inputs * p_.n / kWidth, [&](int64_t task) {
       multiply_tile(task / across / down, task / across % down * kPanels, task % across * kFeatures);
@@ -127,7 +142,8 @@ class ManyTokens {
     const int tokens = least(kPanel, p_.m - token);
     for (int t = 0; t < round_up(tokens, kWidth); ++t) {
       for (int i = 0; i < kDepth; i += kWidth) {
-        const Simd<Real> inputs = t < tokens ? load(from + int64_t{t} * p_.k + i, p_.k - column - i) : Simd<Real>{};
+        const Simd<Real> inputs =
+            t < tokens ? load(from + int64_t{t} * p_.k + i, p_.k - column - i) : Simd<Real>{};
         for (int lane = 0; lane < kWidth; ++lane) to[i + lane][t / kWidth][t % kWidth] = inputs[lane];
       }
     }
@@ -136,23 +152,26 @@ class ManyTokens {
   void decode(Chunk& chunk, int matrix, int first_row, int rows, int feature, int count) const {
     const int64_t n = p_.n;
     for (int i = 0; i < rows; ++i) {
-      const T* values = static_cast<const T*>(p_.values) + p_.values_offset(matrix) + (first_row + i) * n + feature;
+      const T* values =
+          static_cast<const T*>(p_.values) + p_.values_offset(matrix) + (first_row + i) * n + feature;
       const uint16_t* meta = p_.meta + p_.meta_offset(matrix) + (first_row + i) / 8 * n + feature;
       for (int f = 0; f < round_up(count, 8); f += kWidth) {
         chunk.values[i][f / kWidth] = load(values + f, count - f);
-        chunk.offsets[i][f / kWidth] = (position(load_words<Real>(meta + f, count - f), i % 8) + i / 2 * 4) * int{sizeof(Row)};
+        chunk.offsets[i][f / kWidth] =
+            (position(load_words<Real>(meta + f, count - f), i % 8) + i / 2 * 4) * int{sizeof(Row)};
       }
     }
   }
 
-  // Takes enough features at once to hide the latency of the additions. Meanwhile it prefetches `next`, the same
-  // features' values in the next chunk, whose short and distant rows the hardware would not foresee.
+  // Takes enough features at once to hide the latency of the additions. Meanwhile it prefetches `next`, the
+  // same features' values in the next chunk, whose short and distant rows the hardware would not foresee.
   template <int Vectors>
   void multiply_panel(const Chunk& chunk, const Row* x, int rows, int count, Row* sums, const T* next) const {
     constexpr int kTogether = Vectors == 1 ? 8 : Vectors <= 3 ? 4 : Vectors <= 6 ? 2 : 1;
     constexpr int kLine = 64 / sizeof(T), kLines = kFeatures / kLine;
     const auto* values = reinterpret_cast<const Real*>(chunk.values);
-    const auto* offsets = reinterpret_cast<const std::remove_reference_t<decltype(chunk.offsets[0][0][0])>*>(chunk.offsets);
+    const auto* offsets =
+        reinterpret_cast<const std::remove_reference_t<decltype(chunk.offsets[0][0][0])>*>(chunk.offsets);
     for (int f = 0; f < count; f += kTogether) {
       if (next) {
         for (int line = f * kStored / kLine; line < (f + kTogether) * kStored / kLine; ++line) {
@@ -165,7 +184,8 @@ class ManyTokens {
       for (int at = f; at < rows * kPitch * kWidth; at += kPitch * kWidth) {
 #pragma GCC unroll 8
         for (int j = 0; j < kTogether; ++j) {
-          const auto* row = reinterpret_cast<const Simd<Real>*>(reinterpret_cast<const char*>(x) + offsets[at + j]);
+          const auto* row =
+              reinterpret_cast<const Simd<Real>*>(reinterpret_cast<const char*>(x) + offsets[at + j]);
 #pragma GCC unroll 8
           for (int v = 0; v < Vectors; ++v) held[j * Vectors + v] += values[at + j] * row[v];
         }
@@ -191,7 +211,8 @@ class ManyTokens {
     for (int c = 0; c < chunks_; ++c) {
       const int rows = least(kStored, p_.live_rows() - c * kStored);
       decode(chunk, matrix, c * kStored, rows, feature, count);
-      const T* next = static_cast<const T*>(p_.values) + p_.values_offset(matrix) + int64_t{c + 1} * kStored * p_.n + feature;
+      const T* next = static_cast<const T*>(p_.values) + p_.values_offset(matrix) +
+                      int64_t{c + 1} * kStored * p_.n + feature;
       for (int i = 0; i < panels; ++i) {
         const Row* x = x_ + ((int64_t{matrix} * panels_ + first_panel + i) * chunks_ + c) * kDepth;
         multiply_narrowest(p_.m - (first_panel + i) * kPanel, chunk, x, rows, count, +sums[i],
@@ -202,7 +223,8 @@ class ManyTokens {
     for (int t = 0; t < least(panels * kPanel, p_.m - first); ++t) {
       for (int f = 0; f < count; f += kWidth) {
         Simd<Real> row;
-        for (int lane = 0; lane < kWidth; ++lane) row[lane] = sums[t / kPanel][f + lane][t % kPanel / kWidth][t % kWidth];
+        for (int lane = 0; lane < kWidth; ++lane)
+          row[lane] = sums[t / kPanel][f + lane][t % kPanel / kWidth][t % kWidth];
         finish<T>(p_.out, int64_t{matrix} * p_.m + first + t, feature + f, p_.n, count - f, row);
       }
     }
@@ -225,7 +247,8 @@ void matmul(const Matmul& p, void* scratch, Workers& workers) {
 }  // namespace jaxsparse::semi
 
 template <>
-const jaxsparse::semi::CpuMatmul& jaxsparse::kernels_for<jaxsparse::semi::CpuMatmul, jaxsparse::kCompiledIsa>() {
+const jaxsparse::semi::CpuMatmul&
+jaxsparse::kernels_for<jaxsparse::semi::CpuMatmul, jaxsparse::kCompiledIsa>() {
   static constexpr semi::CpuMatmul kernels = {semi::matmul};
   return kernels;
 }

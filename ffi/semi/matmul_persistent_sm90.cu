@@ -1,6 +1,6 @@
-// The 2:4 product on Hopper for many tokens. One block per multiprocessor takes tile after tile over all of k,
-// and its producer loads the next tile while the sums of the last leave through TMA. Several tile heights are
-// compiled so that the plan can make the last wave of tiles a full one. Needs rows_aligned.
+// The 2:4 product on Hopper for many tokens. One block per multiprocessor takes tile after tile over all of
+// k, and its producer loads the next tile while the sums of the last leave through TMA. Several tile heights
+// are compiled so that the plan can make the last wave of tiles a full one. Needs rows_aligned.
 #include <algorithm>
 #include <climits>
 
@@ -15,13 +15,15 @@ namespace {
 template <int Slabs, int Tokens, int Stages>
 struct PersistentTile : HopperTile<2, Slabs, Tokens, 1> {
   static constexpr int kStages = Stages, kRing = Stages * HopperTile<2, Slabs, Tokens, 1>::kStage;
-  static constexpr int kBuffer = Slabs * 16 * 128, kBuffers = (kHopperShared - kBarrierBytes - kRing) / (2 * kBuffer);
+  static constexpr int kBuffer = Slabs * 16 * 128,
+                       kBuffers = (kHopperShared - kBarrierBytes - kRing) / (2 * kBuffer);
   static constexpr int kBarriers = kRing + 2 * kBuffers * kBuffer;
   static_assert(Tokens % 16 == 0 && kBuffers >= 2);
 };
 
-using Tiles = TileList<PersistentTile<1, 128, 8>, PersistentTile<1, 256, 5>, PersistentTile<2, 96, 6>, PersistentTile<2, 128, 5>,
-                       PersistentTile<2, 144, 5>, PersistentTile<2, 160, 5>, PersistentTile<2, 176, 5>, PersistentTile<2, 192, 5>>;
+using Tiles = TileList<PersistentTile<1, 128, 8>, PersistentTile<1, 192, 6>, PersistentTile<1, 256, 5>,
+                       PersistentTile<2, 128, 5>, PersistentTile<2, 144, 5>, PersistentTile<2, 160, 5>,
+                       PersistentTile<2, 176, 5>, PersistentTile<2, 192, 5>>;
 
 struct PersistentMatmul : HopperMatmul {
   CUtensorMap y_map;
@@ -49,24 +51,25 @@ DEVICE void bias_and_activate(const Matmul& p, Place at, typename Tile::Sums& su
 // Eight lanes hold a whole 32-byte sector of a float32 row, so these need no detour through shared memory.
 template <typename Tile>
 DEVICE void store_float(const Matmul& p, Place at, const typename Tile::Sums& sums) {
-  const int feature = at.feature + lane_feature(), token = threadIdx.x % 4 * 2, tokens = p.m - at.token - token;
+  const int feature = at.feature + lane_feature(), token = threadIdx.x % 4 * 2,
+            tokens = p.m - at.token - token;
   float* row = static_cast<float*>(p.out.y) + (at.row(p) + token) * p.n + feature;
 #pragma unroll
   for (int i = 0; i < Tile::kTokens / 4; ++i) {
 #pragma unroll
     for (int j = 0; j < 2 * Tile::kSlabs; ++j) {
       const int offset = j / 2 * 64 + j % 2 * 8;
-      if (i / 2 * 8 + i % 2 < tokens && feature + offset < p.n) row[offset] = sums[j / 2][i / 2 * 4 + j % 2 * 2 + i % 2];
+      if (i / 2 * 8 + i % 2 < tokens && feature + offset < p.n)
+        row[offset] = sums[j / 2][i / 2 * 4 + j % 2 * 2 + i % 2];
     }
     row += int64_t{p.n} * (i % 2 ? 7 : 1);
   }
 }
 
 template <typename T, typename Tile>
-DEVICE void store_half(const PersistentMatmul& p, Place at, const typename Tile::Sums& sums, int group, uint32_t buffers,
-                       int& buffer) {
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
-  const bool leader = threadIdx.x % 128 == 0;
+DEVICE void store_half(const PersistentMatmul& p, Place at, const typename Tile::Sums& sums, int group,
+                       uint32_t buffers, int& buffer) {
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32 % 4, 0);
   const uint32_t row = ptx::swizzle((lane / 16 * 8 + lane % 8) * 128 + warp * 32 + lane / 8 % 2 * 16);
 #pragma unroll
   for (int token = 0; token < Tile::kTokens; token += 16) {
@@ -76,13 +79,15 @@ DEVICE void store_half(const PersistentMatmul& p, Place at, const typename Tile:
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
       uint32_t pairs[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) pairs[i] = round_pair<T>(sums[slab][token / 2 + 2 * i], sums[slab][token / 2 + 2 * i + 1]);
+      for (int i = 0; i < 4; ++i)
+        pairs[i] = round_pair<T>(sums[slab][token / 2 + 2 * i], sums[slab][token / 2 + 2 * i + 1]);
       ptx::store_matrices_transposed(to + slab * 16 * 128 + row, pairs);
     }
     ptx::async_fence();
-    if (leader) ptx::store_wait<Tile::kBuffers - 2>();  // frees the next buffer, so one barrier serves both ends
+    if (warp == 0 && ptx::elect_one())
+      ptx::store_wait<Tile::kBuffers - 2>();  // frees the next buffer, so one barrier serves both ends
     ptx::named_sync(1 + group, 128);
-    if (leader) {
+    if (warp == 0 && ptx::elect_one()) {
 #pragma unroll
       for (int slab = 0; slab < Tile::kSlabs; ++slab) {
         ptx::store_box(p.y_map, {at.feature + slab * 64, at.token + token, at.matrix}, to + slab * 16 * 128);
@@ -92,53 +97,52 @@ DEVICE void store_half(const PersistentMatmul& p, Place at, const typename Tile:
   }
 }
 
-template <typename T, typename Tile, bool Lag>
+template <typename T, typename Tile>
 __global__ void __launch_bounds__(384, 1) semi_matmul_persistent(const __grid_constant__ PersistentMatmul p) {
   extern __shared__ __align__(1024) char shared[];
   const uint32_t base = ptx::shared_address(shared);
-  const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
-  const int first = blockIdx.x / p.pair(), stride = gridDim.x / p.pair(), steps = 2 * ceil_div(p.k, 2 * Tile::kDepth);
-  Pipeline<T, Tile> pipeline(p, base, base + Tile::kBarriers, blockIdx.x % p.pair());
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4, shift = p.pair - 1;
+  const int first = blockIdx.x >> shift, stride = gridDim.x >> shift,
+            steps = 2 * ceil_div(p.k, 2 * Tile::kDepth);
+  Pipeline<T, Tile, /*MayPair=*/true> pipeline(p, base, base + Tile::kBarriers);
 
-  pipeline.start();
-  ptx::await_previous_kernel();
-  ptx::allow_next_kernel();
+  pipeline.start(warp);
   if (group == Tile::kGroups) {
     ptx::shrink_registers<40>();
-    if (threadIdx.x % 128 == 0) {
+    if (warp % 4 == 0 && ptx::elect_one()) {
       for (int tile = first; tile < p.tiles; tile += stride) pipeline.produce(pipeline.place(tile), 0, steps);
-      if (p.pair() > 1) pipeline.drain();
+      if (p.pair > 1) pipeline.drain();
     }
   } else {
     ptx::grow_registers<232>();
     int buffer = 0;
     for (int tile = first; tile < p.tiles; tile += stride) {
       typename Tile::Sums sums;
-      if constexpr (Lag) pipeline.consume_overlapped(sums, group, steps);
-      else pipeline.consume(sums, group, steps);
+      pipeline.consume_overlapped(sums, group, steps);
       Place at = pipeline.place(tile);
       at.feature += group * Tile::kSlabs * 64;
       bias_and_activate<T, Tile>(p, at, sums);
       if (p.out.dtype == DType::kF32) {
         store_float<Tile>(p, at, sums);
       } else {
-        store_half<T, Tile>(p, at, sums, group, base + Tile::kRing + group * Tile::kBuffers * Tile::kBuffer, buffer);
+        store_half<T, Tile>(p, at, sums, group, base + Tile::kRing + group * Tile::kBuffers * Tile::kBuffer,
+                            buffer);
       }
     }
-    if (threadIdx.x % 128 == 0) ptx::store_wait<0>();
+    if (warp % 4 == 0 && ptx::elect_one()) ptx::store_wait<0>();
   }
 }
 
 template <typename T, typename Tile>
 cudaError_t run(const Matmul& matmul, const Plan& plan, const Device& device, cudaStream_t stream) {
   PersistentMatmul p;
-  JAXSPARSE_TRY(p.prepare<Tile>(matmul, plan.share, Tile::kStages));
+  JAXSPARSE_TRY(p.prepare<Tile>(matmul, plan.paired, Tile::kStages));
   JAXSPARSE_TRY(make_map(&p.y_map, {p.out.y, p.matrices, p.m, p.m, p.n}, 16));
-  if (p.grid.count(p) > kMaxDimension) return cudaErrorInvalidConfiguration;
-  p.tiles = p.grid.count(p);
-  const int blocks = std::min(p.tiles, device.clusters[p.pair()]) * p.pair();
-  return launch(plan.stages ? semi_matmul_persistent<T, Tile, std::is_same_v<T, f16>> : semi_matmul_persistent<T, Tile, true>,
-                {stream, blocks, 384, Tile::kBarriers + kBarrierBytes, kHopperShared, p.pair(), /*overlap=*/true}, p);
+  if (p.grid.count() > kMaxDimension) return cudaErrorInvalidConfiguration;
+  p.tiles = p.grid.count();
+  const int blocks = std::min(p.tiles, device.clusters[p.pair]) * p.pair;
+  return launch(semi_matmul_persistent<T, Tile>,
+                {stream, blocks, 384, Tile::kBarriers + kBarrierBytes, kHopperShared, p.pair}, p);
 }
 
 }  // namespace
@@ -147,7 +151,8 @@ const std::vector<TileShape>& persistent_tiles() { return Tiles::shapes(); }
 
 cudaError_t matmul_persistent(const Matmul& p, const Plan& plan, const Device& device, cudaStream_t stream) {
   return Tiles::with(plan.tile, [&](auto tile) {
-    return with_half(p.dtype, [&](auto type) { return run<decltype(type), decltype(tile)>(p, plan, device, stream); });
+    return with_half(p.dtype,
+                     [&](auto type) { return run<decltype(type), decltype(tile)>(p, plan, device, stream); });
   });
 }
 

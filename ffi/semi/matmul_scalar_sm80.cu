@@ -16,7 +16,8 @@ template <typename Real, int Tokens, bool Aligned>
 __global__ void __launch_bounds__(32 * kWarps) semi_matmul_scalar(const TiledMatmul p) {
   extern __shared__ __align__(16) char shared[];
   const Place at = p.grid.place(blockIdx.x);
-  const int offset = threadIdx.x % 8 * 4, features = p.n - at.feature - offset, tokens = min(Tokens, p.m - at.token);
+  const int offset = threadIdx.x % 8 * 4, features = p.n - at.feature - offset,
+            tokens = min(Tokens, p.m - at.token);
   const Real* values = static_cast<const Real*>(p.values) + p.values_offset(at.matrix) + at.feature + offset;
   const uint16_t* meta = p.meta + p.meta_offset(at.matrix) + at.feature + offset;
   const Real* x = static_cast<const Real*>(p.x) + at.row(p) * p.k;
@@ -36,11 +37,13 @@ __global__ void __launch_bounds__(32 * kWarps) semi_matmul_scalar(const TiledMat
       Real w[4][4];
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        w[i / 4][i % 4] = entry(stored[2 * group].at[i % 4], stored[2 * group + 1].at[i % 4], codes.at[i % 4] >> 4 * group, i / 4);
+        w[i / 4][i % 4] = entry(stored[2 * group].at[i % 4], stored[2 * group + 1].at[i % 4],
+                                codes.at[i % 4] >> 4 * group, i / 4);
       }
 #pragma unroll
       for (int token = 0; token < Tokens; ++token) {
-        const auto inputs = load<4, Aligned>(x + int64_t{token} * p.k + column, token < tokens ? p.k - column : 0);
+        const auto inputs =
+            load<4, Aligned>(x + int64_t{token} * p.k + column, token < tokens ? p.k - column : 0);
 #pragma unroll
         for (int i = 0; i < 16; ++i) sums[token].at[i % 4] += inputs.at[i / 4] * w[i / 4][i % 4];
       }
@@ -55,7 +58,8 @@ __global__ void __launch_bounds__(32 * kWarps) semi_matmul_scalar(const TiledMat
       sum += __shfl_xor_sync(~0u, sum, 8);
       sum += __shfl_xor_sync(~0u, sum, 16);
     }
-    if (threadIdx.x % 32 < 8 && token < tokens) tile.quad(threadIdx.x / 32 * tokens + token, offset) = sums[token];
+    if (threadIdx.x % 32 < 8 && token < tokens)
+      tile.quad(threadIdx.x / 32 * tokens + token, offset) = sums[token];
   }
   __syncthreads();
   tile.template finish_all<Real>(p.out, at.row(p), at.feature, p.n, tokens, kWarps);
@@ -64,8 +68,10 @@ __global__ void __launch_bounds__(32 * kWarps) semi_matmul_scalar(const TiledMat
 template <typename Real, int Tokens>
 cudaError_t run(const Matmul& matmul, cudaStream_t stream) {
   const TiledMatmul p = {matmul, Grid(matmul, kFeatures, Tokens)};
-  return launch(rows_aligned(p) ? semi_matmul_scalar<Real, Tokens, true> : semi_matmul_scalar<Real, Tokens, false>,
-                {stream, p.grid.count(p), 32 * kWarps, SumTile<Real, kFeatures>::bytes(kWarps * std::min(p.m, Tokens))}, p);
+  return launch(
+      rows_aligned(p) ? semi_matmul_scalar<Real, Tokens, true> : semi_matmul_scalar<Real, Tokens, false>,
+      {stream, p.grid.count(), 32 * kWarps, SumTile<Real, kFeatures>::bytes(kWarps * std::min(p.m, Tokens))},
+      p);
 }
 
 }  // namespace

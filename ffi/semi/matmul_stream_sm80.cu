@@ -1,14 +1,15 @@
 // The portable 2:4 product for few tokens, where reading the weights is all the cost. Takes any shape.
 // A block owns a narrow strip of features and its warps split k. Weights go from global memory straight into
-// mma.sp fragments: the main loop has no shared memory and no barrier, and the registers hold the loads in flight.
+// mma.sp fragments, so registers hold the loads in flight and no warp waits for another. Only x passes
+// through shared memory, in a buffer that each warp has to itself.
 //
-// That works because a fragment's rows may be any features. Lane 4q + t loads Width neighbouring features from
-// Width * q on, and makes features 2j and 2j + 1 of those the rows q and q + 8 of fragment j. The codes
+// That works because a fragment's rows may be any features. Lane 4q + t loads Width neighbouring features
+// from Width * q on, and makes features 2j and 2j + 1 of those the rows q and q + 8 of fragment j. The codes
 // of the two then arrive as the very register that the tensor core asks for.
 #include <algorithm>
 
+#include "common/copy.cuh"
 #include "common/epilogue.cuh"
-#include "common/ptx_sm80.cuh"
 #include "semi/tiles.cuh"
 
 namespace jaxsparse::semi {
@@ -17,19 +18,19 @@ namespace {
 // A warp loads Chunks chunks of 64 along k before it multiplies any.
 template <int Width, int Tokens, int Chunks>
 struct StreamTile {
-  static constexpr int kWidth = Width, kChunks = Chunks, kFeatures = 8 * Width, kTokens = Tokens, kDepth = 64 * Chunks;
+  static constexpr int kWidth = Width, kChunks = Chunks, kFeatures = 8 * Width, kTokens = Tokens,
+                       kDepth = 64 * Chunks;
+  static constexpr int kXPitch = 2 * kDepth + 16, kX = Tokens * kXPitch;  // padded against bank conflicts
 };
 
-using Tiles = TileList<StreamTile<4, 8, 2>, StreamTile<4, 16, 2>, StreamTile<4, 8, 1>, StreamTile<4, 16, 1>, StreamTile<4, 32, 1>,
-StreamTile<8, 8, 1>, StreamTile<8, 8, 2>, StreamTile<8, 16, 1>>;
+using Tiles = TileList<StreamTile<4, 8, 2>, StreamTile<8, 8, 1>, StreamTile<8, 16, 1>>;
 
 constexpr int kMaxWarps = 16;
 
-// One lane's part of one chunk. The first index of values and x is the instruction, 32 along k each.
+// One lane's part of one chunk. The first index of values is the instruction, 32 along k each.
 template <typename Tile>
 struct Chunk {
   Vector<uint16_t, Tile::kWidth> values[2][4], meta;
-  uint32_t x[2][Tile::kTokens / 8][4];
 
   template <bool Aligned>
   DEVICE void read(const Matmul& p, Place at, int chunk) {
@@ -39,37 +40,34 @@ struct Chunk {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int row = chunk * 32 + i / 2 * 8 + 2 * t + i % 2;
-      values[i / 4][i % 4] = load<Tile::kWidth, Aligned>(strip + int64_t{row} * p.n, row < p.live_rows() ? features : 0);
+      values[i / 4][i % 4] =
+          load<Tile::kWidth, Aligned>(strip + int64_t{row} * p.n, row < p.live_rows() ? features : 0);
     }
     const int word = chunk * 4 + t;
     meta = load<Tile::kWidth, Aligned>(p.meta + p.meta_offset(at.matrix) + int64_t{word} * p.n + feature,
                                        word < p.words() ? features : 0);
-#pragma unroll
-    for (int token = 0; token < Tile::kTokens; token += 8) {
-      const uint16_t* row = static_cast<const uint16_t*>(p.x) + (at.row(p) + token + q) * p.k;
-      const int columns = at.token + token + q < p.m ? p.k : 0;
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int column = chunk * 64 + i * 8 + 2 * t;
-        x[i / 4][token / 8][i % 4] = load<2, Aligned>(row + column, columns - column).words[0];
-      }
-    }
   }
 
   template <typename T>
-  DEVICE void multiply(float (&sums)[Tile::kWidth / 2][Tile::kTokens / 8][4]) const {
+  DEVICE void multiply(float (&sums)[Tile::kWidth / 2][Tile::kTokens / 8][4], uint32_t inputs) const {
+    const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      uint32_t x[Tile::kTokens / 8][4];
+#pragma unroll
+      for (int i = 0; i < Tile::kTokens / 8; ++i)
+        ptx::load_matrices(x[i], inputs + (8 * i + lane % 8) * Tile::kXPitch + half * 64 + lane / 8 * 16);
 #pragma unroll
       for (int j = 0; j < Tile::kWidth / 2; ++j) {
         uint32_t a[4];  // each register pairs the two values of one group of one feature
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          a[i] = __byte_perm(values[half][i / 2 * 2].words[j], values[half][i / 2 * 2 + 1].words[j], i % 2 ? 0x7632 : 0x5410);
+          a[i] = __byte_perm(values[half][i / 2 * 2].words[j], values[half][i / 2 * 2 + 1].words[j],
+                             i % 2 ? 0x7632 : 0x5410);
         }
 #pragma unroll
         for (int i = 0; i < Tile::kTokens / 8; ++i) {
-          ptx::mma_sparse<T>(sums[j][i], a, x[half][i], ptx::mend_codes(meta.words[j]), half);
+          ptx::mma_sparse<T>(sums[j][i], a, x[i], ptx::mend_codes(meta.words[j]), half);
         }
       }
     }
@@ -82,15 +80,25 @@ __global__ void __launch_bounds__(32 * kMaxWarps) semi_matmul_stream(const Tiled
   const Place at = p.grid.place(blockIdx.x);
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32, q = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 
+  char* inputs = shared + warp * Tile::kX;
   float sums[Tile::kWidth / 2][Tile::kTokens / 8][4] = {};
   for (int step = warp; step < ceil_div(p.k, Tile::kDepth); step += warps) {
     Chunk<Tile> chunks[Tile::kChunks];
 #pragma unroll
     for (int i = 0; i < Tile::kChunks; ++i) chunks[i].template read<Aligned>(p, at, step * Tile::kChunks + i);
+    const uint16_t* x = static_cast<const uint16_t*>(p.x) + at.row(p) * p.k + step * Tile::kDepth;
+    copy_box<Tile::kTokens, Tile::kDepth, Tile::kXPitch, 32, Aligned>(inputs, x, p.k, p.m - at.token,
+                                                                      p.k - step * Tile::kDepth);
+    ptx::copy_commit();
+    ptx::copy_wait<0>();
+    __syncwarp();
 #pragma unroll
-    for (const auto& chunk : chunks) chunk.template multiply<T>(sums);
+    for (int i = 0; i < Tile::kChunks; ++i)
+      chunks[i].template multiply<T>(sums, ptx::shared_address(inputs) + 128 * i);
+    __syncwarp();
   }
 
+  __syncthreads();  // the sums go over the buffers of x
   const SumTile<float, Tile::kFeatures> tile = {reinterpret_cast<float*>(shared)};
   const int tokens = min(Tile::kTokens, p.m - at.token);
 #pragma unroll
@@ -109,10 +117,12 @@ __global__ void __launch_bounds__(32 * kMaxWarps) semi_matmul_stream(const Tiled
 template <typename T, typename Tile>
 cudaError_t run(const Matmul& matmul, const Plan& plan, cudaStream_t stream) {
   using Sums = SumTile<float, Tile::kFeatures>;
-  static_assert(Sums::bytes(kMaxWarps * Tile::kTokens) <= kPortableShared);
+  static_assert(kMaxWarps * std::max(Tile::kX, Sums::bytes(Tile::kTokens)) <= kPortableShared);
   const TiledMatmul p = {matmul, Grid(matmul, Tile::kFeatures, Tile::kTokens)};
   return launch(rows_aligned(p) ? semi_matmul_stream<T, Tile, true> : semi_matmul_stream<T, Tile, false>,
-                {stream, p.grid.count(p), 32 * plan.split, Sums::bytes(plan.split * std::min(p.m, Tile::kTokens))}, p);
+                {stream, p.grid.count(), 32 * plan.split,
+                 plan.split * std::max(Tile::kX, Sums::bytes(std::min(p.m, Tile::kTokens)))},
+                p);
 }
 
 }  // namespace
@@ -121,7 +131,8 @@ const std::vector<TileShape>& stream_tiles() { return Tiles::shapes(); }
 
 cudaError_t matmul_stream(const Matmul& p, const Plan& plan, cudaStream_t stream) {
   return Tiles::with(plan.tile, [&](auto tile) {
-    return with_half(p.dtype, [&](auto type) { return run<decltype(type), decltype(tile)>(p, plan, stream); });
+    return with_half(p.dtype,
+                     [&](auto type) { return run<decltype(type), decltype(tile)>(p, plan, stream); });
   });
 }
 

@@ -1,22 +1,22 @@
 // The portable 2:4 product for many tokens. Takes any shape.
-// A block of four warps owns a tile of y over all of k, and feeds mma.sp from a ring of stages that cp.async
+// A block owns a tile of y over all of k, and feeds mma.sp from a ring of stages that cp.async
 // fills. Rows that are not 16-byte aligned go through registers, an element at a time.
+#include "common/copy.cuh"
 #include "common/epilogue.cuh"
-#include "common/ptx_sm80.cuh"
 #include "semi/tiles.cuh"
 
 namespace jaxsparse::semi {
 namespace {
 
-constexpr int kThreads = 128;
-
 // A stage is values[32][Features], meta[4][Features] and x[Tokens][64]. Rows are padded so that the eight
-// that one ldmatrix reads fall into different banks. The warps form a 2 x 2 grid.
-template <int Features, int Tokens, int Stages>
+// that one ldmatrix reads fall into different banks. The warps form a grid, two of them along features.
+template <int Features, int Tokens, int Stages, int Warps>
 struct PortableTile {
   static constexpr int kFeatures = Features, kTokens = Tokens, kDepth = 64, kStages = Stages;
-  static constexpr int kFeatureFragments = Features / 2 / 16, kTokenFragments = Tokens / 2 / 8;
-  static constexpr int kValuesPitch = 2 * Features + 16, kMetaPitch = 2 * Features + 32, kXPitch = 2 * kDepth + 16;
+  static constexpr int kFeatureFragments = Features / 2 / 16, kTokenFragments = Tokens / (Warps / 2) / 8,
+                       kThreads = 32 * Warps;
+  static constexpr int kValuesPitch = 2 * Features + 16, kMetaPitch = 2 * Features + 32,
+                       kXPitch = 2 * kDepth + 16;
   static constexpr int kMeta = 32 * kValuesPitch, kX = kMeta + 4 * kMetaPitch, kStage = kX + Tokens * kXPitch;
   static constexpr int kShared = Stages * kStage;
   static_assert(SumTile<float, Features>::bytes(Tokens) <= kShared && kShared <= kPortableShared);
@@ -24,47 +24,30 @@ struct PortableTile {
   using Sums = float[kFeatureFragments][kTokenFragments][4];
 };
 
-using Tiles = TileList<PortableTile<64, 64, 5>, PortableTile<128, 128, 3>>;
-
-// Copies a Rows x Columns box whose corner is `from`. Only `rows` x `columns` of it exist; the rest becomes zero.
-template <int Rows, int Columns, int Pitch, bool Aligned>
-DEVICE void copy_box(char* to, const uint16_t* from, int stride, int rows, int columns) {
-  constexpr int kAcross = Columns / 8, kCount = Rows * kAcross;
-#pragma unroll
-  for (int first = 0; first < kCount; first += kThreads) {
-    const int row = first / kAcross + threadIdx.x / kAcross, column = threadIdx.x % kAcross * 8;
-    if (kCount < kThreads && row >= Rows) break;
-    const int valid = row < rows ? columns - column : 0;
-    const uint16_t* source = from + int64_t{row} * stride + column;
-    char* target = to + row * Pitch + 2 * column;
-    if constexpr (Aligned) {
-      ptx::copy_async(ptx::shared_address(target), valid > 0 ? source : from, valid > 0);
-    } else {
-      *reinterpret_cast<Vector<uint16_t, 8>*>(target) = load<8, false>(source, valid);
-    }
-  }
-}
+using Tiles = TileList<PortableTile<64, 64, 5, 4>, PortableTile<128, 64, 4, 4>, PortableTile<128, 128, 3, 8>>;
 
 template <typename Tile, bool Aligned>
 DEVICE void fill(char* stage, const Matmul& p, Place at, int step) {
   const auto* values = static_cast<const uint16_t*>(p.values) + p.values_offset(at.matrix) + at.feature;
   const uint16_t* meta = p.meta + p.meta_offset(at.matrix) + at.feature;
   const auto* x = static_cast<const uint16_t*>(p.x) + at.row(p) * p.k;
-  copy_box<32, Tile::kFeatures, Tile::kValuesPitch, Aligned>(stage, values + int64_t{step} * 32 * p.n, p.n,
-                                                             p.live_rows() - step * 32, p.n - at.feature);
-  copy_box<4, Tile::kFeatures, Tile::kMetaPitch, Aligned>(stage + Tile::kMeta, meta + int64_t{step} * 4 * p.n, p.n,
-                                                          p.words() - step * 4, p.n - at.feature);
-  copy_box<Tile::kTokens, 64, Tile::kXPitch, Aligned>(stage + Tile::kX, x + step * 64, p.k, p.m - at.token, p.k - step * 64);
+  copy_box<32, Tile::kFeatures, Tile::kValuesPitch, Tile::kThreads, Aligned>(
+      stage, values + int64_t{step} * 32 * p.n, p.n, p.live_rows() - step * 32, p.n - at.feature);
+  copy_box<4, Tile::kFeatures, Tile::kMetaPitch, Tile::kThreads, Aligned>(
+      stage + Tile::kMeta, meta + int64_t{step} * 4 * p.n, p.n, p.words() - step * 4, p.n - at.feature);
+  copy_box<Tile::kTokens, 64, Tile::kXPitch, Tile::kThreads, Aligned>(stage + Tile::kX, x + step * 64, p.k,
+                                                                      p.m - at.token, p.k - step * 64);
 }
 
-// Multiplies one stage into the warp's quarter of the tile, whose corner is at (feature, token).
+// Multiplies one stage into the warp's part of the tile, whose corner is at (feature, token).
 template <typename T, typename Tile>
 DEVICE void multiply(typename Tile::Sums& sums, uint32_t stage, int feature, int token) {
   const int lane = threadIdx.x % 32;
   // Rows (word 0, features 0-7), (word 0, features 8-15), (word 1, features 0-7) and so on, transposed.
   uint32_t codes[Tile::kFeatureFragments];
-  ptx::load_matrices_transposed(codes, stage + Tile::kMeta + lane % 8 / 2 * Tile::kMetaPitch +
-                                           2 * (feature + lane / 8 % Tile::kFeatureFragments * 16 + lane % 2 * 8));
+  ptx::load_matrices_transposed(codes,
+                                stage + Tile::kMeta + lane % 8 / 2 * Tile::kMetaPitch +
+                                    2 * (feature + lane / 8 % Tile::kFeatureFragments * 16 + lane % 2 * 8));
 #pragma unroll
   for (uint32_t& code : codes) code = ptx::mend_codes(code);
 #pragma unroll
@@ -72,23 +55,27 @@ DEVICE void multiply(typename Tile::Sums& sums, uint32_t stage, int feature, int
     uint32_t a[Tile::kFeatureFragments][4], b[4];
 #pragma unroll
     for (int i = 0; i < Tile::kFeatureFragments; ++i) {
-      ptx::load_matrices_transposed(a[i], stage + (half * 16 + lane / 16 * 8 + lane % 8) * Tile::kValuesPitch +
+      ptx::load_matrices_transposed(a[i], stage +
+                                              (half * 16 + lane / 16 * 8 + lane % 8) * Tile::kValuesPitch +
                                               2 * (feature + i * 16 + lane / 8 % 2 * 8));
     }
 #pragma unroll
     for (int j = 0; j < Tile::kTokenFragments; ++j) {
-      ptx::load_matrices(b, stage + Tile::kX + (token + j * 8 + lane % 8) * Tile::kXPitch + half * 64 + lane / 8 * 16);
+      ptx::load_matrices(
+          b, stage + Tile::kX + (token + j * 8 + lane % 8) * Tile::kXPitch + half * 64 + lane / 8 * 16);
 #pragma unroll
-      for (int i = 0; i < Tile::kFeatureFragments; ++i) ptx::mma_sparse<T>(sums[i][j], a[i], b, codes[i], half);
+      for (int i = 0; i < Tile::kFeatureFragments; ++i)
+        ptx::mma_sparse<T>(sums[i][j], a[i], b, codes[i], half);
     }
   }
 }
 
 template <typename T, typename Tile, bool Aligned>
-__global__ void __launch_bounds__(kThreads) semi_matmul_tiled(const TiledMatmul p) {
+__global__ void __launch_bounds__(Tile::kThreads, Aligned ? 2 : 1) semi_matmul_tiled(const TiledMatmul p) {
   extern __shared__ __align__(16) char shared[];
   const Place at = p.grid.place(blockIdx.x);
-  const int feature = threadIdx.x / 32 % 2 * Tile::kFeatures / 2, token = threadIdx.x / 64 * Tile::kTokens / 2;
+  const int feature = threadIdx.x / 32 % 2 * Tile::kFeatures / 2,
+            token = threadIdx.x / 64 * 8 * Tile::kTokenFragments;
   const int steps = ceil_div(p.k, Tile::kDepth);
 
   typename Tile::Sums sums = {};
@@ -100,7 +87,9 @@ __global__ void __launch_bounds__(kThreads) semi_matmul_tiled(const TiledMatmul 
     const int ahead = step + Tile::kStages - 1;
     if (ahead < steps) fill<Tile, Aligned>(shared + ahead % Tile::kStages * Tile::kStage, p, at, ahead);
     ptx::copy_commit();
-    if (step >= 0) multiply<T, Tile>(sums, ptx::shared_address(shared) + step % Tile::kStages * Tile::kStage, feature, token);
+    if (step >= 0)
+      multiply<T, Tile>(sums, ptx::shared_address(shared) + step % Tile::kStages * Tile::kStage, feature,
+                        token);
   }
 
   const SumTile<float, Tile::kFeatures> tile = {reinterpret_cast<float*>(shared)};
@@ -108,7 +97,8 @@ __global__ void __launch_bounds__(kThreads) semi_matmul_tiled(const TiledMatmul 
 #pragma unroll
   for (int i = 0; i < Tile::kFeatureFragments; ++i) {
 #pragma unroll
-    for (int j = 0; j < Tile::kTokenFragments; ++j) tile.put_fragment(token + j * 8, feature + i * 16, sums[i][j]);
+    for (int j = 0; j < Tile::kTokenFragments; ++j)
+      tile.put_fragment(token + j * 8, feature + i * 16, sums[i][j]);
   }
   __syncthreads();
   tile.template finish_all<T>(p.out, at.row(p), at.feature, p.n, min(Tile::kTokens, p.m - at.token), 1);
@@ -118,7 +108,7 @@ template <typename T, typename Tile>
 cudaError_t run(const Matmul& matmul, cudaStream_t stream) {
   const TiledMatmul p = {matmul, Grid(matmul, Tile::kFeatures, Tile::kTokens)};
   return launch(rows_aligned(p) ? semi_matmul_tiled<T, Tile, true> : semi_matmul_tiled<T, Tile, false>,
-                {stream, p.grid.count(p), kThreads, Tile::kShared}, p);
+                {stream, p.grid.count(), Tile::kThreads, Tile::kShared}, p);
 }
 
 }  // namespace

@@ -26,102 +26,90 @@ struct HopperTile {
   using Sums = float[Slabs][Tokens / 2];
 };
 
-constexpr int kMaxStages = 16;
+constexpr int kStartBarrier = 3;  // 1 and 2 are the kernels'
+constexpr int kMaxStages = 8;
 constexpr int kBarrierBytes = 2 * 8 * kMaxStages;
 
 struct HopperMatmul : Matmul {
   CUtensorMap values_map, meta_map, x_map;
-  Grid grid;  // of the tiles of a pair, when blocks share
-  Share share;
+  Grid grid;  // of the tiles of a pair, when blocks are paired
+  int pair;   // 2 if blocks 2i and 2i + 1 are a cluster that loads its tokens once for both, else 1
   int stages;
   uint64_t weight_policy;
 
-  HOST_DEVICE int pair() const { return share == Share::kNothing ? 1 : 2; }
-
   template <typename Tile>
-  cudaError_t prepare(const Matmul& p, Share sharing, int stage_count) {
+  cudaError_t prepare(const Matmul& p, bool paired, int stage_count) {
     static_cast<Matmul&>(*this) = p;
-    share = sharing, stages = stage_count;
-    const int down = share == Share::kWeights ? 2 : 1, across = share == Share::kTokens ? 2 : 1;
-    if (Tile::kAllSlabs % down || Tile::kTokens % (8 * across) || stages < 1 || stages > kMaxStages) {
-      return cudaErrorInvalidValue;
-    }
-    grid = Grid(p, Tile::kFeatures * across, Tile::kTokens * down);
+    pair = paired ? 2 : 1, stages = stage_count;
+    if (stages < 1 || stages > kMaxStages) return cudaErrorInvalidValue;
+    grid = Grid(p, Tile::kFeatures * pair, Tile::kTokens);
     // Weights that only one block reads should not push x and y out of L2.
-    weight_policy = grid.down == 1 && !g_knobs[3] ? ptx::kEvictFirst : ptx::kEvictNormal;
+    weight_policy = p.m <= Tile::kTokens ? ptx::kEvictFirst : ptx::kEvictNormal;
     JAXSPARSE_TRY(make_map(&values_map, {values, matrices, 8 * words(), live_rows(), n}, Tile::kDepth / 2));
-    JAXSPARSE_TRY(make_map(&meta_map, {meta, matrices / sharers, words(), words(), n}, Tile::kDepth / 16));
-    return make_map(&x_map, {x, matrices, m, m, k}, Tile::kTokens / across);
+    JAXSPARSE_TRY(
+        make_map(&meta_map, {meta, matrices / sharers.value, words(), words(), n}, Tile::kDepth / 16));
+    return make_map(&x_map, {x, matrices, m, m, k}, Tile::kTokens / pair);
   }
 };
 
 // Each thread keeps its own copy, and so its own position in the ring.
-template <typename T, typename Tile>
+template <typename T, typename Tile, bool MayPair>
 class Pipeline {
  public:
-  // `rank` is the block's in its cluster; ranks 2i and 2i + 1 are a pair.
-  DEVICE Pipeline(const HopperMatmul& p, uint32_t stages, uint32_t barriers, int rank)
-      : p_(p), stages_(stages), barriers_(barriers), rank_(rank) {}
+  DEVICE Pipeline(const HopperMatmul& p, uint32_t stages, uint32_t barriers)
+      : p_(p), stages_(stages), barriers_(barriers) {}
 
-  // For the whole block, before anything else.
-  DEVICE void start() const {
-    if (threadIdx.x == 128 * Tile::kGroups) {
-      ptx::prefetch_map(p_.values_map), ptx::prefetch_map(p_.meta_map), ptx::prefetch_map(p_.x_map);
+  // For the whole block, before anything else. The producer's warp, which follows the warpgroups that
+  // multiply, waits for nobody unless it has a partner.
+  DEVICE void start(int warp) const {
+    if (warp == 4 * Tile::kGroups) {
+      if (ptx::elect_one()) {
+        ptx::prefetch_map(p_.values_map), ptx::prefetch_map(p_.meta_map), ptx::prefetch_map(p_.x_map);
+#pragma unroll 1
+        for (int i = 0; i < p_.stages; ++i) {
+          ptx::barrier_init(full(i), 1);
+          ptx::barrier_init(empty(i), 4 * Tile::kGroups * (paired() ? 2 : 1));
+        }
+        ptx::barrier_init_fence();
+      }
+      __syncwarp();
+      ptx::named_arrive(kStartBarrier, blockDim.x);
+    } else {
+      ptx::named_sync(kStartBarrier, blockDim.x);
     }
-    if (threadIdx.x < p_.stages) {
-      ptx::barrier_init(full(threadIdx.x), 1);
-      ptx::barrier_init(empty(threadIdx.x), 4 * Tile::kGroups * p_.pair());
-      ptx::barrier_init_fence();
-    }
-    __syncthreads();
-    if (p_.pair() > 1) ptx::cluster_sync_relaxed();
+    if (paired()) ptx::cluster_sync();
   }
 
   DEVICE Place place(int index) const {
     Place at = p_.grid.place(index);
-    if (p_.share == Share::kWeights) at.token += rank_ % 2 * Tile::kTokens;
-    if (p_.share == Share::kTokens) at.feature += rank_ % 2 * Tile::kFeatures;
+    at.feature += half() * Tile::kFeatures;
     return at;
   }
 
-  // Fetches weights into L2. Unlike a load this is safe while the previous kernel may still write them.
-  DEVICE void prefetch(Place at, int first, int last) const {
-    for (int step = first; step < last; ++step) {
-      for (int slab = 0; slab < Tile::kAllSlabs; ++slab) {
-        ptx::prefetch_box(p_.values_map, values_corner(at, slab, step));
-        ptx::prefetch_box(p_.meta_map, meta_corner(at, slab, step));
-      }
-    }
-  }
-
-  // For one thread: loads steps `first` to `last` of k. Each block of a pair loads half of what they share.
+  // For one thread: loads steps `first` to `last` of k. Each block of a pair loads half of the tokens.
   DEVICE void produce(Place at, int first, int last) {
-    const int half = rank_ % 2;
-    const uint16_t both = 3 << (rank_ - half);
+    const int pattern = at.matrix / p_.sharers, skip = half() * Tile::kTokens / 2;
+#pragma unroll 1
     for (int step = first; step < last; ++step, advance()) {
       const uint32_t to = stage(), barrier = full(index_);
       ptx::barrier_wait(empty(index_), phase_ ^ 1);
       ptx::barrier_expect(barrier, Tile::kLoaded);
 #pragma unroll
       for (int slab = 0; slab < Tile::kAllSlabs; ++slab) {
-        const uint32_t values = to + slab * Tile::kSlabValues, meta = to + Tile::kMeta + slab * Tile::kSlabMeta;
-        if (p_.share != Share::kWeights) {
-          ptx::load_box(values, p_.values_map, values_corner(at, slab, step), barrier, p_.weight_policy);
-          ptx::load_box(meta, p_.meta_map, meta_corner(at, slab, step), barrier, p_.weight_policy);
-        } else if (slab % 2 == half) {
-          ptx::multicast_box(values, p_.values_map, values_corner(at, slab, step), barrier, p_.weight_policy, both);
-          ptx::multicast_box(meta, p_.meta_map, meta_corner(at, slab, step), barrier, p_.weight_policy, both);
-        }
+        const int feature = at.feature + 64 * slab;
+        ptx::load_box(to + slab * Tile::kSlabValues, p_.values_map,
+                      {feature, step * (Tile::kDepth / 2), at.matrix}, barrier, p_.weight_policy);
+        ptx::load_box(to + Tile::kMeta + slab * Tile::kSlabMeta, p_.meta_map,
+                      {feature, step * (Tile::kDepth / 16), pattern}, barrier, p_.weight_policy);
       }
 #pragma unroll
       for (int chunk = 0; chunk < Tile::kChunks; ++chunk) {
-        const uint32_t x = to + Tile::kX + chunk * Tile::kChunkX;
-        const int column = step * Tile::kDepth + chunk * 64, skip = half * Tile::kTokens / 2;
-        if (p_.share != Share::kTokens) {
-          ptx::load_box(x, p_.x_map, {column, at.token, at.matrix}, barrier, ptx::kEvictNormal);
+        const uint32_t x = to + Tile::kX + chunk * Tile::kChunkX + skip * 128;
+        const ptx::Corner corner = {step * Tile::kDepth + chunk * 64, at.token + skip, at.matrix};
+        if (paired()) {
+          ptx::multicast_box(x, p_.x_map, corner, barrier, /*ranks=*/0b11);
         } else {
-          ptx::multicast_box(x + skip * 128, p_.x_map, {column, at.token + skip, at.matrix}, barrier,
-                             ptx::kEvictNormal, both);
+          ptx::load_box(x, p_.x_map, corner, barrier, ptx::kEvictNormal);
         }
       }
     }
@@ -132,9 +120,10 @@ class Pipeline {
     for (int i = 0; i < p_.stages; ++i, advance()) ptx::barrier_wait(empty(index_), phase_ ^ 1);
   }
 
-  // For warpgroup `group`: multiplies the next `steps` stages.
+  // For warpgroup `group`: multiplies the next `steps` stages, and hands each back as early as it can.
   DEVICE void consume(typename Tile::Sums& sums, int group, int steps) {
     clear(sums);
+#pragma unroll 1
     for (int step = 0; step < steps; ++step, advance()) {
       Codes codes;
       issue(sums, codes, group);
@@ -166,20 +155,14 @@ class Pipeline {
  private:
   using Codes = uint32_t[Tile::kChunks][Tile::kSlabs];
 
+  DEVICE bool paired() const { return MayPair && p_.pair == 2; }
+  DEVICE int half() const { return paired() ? blockIdx.x % 2 : 0; }
   DEVICE uint32_t stage() const { return stages_ + index_ * Tile::kStage; }
   DEVICE uint32_t full(int index) const { return barriers_ + 16 * index; }
   DEVICE uint32_t empty(int index) const { return barriers_ + 16 * index + 8; }
 
   DEVICE void advance() {
     if (++index_ == p_.stages) index_ = 0, phase_ ^= 1;
-  }
-
-  DEVICE ptx::Corner values_corner(Place at, int slab, int step) const {
-    return {at.feature + 64 * slab, step * (Tile::kDepth / 2), at.matrix};
-  }
-
-  DEVICE ptx::Corner meta_corner(Place at, int slab, int step) const {
-    return {at.feature + 64 * slab, step * (Tile::kDepth / 16), at.matrix / p_.sharers};
   }
 
   DEVICE static void pin(typename Tile::Sums& sums) {
@@ -200,8 +183,8 @@ class Pipeline {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4, slab = group * Tile::kSlabs;
     const uint32_t from = stage();
     ptx::barrier_wait(full(index_), phase_);
-    // Taking the rows of a matrix from (word 0, features 0-7), (word 0, features 8-15), (word 1, features 0-7)
-    // and so on, and transposing, gives each lane the very register that the tensor core asks of it.
+    // Taking the rows of a matrix from (word 0, features 0-7), (word 0, features 8-15), (word 1, features
+    // 0-7) and so on, and transposing, gives each lane the very register that the tensor core asks of it.
     const uint32_t row = from + Tile::kMeta + (slab + lane / 8 % Tile::kSlabs) * Tile::kSlabMeta +
                          lane % 8 / 2 * 128 + warp * 32 + lane % 2 * 16;
 #pragma unroll
@@ -215,7 +198,8 @@ class Pipeline {
     for (int chunk = 0; chunk < Tile::kChunks; ++chunk) {
 #pragma unroll
       for (int i = 0; i < Tile::kSlabs; ++i) {
-        ptx::wgmma_sparse(T{}, sums[i], ptx::operand(from + (slab + i) * Tile::kSlabValues + chunk * 32 * 128),
+        ptx::wgmma_sparse(T{}, sums[i],
+                          ptx::operand(from + (slab + i) * Tile::kSlabValues + chunk * 32 * 128),
                           ptx::operand(from + Tile::kX + chunk * Tile::kChunkX), codes[chunk][i]);
       }
     }
@@ -226,12 +210,11 @@ class Pipeline {
   DEVICE void release(int index) const {
     const int lane = threadIdx.x % 32;
     if (lane == 0) ptx::barrier_arrive(empty(index));
-    if (lane == 1 && p_.pair() > 1) ptx::barrier_arrive_in(empty(index), rank_ ^ 1);
+    if (lane == 1 && paired()) ptx::barrier_arrive_in(empty(index), half() ^ 1);
   }
 
   const HopperMatmul& p_;
   const uint32_t stages_, barriers_;
-  const int rank_;
   int index_ = 0, phase_ = 0;
 };
 

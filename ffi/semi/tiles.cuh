@@ -1,6 +1,8 @@
 // From a tile chosen at run time to the kernel compiled for it, and from a block to its part of y.
 #pragma once
 
+#include <algorithm>
+
 #include "semi/cuda_kernels.h"
 
 namespace jaxsparse::semi {
@@ -33,28 +35,37 @@ struct Place {
   DEVICE int64_t row(const Matmul& p) const { return int64_t{matrix} * p.m + token; }
 };
 
-// Cuts y into tiles and numbers them down bands of `band` tiles, so that blocks that run together
+// Cuts y into tiles and numbers them down bands of tokens, so that blocks that run together
 // read the same weights and few enough tokens to keep them in L2.
-struct Grid {
-  int features, tokens, across, down, band;
-
+class Grid {
+ public:
   Grid() = default;
-  Grid(const Matmul& p, int features, int tokens)
-      : features(features),
-        tokens(tokens),
-        across(ceil_div(p.n, features)),
-        down(ceil_div(p.m, tokens)),
-        band(ceil_div(down, ceil_div(p.m, g_knobs[2] ? g_knobs[2] : kBandTokens))) {}
-
-  int64_t count(const Matmul& p) const { return int64_t{p.matrices} * across * down; }
-
-  DEVICE Place place(int index) const {
-    const int matrix = index / (across * down), tile = index % (across * down);
-    const int top = tile / (band * across) * band, height = min(band, down - top), within = tile - top * across;
-    return {matrix, (top + within % height) * tokens, within / height * features};
+  Grid(const Matmul& p, int features, int tokens) : features_(features), tokens_(tokens) {
+    const int64_t across = ceil_div(p.n, features);
+    down_ = ceil_div(p.m, tokens);
+    count_ = p.matrices * across * down_;
+    const int height = ceil_div(down_, ceil_div(p.m, kBandTokens));
+    // A count too large for these never launches.
+    matrix_ = Divisor(std::min(across * down_, kMaxDimension)),
+    band_ = Divisor(std::min(across * height, kMaxDimension));
+    height_ = Divisor(height), last_height_ = Divisor((down_ - 1) % height + 1);
   }
 
+  int64_t count() const { return count_; }
+
+  DEVICE Place place(int index) const {
+    const int tile = index % matrix_, top = tile / band_ * height_.value, within = tile % band_;
+    const Divisor height = top + height_.value < down_ ? height_ : last_height_;
+    return {index / matrix_, (top + within % height) * tokens_, within / height * features_};
+  }
+
+ private:
   static constexpr int kBandTokens = 2048;
+
+  int features_, tokens_, down_;
+  Divisor matrix_, band_;  // tiles in each
+  Divisor height_, last_height_;
+  int64_t count_;
 };
 
 // The argument of the portable kernels.

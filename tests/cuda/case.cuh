@@ -10,12 +10,12 @@
 #include "common/epilogue.cuh"
 #include "semi/cuda_kernels.h"
 
-#define MUST(call)                                                                       \
-  do {                                                                                   \
-    if (const cudaError_t error = (call)) {                                              \
-      std::printf("%s:%d: %s\n", __FILE__, __LINE__, cudaGetErrorString(error));         \
-      std::exit(1);                                                                      \
-    }                                                                                    \
+#define MUST(call)                                                               \
+  do {                                                                           \
+    if (const cudaError_t error = (call)) {                                      \
+      std::printf("%s:%d: %s\n", __FILE__, __LINE__, cudaGetErrorString(error)); \
+      std::exit(1);                                                              \
+    }                                                                            \
   } while (false)
 
 namespace jaxsparse::semi {
@@ -43,7 +43,8 @@ DEVICE void write(void* data, DType dtype, int64_t i, float x) {
   for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < (count); i += gridDim.x * blockDim.x)
 
 // Roughly normal numbers; of every `period`, those from `live` on are NaN.
-__global__ void fill_numbers(void* data, DType dtype, int64_t count, int64_t live, int64_t period, uint64_t seed) {
+__global__ void fill_numbers(void* data, DType dtype, int64_t count, int64_t live, int64_t period,
+                             uint64_t seed) {
   EACH(i, count) {
     const uint32_t r = scramble(i + (seed << 40));
     write(data, dtype, i, i % period < live ? (int(__dp4a(r, 0x01010101u, 0u)) - 510) / 147.8f : NAN);
@@ -66,12 +67,14 @@ __global__ void count_wrong(const Matmul p, int64_t stride, unsigned* wrong) {
     for (int64_t j = 0; j < p.live_rows(); ++j) {
       const int column = j / 2 * 4 + position(p.meta[p.meta_offset(matrix) + j / 8 * p.n + feature], j % 8);
       if (column >= p.k) continue;
-      const double term = read(p.x, p.dtype, row * p.k + column) * read(p.values, p.dtype, p.values_offset(matrix) + j * p.n + feature);
+      const double term = read(p.x, p.dtype, row * p.k + column) *
+                          read(p.values, p.dtype, p.values_offset(matrix) + j * p.n + feature);
       sum[0] += term, size += fabs(term);
     }
     activate(p.out.activation, sum);
     const double rounding = p.out.dtype == DType::kBF16 ? 0x1p-8 : p.out.dtype == DType::kF16 ? 0x1p-11 : 0;
-    if (!(fabs(read(p.out.y, p.out.dtype, i) - sum[0]) <= rounding * fabs(sum[0]) + 0x1p-19 * size)) atomicAdd(wrong, 1);
+    if (!(fabs(read(p.out.y, p.out.dtype, i) - sum[0]) <= rounding * fabs(sum[0]) + 0x1p-19 * size))
+      atomicAdd(wrong, 1);
   }
 }
 
@@ -81,7 +84,8 @@ inline std::shared_ptr<void> allocate(int64_t bytes) {
   return {data, cudaFree};
 }
 
-inline std::shared_ptr<void> random_numbers(DType dtype, int64_t count, int64_t live = 1, int64_t period = 1) {
+inline std::shared_ptr<void> random_numbers(DType dtype, int64_t count, int64_t live = 1,
+                                            int64_t period = 1) {
   static uint64_t seed = 0;
   auto data = allocate(count * size_of(dtype));
   fill_numbers<<<256, 256>>>(data.get(), dtype, count, live, period, ++seed);
@@ -93,9 +97,11 @@ struct Weight {
 
   Weight(const Shape& shape, DType dtype, bool corrupt = false) {
     const int64_t words = shape.meta_offset(shape.matrices);
-    values = random_numbers(dtype, shape.values_offset(shape.matrices), int64_t{shape.live_rows()} * shape.n, shape.values_offset(1));
+    values = random_numbers(dtype, shape.values_offset(shape.matrices), int64_t{shape.live_rows()} * shape.n,
+                            shape.values_offset(1));
     meta = allocate(2 * words);
-    fill_codes<<<256, 256>>>(static_cast<uint16_t*>(meta.get()), words, corrupt, reinterpret_cast<uintptr_t>(meta.get()) >> 20);
+    fill_codes<<<256, 256>>>(static_cast<uint16_t*>(meta.get()), words, corrupt,
+                             reinterpret_cast<uintptr_t>(meta.get()) >> 20);
   }
 };
 
@@ -121,21 +127,34 @@ struct Case {
   // Runs the plan on a result full of NaN, and returns how many of every stride-th result are wrong.
   unsigned check(const Plan& plan, const Device& device, int64_t stride = 1) {
     MUST(cudaMemset(y.get(), 0xFF, results() * size_of(p.out.dtype)));
-    MUST(cudaMemset(wrong.get(), 0, 4));
     MUST(matmul(p, plan, device, nullptr));
-    count_wrong<<<std::min<int64_t>(2048, ceil_div(results() / stride + 1, 64)), 64>>>(p, stride, static_cast<unsigned*>(wrong.get()));
+    return wrong_results(stride);
+  }
+
+  unsigned wrong_results(int64_t stride = 1) {
+    MUST(cudaMemset(wrong.get(), 0, 4));
+    count_wrong<<<std::min<int64_t>(2048, ceil_div(results() / stride + 1, 64)), 64>>>(
+        p, stride, static_cast<unsigned*>(wrong.get()));
     unsigned count;
     MUST(cudaMemcpy(&count, wrong.get(), 4, cudaMemcpyDeviceToHost));
     return count;
   }
 };
 
+inline std::vector<Plan> portable_plans() {
+  std::vector<Plan> plans;
+  for (const TileShape& tile : tiled_tiles()) plans.push_back({Kernel::kTiled, tile});
+  for (const TileShape& tile : stream_tiles()) {
+    for (const int warps : {1, 4, 8, 16}) plans.push_back({Kernel::kStream, tile, warps});
+  }
+  return plans;
+}
+
 inline std::string describe(const Plan& plan) {
   constexpr const char* kKernels[] = {"split", "persistent", "stream", "tiled", "scalar"};
-  constexpr const char* kShares[] = {"nothing", "weights", "tokens"};
   char text[128];
-  std::snprintf(text, sizeof text, "%s,%d,%d,%d,%d,%d,%s", kKernels[int(plan.kernel)], plan.tile.features, plan.tile.tokens,
-                plan.tile.depth, plan.split, plan.stages, kShares[int(plan.share)]);
+  std::snprintf(text, sizeof text, "%s,%d,%d,%d,%d,%d,%d", kKernels[int(plan.kernel)], plan.tile.features,
+                plan.tile.tokens, plan.tile.depth, plan.split, plan.stages, plan.paired);
   return text;
 }
 

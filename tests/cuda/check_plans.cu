@@ -5,6 +5,45 @@
 using namespace jaxsparse;
 using namespace jaxsparse::semi;
 
+std::vector<Plan> every_plan(const Matmul& p, const Device& device) {
+  if (size_of(p.dtype) > 2) return {{Kernel::kScalar}};
+  std::vector<Plan> plans = portable_plans();
+  if (!device.hopper || !rows_aligned(p)) return plans;
+  for (const TileShape& tile : split_tiles()) {
+    for (const int split : {1, 2, 3, 8}) plans.push_back({Kernel::kSplit, tile, split, 3 + split % 2});
+  }
+  for (const TileShape& tile : persistent_tiles()) {
+    for (const bool paired : {false, true}) plans.push_back({Kernel::kPersistent, tile, 1, 0, paired});
+  }
+  return plans;
+}
+
+// Expands the weight and packs it again, then gathers it at the new pattern. The product must not change.
+unsigned check_conversions(Case& test, const Weight& weight, const Device& device) {
+  const Matmul& p = test.with(weight);
+  Shape unshared = p;
+  unshared.sharers = Divisor(1);
+  const Weight packed(unshared, p.dtype);
+  const auto dense = allocate(p.dense_offset(p.matrices) * size_of(p.dtype));
+  const auto run = [&](const Shape& shape, Conversion conversion, const Weight& w) {
+    MUST(convert({shape, conversion, size_of(p.dtype), dense.get(), w.values.get(),
+                  static_cast<uint16_t*>(w.meta.get())},
+                 nullptr));
+  };
+  Matmul repacked = p;
+  repacked.sharers = Divisor(1), repacked.values = packed.values.get(),
+  repacked.meta = static_cast<uint16_t*>(packed.meta.get());
+  run(p, Conversion::kExpand, weight);
+  unsigned wrong = 0;
+  for (const Conversion conversion : {Conversion::kPack, Conversion::kGather}) {
+    MUST(cudaMemset(packed.values.get(), 0xFF, p.values_offset(p.matrices) * size_of(p.dtype)));
+    run(unshared, conversion, packed);
+    MUST(matmul(repacked, choose_plan(repacked, device, false), device, nullptr));
+    wrong += test.wrong_results();
+  }
+  return wrong;
+}
+
 int main(int argc, char** argv) {
   const int every = argc > 1 ? std::atoi(argv[1]) : 1;
   Device device;
@@ -13,9 +52,10 @@ int main(int argc, char** argv) {
     Shape shape;
     int m;
   } problems[] = {
-      {{1, 1, 8, 8}, 1},       {{1, 1, 1032, 72}, 7},  {{1, 1, 2120, 264}, 17}, {{4, 2, 200, 136}, 33},
-      {{1, 1, 776, 520}, 130}, {{2, 1, 648, 312}, 391}, {{1, 1, 136, 9000}, 1100}, {{1, 1, 1, 1}, 1},
-      {{3, 3, 1027, 67}, 5},   {{2, 1, 333, 131}, 140}, {{1, 1, 130, 64}, 20},
+      {{1, Divisor(1), 8, 8}, 1},         {{1, Divisor(1), 1032, 72}, 7},   {{1, Divisor(1), 2120, 264}, 17},
+      {{4, Divisor(2), 200, 136}, 33},    {{1, Divisor(1), 776, 520}, 130}, {{2, Divisor(1), 648, 312}, 391},
+      {{1, Divisor(1), 136, 9000}, 1100}, {{1, Divisor(1), 1, 1}, 1},       {{3, Divisor(3), 1027, 67}, 5},
+      {{2, Divisor(1), 333, 131}, 140},   {{1, Divisor(1), 130, 64}, 20},
   };
   int runs = 0, passed = 0, failed = 0;
   for (const auto& [shape, m] : problems) {
@@ -27,19 +67,19 @@ int main(int argc, char** argv) {
                                 {nullptr, nullptr, wide, dtype, Activation(1 + (m + 2) % 4)}};
       for (const Output& out : outputs) {
         Case test(shape, m, dtype, out);
-        for (const bool portable : {false, true}) {
-          for (const Plan& plan : candidate_plans(test.with(weight), device, portable)) {
-            if (size_of(dtype) == 2 && runs++ % every) continue;
-            MUST(matmul(test.with(corrupt), plan, device, nullptr));  // may give anything, inside its buffers
-            test.with(weight);
-            const unsigned wrong = test.check(plan, device);
-            ++(wrong ? failed : passed);
-            if (wrong && failed <= 30) {
-              std::printf("%u wrong: %s on %d x [%d, %d] @ [%d, %d], dtypes %d -> %d, activation %d\n", wrong,
-                          describe(plan).c_str(), shape.matrices, m, shape.k, shape.k, shape.n, int(dtype), int(out.dtype),
-                          int(out.activation));
-            }
-          }
+        const auto tally = [&](const std::string& what, unsigned wrong) {
+          ++(wrong ? failed : passed);
+          if (!wrong) return;
+          std::printf("%u wrong: %s on %d x [%d, %d] @ [%d, %d], dtypes %d -> %d, activation %d\n", wrong,
+                      what.c_str(), test.p.matrices, test.p.m, test.p.k, test.p.k, test.p.n, int(dtype),
+                      int(out.dtype), int(out.activation));
+        };
+        if (&out == outputs) tally("conversions", check_conversions(test, weight, device));
+        for (const Plan& plan : every_plan(test.with(weight), device)) {
+          if (size_of(dtype) == 2 && runs++ % every) continue;
+          MUST(matmul(test.with(corrupt), plan, device, nullptr));  // may give anything, inside its buffers
+          test.with(weight);
+          tally(describe(plan), test.check(plan, device));
         }
       }
     }

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import re
 from types import ModuleType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -46,11 +47,16 @@ cpu = _load("jaxsparse._src._cpu", "cpu")
 cuda = _load_cuda()
 
 
-def _local_gpus() -> list[int]:
+def _local_gpus() -> list[Any]:
     try:
-        return [device.local_hardware_id for device in jax.local_devices(backend="cuda")]
+        return list(jax.local_devices(backend="cuda"))
     except RuntimeError:  # lowering for a GPU that is elsewhere
         return []
+
+
+def outruns_portable_kernels() -> bool:
+    """Whether this is a data-centre Blackwell, whose dense products use tensor cores that `mma.sp` cannot reach."""
+    return any(gpu.compute_capability.startswith("10.") for gpu in _local_gpus())
 
 
 @functools.cache
@@ -58,7 +64,7 @@ def cuda_problem() -> str:
     """Why this process's GPUs cannot run our kernels, or "" if they can."""
     if isinstance(cuda, str):
         return cuda
-    return next(filter(None, map(cuda.device_problem, _local_gpus())), "")
+    return next(filter(None, (cuda.device_problem(gpu.local_hardware_id) for gpu in _local_gpus())), "")
 
 
 def available(platform: str | None, required: bool = False) -> bool:

@@ -16,6 +16,8 @@ from jaxsparse._src.semi.convert import converter
 _SCALAR_TOKENS = {4: 16, 8: 4}
 # From this many tokens on, copying a matrix to align its rows costs less than loading it an element at a time.
 _PADDING_TOKENS = 64
+# From this many tokens on, a GPU whose best tensor cores we have no kernel for gains by expanding.
+_DENSE_TOKENS = 512
 # A smaller matrix takes too little time for its alignment to deserve a warning.
 _LARGE = 1 << 22
 
@@ -79,6 +81,13 @@ class SemiKernels:
                 "this product expands a 2:4 matrix, because it sums over the axis that is not 2:4. "
                 "Prune and compress the matrix along the axis that is summed over."
             )
+            return False
+        if (
+            self.platform == "cuda"
+            and tokens >= _DENSE_TOKENS
+            and self.product.backend is None
+            and native.outruns_portable_kernels()
+        ):
             return False
         if dtype not in native.DTYPES or (
             self.platform == "cuda" and tokens > _SCALAR_TOKENS.get(dtype.itemsize, tokens)
