@@ -25,7 +25,7 @@ TOKENS = {
     "product": [1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192],
     "portable": [1, 8, 16],
     "training": [4096],
-    "float32": [1, 4, 16],
+    "float32": [1, 8, 16],
     "cpu": [1, 2, 4, 8, 16, 32, 64, 256, 1024],
 }
 ROTATED_BYTES = 250e6  # of sparse weights: several times any cache

@@ -310,9 +310,8 @@ def main() -> None:
     except (OSError, ValueError) as error:
         parser.exit(1, f"cannot load {args.model}: {error}\n")
     sparse = sum(isinstance(node, jaxsparse.nnx.SemiSparseLinear) for _, node in nnx.iter_modules(model))
-    print(
-        f"{sparse} layers are 2:4; the weights take {sum(leaf.nbytes for leaf in jax.tree.leaves(model)) / 1e6:.0f} MB\n"
-    )
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
+    print(f"{sparse} layers are 2:4; the weights take {size / 1e6:.0f} MB\n")
 
     chat = as_chat(folder, args.prompt)
     prompt = tokenizer.encode(chat or args.prompt, add_special_tokens=chat is None).ids

@@ -28,8 +28,9 @@ struct TileShape {
 struct Plan {
   Kernel kernel;
   TileShape tile;
-  int split = 1;   // the parts of k: one per block of a cluster (kSplit) or per warp of a block (kStream)
-  int stages = 0;  // of the pipeline (kSplit)
+  int split =
+      1;  // the parts of k: one per block of a cluster (kSplit) or per warp of a block (kStream, kScalar)
+  int stages = 0;       // of the pipeline (kSplit)
   bool paired = false;  // two blocks on the same tokens load them once for both (kPersistent)
 };
 
@@ -44,12 +45,13 @@ const std::vector<TileShape>& split_tiles();
 const std::vector<TileShape>& persistent_tiles();
 const std::vector<TileShape>& stream_tiles();
 const std::vector<TileShape>& tiled_tiles();
+const std::vector<TileShape>& scalar_tiles();
 
 cudaError_t matmul_split(const Matmul& p, const Plan& plan, cudaStream_t stream);
 cudaError_t matmul_persistent(const Matmul& p, const Plan& plan, const Device& device, cudaStream_t stream);
 cudaError_t matmul_stream(const Matmul& p, const Plan& plan, cudaStream_t stream);
 cudaError_t matmul_tiled(const Matmul& p, const Plan& plan, cudaStream_t stream);
-cudaError_t matmul_scalar(const Matmul& p, cudaStream_t stream);
+cudaError_t matmul_scalar(const Matmul& p, const Plan& plan, cudaStream_t stream);
 cudaError_t convert(const Convert& p, cudaStream_t stream);
 
 // The plans that choose_plan weighs on Hopper.

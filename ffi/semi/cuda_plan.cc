@@ -63,16 +63,23 @@ const TileShape* largest_useful(const Matmul& p, const Device& device, const std
   return found == tiles.rend() ? nullptr : &*found;
 }
 
+// For the kernels whose warps split k: few enough that all blocks run at once, 16 warps to a multiprocessor.
+Plan split_among_warps(Kernel kernel, const TileShape& tile, const Matmul& p, const Device& device) {
+  const int64_t resident = ceil_div(count_tiles(p, tile), device.multiprocessors);
+  return {kernel, tile, std::min(resident == 1 ? 16 : resident == 2 ? 8 : 4, ceil_div(p.k, tile.depth))};
+}
+
 Plan portable_plan(const Matmul& p, const Device& device) {
   if (const TileShape* tile = largest_useful(p, device, tiled_tiles())) return {Kernel::kTiled, *tile};
   const TileShape* useful = largest_useful(p, device, stream_tiles());
-  const TileShape tile = useful ? *useful : stream_tiles().front();
-  const int64_t resident = ceil_div(count_tiles(p, tile), device.multiprocessors);
-  return {Kernel::kStream, tile,
-          std::min(resident == 1   ? 16
-                   : resident == 2 ? 8
-                                   : 4,
-                   ceil_div(p.k, tile.depth))};
+  return split_among_warps(Kernel::kStream, useful ? *useful : stream_tiles().front(), p, device);
+}
+
+Plan scalar_plan(const Matmul& p, const Device& device) {
+  const auto& tiles = scalar_tiles();
+  const auto fits =
+      std::find_if(tiles.begin(), tiles.end() - 1, [&](const TileShape& tile) { return p.m <= tile.tokens; });
+  return split_among_warps(Kernel::kScalar, *fits, p, device);
 }
 
 }  // namespace
@@ -101,7 +108,7 @@ std::vector<Plan> hopper_plans(const Matmul& p, const Device& device) {
 }
 
 Plan choose_plan(const Matmul& p, const Device& device, bool portable) {
-  if (size_of(p.dtype) > 2) return {Kernel::kScalar};
+  if (size_of(p.dtype) > 2) return scalar_plan(p, device);
   if (portable || !device.hopper || !rows_aligned(p)) return portable_plan(p, device);
   const std::vector<Plan> plans = hopper_plans(p, device);
   return *std::min_element(plans.begin(), plans.end(), [&](const Plan& a, const Plan& b) {
@@ -120,7 +127,7 @@ cudaError_t matmul(const Matmul& p, const Plan& plan, const Device& device, cuda
     case Kernel::kTiled:
       return matmul_tiled(p, plan, stream);
     case Kernel::kScalar:
-      return matmul_scalar(p, stream);
+      return matmul_scalar(p, plan, stream);
   }
   return cudaErrorInvalidValue;
 }

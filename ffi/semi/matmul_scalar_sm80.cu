@@ -1,30 +1,39 @@
 // The 2:4 product in float32 and float64, for which there are no 2:4 tensor cores. Takes any shape, and pays
 // while the weights' bytes are the cost: for few tokens.
-// A block owns 32 features. Each team of 8 lanes takes every so-many-th word of k, four features a lane,
-// expands each group in registers and multiplies it by every token of the block.
-#include <algorithm>
-
+// A block owns 32 features and its warps split k. A team of 8 lanes takes one word (16 of k) at a time, four
+// features a lane. It also holds those 16 inputs of each token, and a shuffle fetches the one that a code
+// names.
 #include "common/epilogue.cuh"
 #include "semi/tiles.cuh"
 
 namespace jaxsparse::semi {
 namespace {
 
-constexpr int kFeatures = 32, kWarps = 12;
+constexpr int kMaxWarps = 16;
 
-template <typename Real, int Tokens, bool Aligned>
-__global__ void __launch_bounds__(32 * kWarps) semi_matmul_scalar(const TiledMatmul p) {
+template <int Tokens>
+struct ScalarTile {
+  static constexpr int kFeatures = 32, kTokens = Tokens, kDepth = 64;
+};
+
+using Tiles = TileList<ScalarTile<1>, ScalarTile<4>, ScalarTile<8>>;
+
+template <typename Real, typename Tile, bool Aligned>
+__global__ void __launch_bounds__(32 * kMaxWarps, 1) semi_matmul_scalar(const TiledMatmul p) {
+  constexpr int kTokens = Tile::kTokens;
   extern __shared__ __align__(16) char shared[];
   const Place at = p.grid.place(blockIdx.x);
-  const int offset = threadIdx.x % 8 * 4, features = p.n - at.feature - offset,
-            tokens = min(Tokens, p.m - at.token);
+  const int warp = threadIdx.x / 32, warps = blockDim.x / 32, member = threadIdx.x % 8, offset = 4 * member;
+  const int features = p.n - at.feature - offset, tokens = min(kTokens, p.m - at.token);
   const Real* values = static_cast<const Real*>(p.values) + p.values_offset(at.matrix) + at.feature + offset;
   const uint16_t* meta = p.meta + p.meta_offset(at.matrix) + at.feature + offset;
   const Real* x = static_cast<const Real*>(p.x) + at.row(p) * p.k;
 
-  Vector<Real, 4> sums[Tokens] = {};
-  for (int word = threadIdx.x / 8; word < p.words(); word += 4 * kWarps) {
-    const auto codes = load<4, Aligned>(meta + int64_t{word} * p.n, features);
+  Vector<Real, 4> sums[kTokens] = {};
+#pragma unroll 1
+  for (int step = warp; step < ceil_div(p.k, Tile::kDepth); step += warps) {
+    const int word = 4 * step + threadIdx.x % 32 / 8;
+    const auto codes = load<4, Aligned>(meta + int64_t{word} * p.n, word < p.words() ? features : 0);
     Vector<Real, 4> stored[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -32,54 +41,53 @@ __global__ void __launch_bounds__(32 * kWarps) semi_matmul_scalar(const TiledMat
       stored[i] = load<4, Aligned>(values + int64_t{row} * p.n, row < p.live_rows() ? features : 0);
     }
 #pragma unroll
-    for (int group = 0; group < 4; ++group) {
-      const int column = 16 * word + 4 * group;
-      Real w[4][4];
+    for (int half = 0; half < 2; ++half) {
+      const int column = 16 * word + 8 * half + member;
 #pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        w[i / 4][i % 4] = entry(stored[2 * group].at[i % 4], stored[2 * group + 1].at[i % 4],
-                                codes.at[i % 4] >> 4 * group, i / 4);
-      }
+      for (int token = 0; token < kTokens; ++token) {
+        const Real input = token < tokens && column < p.k ? x[int64_t{token} * p.k + column] : 0;
 #pragma unroll
-      for (int token = 0; token < Tokens; ++token) {
-        const auto inputs =
-            load<4, Aligned>(x + int64_t{token} * p.k + column, token < tokens ? p.k - column : 0);
-#pragma unroll
-        for (int i = 0; i < 16; ++i) sums[token].at[i % 4] += inputs.at[i / 4] * w[i / 4][i % 4];
+        for (int j = 0; j < 16; ++j) {
+          const int row = 4 * half + j / 4, feature = j % 4;
+          const int holder = row / 2 % 2 * 4 + position(codes.words[feature / 2] >> feature % 2 * 16, row);
+          sums[token].at[feature] += stored[row].at[feature] * __shfl_sync(~0u, input, holder, 8);
+        }
       }
     }
   }
 
-  const SumTile<Real, kFeatures> tile = {reinterpret_cast<Real*>(shared)};
+  const SumTile<Real, Tile::kFeatures> tile = {reinterpret_cast<Real*>(shared)};
 #pragma unroll
-  for (int token = 0; token < Tokens; ++token) {
+  for (int token = 0; token < kTokens; ++token) {
 #pragma unroll
-    for (Real& sum : sums[token].at) {
-      sum += __shfl_xor_sync(~0u, sum, 8);
-      sum += __shfl_xor_sync(~0u, sum, 16);
+    for (int j = 0; j < 4; ++j) {
+      sums[token].at[j] += __shfl_xor_sync(~0u, sums[token].at[j], 8);
+      sums[token].at[j] += __shfl_xor_sync(~0u, sums[token].at[j], 16);
     }
-    if (threadIdx.x % 32 < 8 && token < tokens)
-      tile.quad(threadIdx.x / 32 * tokens + token, offset) = sums[token];
+    if (threadIdx.x % 32 < 8 && token < tokens) tile.quad(warp * tokens + token, offset) = sums[token];
   }
   __syncthreads();
-  tile.template finish_all<Real>(p.out, at.row(p), at.feature, p.n, tokens, kWarps);
+  tile.template finish_all<Real>(p.out, at.row(p), at.feature, p.n, tokens, warps);
 }
 
-template <typename Real, int Tokens>
-cudaError_t run(const Matmul& matmul, cudaStream_t stream) {
-  const TiledMatmul p = {matmul, Grid(matmul, kFeatures, Tokens)};
+template <typename Real, typename Tile>
+cudaError_t run(const Matmul& matmul, const Plan& plan, cudaStream_t stream) {
+  const TiledMatmul p = {matmul, Grid(matmul, Tile::kFeatures, Tile::kTokens)};
   return launch(
-      rows_aligned(p) ? semi_matmul_scalar<Real, Tokens, true> : semi_matmul_scalar<Real, Tokens, false>,
-      {stream, p.grid.count(), 32 * kWarps, SumTile<Real, kFeatures>::bytes(kWarps * std::min(p.m, Tokens))},
+      rows_aligned(p) ? semi_matmul_scalar<Real, Tile, true> : semi_matmul_scalar<Real, Tile, false>,
+      {stream, p.grid.count(), 32 * plan.split,
+       SumTile<Real, Tile::kFeatures>::bytes(plan.split * Tile::kTokens)},
       p);
 }
 
 }  // namespace
 
-cudaError_t matmul_scalar(const Matmul& p, cudaStream_t stream) {
-  if (p.dtype == DType::kF64) return run<double, 1>(p, stream);
-  if (p.m == 1) return run<float, 1>(p, stream);
-  return p.m <= 4 ? run<float, 4>(p, stream) : run<float, 8>(p, stream);
+const std::vector<TileShape>& scalar_tiles() { return Tiles::shapes(); }
+
+cudaError_t matmul_scalar(const Matmul& p, const Plan& plan, cudaStream_t stream) {
+  // More tokens of float64 do not fit the registers.
+  if (p.dtype == DType::kF64) return run<double, ScalarTile<1>>(p, plan, stream);
+  return Tiles::with(plan.tile, [&](auto tile) { return run<float, decltype(tile)>(p, plan, stream); });
 }
 
 }  // namespace jaxsparse::semi

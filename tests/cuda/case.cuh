@@ -141,11 +141,15 @@ struct Case {
   }
 };
 
-inline std::vector<Plan> portable_plans() {
+inline std::vector<Plan> portable_plans(DType dtype) {
+  const bool half = size_of(dtype) == 2;
   std::vector<Plan> plans;
-  for (const TileShape& tile : tiled_tiles()) plans.push_back({Kernel::kTiled, tile});
-  for (const TileShape& tile : stream_tiles()) {
-    for (const int warps : {1, 4, 8, 16}) plans.push_back({Kernel::kStream, tile, warps});
+  for (const TileShape& tile : half ? stream_tiles() : scalar_tiles()) {
+    for (const int warps : {1, 4, 8, 16})
+      plans.push_back({half ? Kernel::kStream : Kernel::kScalar, tile, warps});
+  }
+  if (half) {
+    for (const TileShape& tile : tiled_tiles()) plans.push_back({Kernel::kTiled, tile});
   }
   return plans;
 }

@@ -6,9 +6,8 @@ using namespace jaxsparse;
 using namespace jaxsparse::semi;
 
 std::vector<Plan> every_plan(const Matmul& p, const Device& device) {
-  if (size_of(p.dtype) > 2) return {{Kernel::kScalar}};
-  std::vector<Plan> plans = portable_plans();
-  if (!device.hopper || !rows_aligned(p)) return plans;
+  std::vector<Plan> plans = portable_plans(p.dtype);
+  if (size_of(p.dtype) > 2 || !device.hopper || !rows_aligned(p)) return plans;
   for (const TileShape& tile : split_tiles()) {
     for (const int split : {1, 2, 3, 8}) plans.push_back({Kernel::kSplit, tile, split, 3 + split % 2});
   }
@@ -76,7 +75,7 @@ int main(int argc, char** argv) {
         };
         if (&out == outputs) tally("conversions", check_conversions(test, weight, device));
         for (const Plan& plan : every_plan(test.with(weight), device)) {
-          if (size_of(dtype) == 2 && runs++ % every) continue;
+          if (runs++ % every) continue;
           MUST(matmul(test.with(corrupt), plan, device, nullptr));  // may give anything, inside its buffers
           test.with(weight);
           tally(describe(plan), test.check(plan, device));

@@ -43,7 +43,7 @@ def dot(
     if backend in ("native", "portable") and dtype not in native.DTYPES:
         raise TypeError(f"cannot compute {operands} with backend={backend!r}: there is no kernel for {dtype}")
     # Lowering may happen outside a `jax.default_matmul_precision` block, so the default is read now.
-    precision = jax.config.jax_default_matmul_precision if precision is None else precision
+    precision = jax.default_matmul_precision.value if precision is None else precision
     scalar = jax.ShapeDtypeStruct((1,), dtype)
     jax.eval_shape(functools.partial(jnp.dot, precision=precision), scalar, scalar)  # rejects a bad precision
 

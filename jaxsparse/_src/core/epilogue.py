@@ -20,7 +20,7 @@ ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
 def sum_dtype(dtype: Any) -> jnp.dtype:
     """The dtype that sums of `dtype` are kept in."""
     dtype = jnp.dtype(dtype)
-    if dtype.itemsize >= 4 or dtype == bool:
+    if dtype.itemsize >= 4 or dtype == jnp.bool_:
         return dtype
     if jnp.issubdtype(dtype, jnp.floating):
         return jnp.dtype(jnp.float32)

@@ -140,9 +140,9 @@ class SparseMatrix:
         """
         for other in others:
             self._check_alike(other)
-        batch = jnp.broadcast_shapes(*(matrix.shape[:-2] for matrix in (self, *others)))
-        first, *rest = (matrix._broadcast(batch) for matrix in (self, *others))
-        result = first._map_live(fn, *(other.values for other in rest))
+        batch = jnp.broadcast_shapes(self.shape[:-2], *(other.shape[:-2] for other in others))
+        rest = [other._broadcast(batch) for other in others]
+        result = self._broadcast(batch)._map_live(fn, *(other.values for other in rest))
         for mine, theirs in zip(others, rest, strict=True):
             shared = map(operator.is_, jax.tree.leaves(self.pattern), jax.tree.leaves(mine.pattern))
             if not all(shared) or self.ndim != mine.ndim:
@@ -167,10 +167,10 @@ class SparseMatrix:
         return sums.sum(tuple(min(a, row) for a in axes - {first})).astype(dtype)
 
     def __matmul__(self, other: ArrayLike) -> jax.Array:
-        return dot(self, self._dense_operand(other), sparse_first=True)
+        return dot(self, dense_operand(self, other), sparse_first=True)
 
     def __rmatmul__(self, other: ArrayLike) -> jax.Array:
-        return dot(self, self._dense_operand(other), sparse_first=False)
+        return dot(self, dense_operand(self, other), sparse_first=False)
 
     def __neg__(self) -> Self:
         return self.map(operator.neg)
@@ -195,7 +195,7 @@ class SparseMatrix:
     def __truediv__(self, other: "SparseMatrix | ArrayLike") -> Self:
         return self._scale(operator.truediv, other)
 
-    def __rtruediv__(self, other: ArrayLike) -> NoReturn:
+    def __rtruediv__(self, other: Any) -> NoReturn:
         raise TypeError(f"{describe(other)} / {self} would divide by its zeros. Use to_dense() first.")
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -209,17 +209,6 @@ class SparseMatrix:
             return f"{name}(values={describe(self.values)}, pattern={self.pattern})"
         return f"{name}({describe(self)}, nse={self.nse}{', transposed' * self.pattern.transposed})"
 
-    def _dense_operand(self, other: Any) -> Any:
-        if isinstance(other, SparseMatrix):
-            raise TypeError(
-                f"cannot multiply two sparse matrices, {self} and {other}. Use to_dense() on one."
-            )
-        if not isinstance(other, DENSE):
-            raise TypeError(
-                f"cannot multiply {self} and a {type(other).__name__}: it needs a JAX or NumPy array"
-            )
-        return other
-
     def _sparse_operand(self, other: Any, symbol: str) -> "SparseMatrix":
         if not isinstance(other, SparseMatrix):
             raise TypeError(
@@ -230,7 +219,7 @@ class SparseMatrix:
     def _scale(self, fn: Callable[[Any, Any], jax.Array], other: Any) -> Self:
         if isinstance(other, SparseMatrix):
             return self.map(fn, other)
-        if np.ndim(self._dense_operand(other)) == 0:
+        if np.ndim(dense_operand(self, other)) == 0:
             return self.map(lambda values: fn(values, other))
         dense = jnp.atleast_2d(other)
         try:
@@ -263,10 +252,7 @@ class SparseMatrix:
     def _check_alike(self, other: Any) -> None:
         if not isinstance(other, SparseMatrix):
             raise TypeError(f"map takes sparse matrices with the pattern of {self}, not {describe(other)}")
-        if (
-            jax.tree.structure(other) != jax.tree.structure(self)
-            or other.pattern.values_shape != self.pattern.values_shape
-        ):
+        if not self.pattern.is_like(other.pattern):
             raise ValueError(
                 f"{self} and {other} differ in format, orientation or shape, so cannot have one pattern"
             )
@@ -283,9 +269,9 @@ class SparseMatrix:
                 bad = jnp.expand_dims(bad, range(len(batch), values.ndim))
                 values = poison(values, bad, f"the patterns of {self} and {other} cannot be compared")
             elif np.asarray(differs).any():
+                place = mine.locate(name, first_true(differs), theirs)
                 raise ValueError(
-                    f"{self} and {other} need one pattern, but differ at {mine.locate(name, first_true(differs), theirs)}. "
-                    "Use to_dense() to combine them."
+                    f"{self} and {other} need one pattern, but differ at {place}. Use to_dense()."
                 )
         return self.with_values(values)
 
@@ -316,6 +302,17 @@ class SparseMatrix:
 
     def _restore(self, state: dict[str, Any]) -> Self:
         return self._with(state["values"], serialization.from_state_dict(self.pattern, state["pattern"]))
+
+
+def dense_operand(matrix: SparseMatrix, other: Any) -> Any:
+    """Returns `other` if it can be multiplied with `matrix`."""
+    if isinstance(other, SparseMatrix):
+        raise TypeError(f"cannot multiply two sparse matrices, {matrix} and {other}. Use to_dense() on one.")
+    if not isinstance(other, DENSE):
+        raise TypeError(
+            f"cannot multiply {matrix} and a {type(other).__name__}: it needs a JAX or NumPy array"
+        )
+    return other
 
 
 def as_matrices(w: Any, caller: str) -> jax.Array:

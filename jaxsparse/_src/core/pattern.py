@@ -125,6 +125,11 @@ class Pattern(abc.ABC):
         k, n = self.stored_shape
         return (n, k) if self.transposed else (k, n)
 
+    def is_like(self, other: "Pattern") -> bool:
+        """Whether the two have one format, orientation and shape, whatever their batch dimensions and indices."""
+        static = self._flatten()[1] == other._flatten()[1]
+        return type(self) is type(other) and static and self.shape == other.shape
+
     def flipped(self) -> Self:
         return dataclasses.replace(self, transposed=not self.transposed)
 

@@ -104,7 +104,7 @@ def _fill_nnx(like: nnx.Module, fill: Filler) -> nnx.Module:
     twins = {}
     for path, variable in variables.items():
         layer, leaf = nodes[path[:-1]], filled.get(_join(path))
-        if is_matrix(leaf):
+        if isinstance(leaf, SemiSparse):
             if type(layer) is nnx.Linear:
                 layer = twins[path[:-1]] = sparse_twin(layer)
             elif not isinstance(layer, SemiSparseLinear):

@@ -118,7 +118,7 @@ def _interceptor(
         if layer.has_variable("sparsity", "kernel"):
             kernel = meta.unbox(layer.get_variable("sparsity", "kernel")).holding(kernel)
         if isinstance(kernel, SparseMatrix):
-            (inputs,) = (*args, *kwargs.values())
+            inputs = args[0] if args else kwargs["inputs"]
             if kernel.shape[1:] != (layer.features,):
                 raise TypeError(
                     f"Dense at {'/'.join(layer.path)!r} has {layer.features} features, but its kernel is {kernel}"

@@ -63,7 +63,7 @@ class SemiSparseLinear(nnx.Module):
             kernel, kernel_metadata = kernel.raw_value, {**kernel_metadata, **kernel.metadata}
         pattern = random_semi_pattern(rngs.params(), in_features, out_features)
         self.kernel = nnx.Param(initial_values(kernel, pattern), **kernel_metadata)
-        self.pattern = nnx.data(pattern.map_index(lambda leaf: Pattern(leaf, **kernel_metadata)))
+        self.pattern: Any = nnx.data(pattern.map_index(lambda leaf: Pattern(leaf, **kernel_metadata)))
         self.bias: nnx.Param | None = nnx.data(None)
         if use_bias:
             self.bias = nnx.Param(bias_init(rngs.params(), (out_features,), param_dtype), **bias_metadata)

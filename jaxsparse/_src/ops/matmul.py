@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.dot import BACKENDS, dot
 from jaxsparse._src.core.epilogue import ACTIVATIONS
-from jaxsparse._src.core.matrix import SparseMatrix
+from jaxsparse._src.core.matrix import SparseMatrix, dense_operand
 
 
 def matmul(
@@ -45,9 +45,9 @@ def matmul(
         [2.0, 0.0]
     """
     if isinstance(a, SparseMatrix):
-        matrix, x = a, a._dense_operand(b)
+        matrix, x = a, dense_operand(a, b)
     elif isinstance(b, SparseMatrix):
-        matrix, x = b, b._dense_operand(a)
+        matrix, x = b, dense_operand(b, a)
     else:
         raise TypeError(
             f"matmul needs one sparse operand, but got {describe(a)} and {describe(b)}. Use jnp.matmul."

@@ -33,7 +33,7 @@ def stack(matrices: Iterable[Matrix]) -> Matrix:
     for i, matrix in enumerate(matrices):
         if not is_matrix(matrix):
             raise TypeError(f"stack takes sparse matrices, but item {i} is {describe(matrix)}")
-        if jax.tree.structure(matrix) != jax.tree.structure(matrices[0]) or matrix.shape != matrices[0].shape:
+        if not matrix.pattern.is_like(matrices[0].pattern) or matrix.shape != matrices[0].shape:
             raise ValueError(
                 f"stack needs one format, orientation and shape, but item 0 is {matrices[0]} and item {i} is {matrix}"
             )

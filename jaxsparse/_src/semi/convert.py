@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from jaxsparse._src.core import native
@@ -79,7 +80,7 @@ ad.primitive_transposes[gather_p] = lambda ct, dense, meta: [
     None,
 ]
 
-expand_p = define(
+expand_p: Primitive = define(
     "jaxsparse_semi_expand",
     abstract=lambda values, meta, k: result_like(
         values, (*values.shape[:-2], k, values.shape[-1]), values.dtype

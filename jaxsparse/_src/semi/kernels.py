@@ -13,7 +13,7 @@ from jaxsparse._src.semi import custom_calls, layout
 from jaxsparse._src.semi.convert import converter
 
 # On a GPU, by element size: the most tokens for which the kernel without tensor cores beats expanding.
-_SCALAR_TOKENS = {4: 16, 8: 4}
+_SCALAR_TOKENS = {4: 32, 8: 4}
 # From this many tokens on, copying a matrix to align its rows costs less than loading it an element at a time.
 _PADDING_TOKENS = 64
 # From this many tokens on, a GPU whose best tensor cores we have no kernel for gains by expanding.

@@ -99,7 +99,8 @@ def _as_mask(mask: ArrayLike, w: jax.Array) -> jax.Array:
 
 def _explain(stored: jax.Array, index: tuple[int, ...], transposed: bool, masked: bool) -> str:
     axis, other = (-1, -2) if transposed else (-2, -1)
-    advice = f"To keep the 2 largest of each group, use {'jaxsparse.prune(w.mT).mT' if transposed else 'jaxsparse.prune(w)'}."
+    call = "jaxsparse.prune(w.mT).mT" if transposed else "jaxsparse.prune(w)"
+    advice = f"To keep the 2 largest of each group, use {call}."
     if not overfull_groups(stored.mT).any():
         advice = f"It is 2:4 along the other axis: pass axis={other}."
     return (

@@ -1,0 +1,68 @@
+# Each target sets up what it needs in $(VENV). PYTHON, VENV and PINS (extra pip requirements) may be overridden.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet
+CXX_FILES := $(shell find ffi tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+RESULTS := build/results.jsonl
+
+# JAX's CUDA plugin, for the newest CUDA that the driver runs.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]+')
+PLUGIN := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo '[cuda13]' || echo '[cuda12]'))
+
+# The tests of .pt files skip without torch. TORCH= leaves it out.
+TORCH ?= torch==2.13.0
+
+.PHONY: quickstart test lint format cuda-tools test-cuda bench
+
+quickstart: $(VENV)/.built
+	$(BIN)/python examples/quickstart.py
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses=8 $(ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/.lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+# Compiles all CUDA code, with or without a GPU: a wheel, check_plans and time_plans in build/cuda.
+cuda-tools: $(BIN)/pip
+	rm -rf build/cuda
+	JAXSPARSE_CUDA=1 $(BIN)/pip wheel --quiet --no-deps --wheel-dir build/cuda \
+	    -Cbuild-dir=build/cuda -Ccmake.define.JAXSPARSE_CUDA_TOOLS=ON .
+
+test-cuda: cuda-tools
+	build/cuda/check_plans
+	for tool in memcheck racecheck initcheck synccheck; do \
+	    compute-sanitizer --tool $$tool --error-exitcode 1 build/cuda/check_plans 7 || exit; done
+
+bench: $(VENV)/.bench
+	rm -f $(RESULTS)
+	$(BIN)/python benchmarks/semi.py cpu --out $(RESULTS)
+ifneq ($(DRIVER),)
+	$(PIP) torch
+	$(BIN)/python benchmarks/semi.py product portable training float32 --out $(RESULTS)
+	$(BIN)/python benchmarks/llama_8b.py --out $(RESULTS)
+endif
+	$(BIN)/python benchmarks/report.py $(RESULTS) --plot build/speedup.svg
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) 'pip>=25.1'
+
+$(VENV)/.built: pyproject.toml CMakeLists.txt build_backend/jaxsparse_build.py $(filter ffi/%,$(CXX_FILES)) | $(BIN)/pip
+	@echo "Installing jaxsparse into $(VENV). With CUDA this takes a few minutes."
+	$(PIP) --editable '.$(PLUGIN)' $(PINS)
+	touch $@
+
+# Installs one group of requirements from pyproject.toml, without building the package again.
+$(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(VENV)/.built
+	$(PIP) --group $* $(PINS) $(if $(filter test,$*),$(TORCH))
+	touch $@
