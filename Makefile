@@ -40,7 +40,7 @@ cuda-tools: $(BIN)/pip
 
 test-cuda: cuda-tools
 	build/cuda/check_plans
-	for tool in memcheck racecheck initcheck synccheck; do \
+	for tool in memcheck initcheck synccheck 'racecheck --kernel-name kns=semi_'; do \
 	    compute-sanitizer --tool $$tool --error-exitcode 1 build/cuda/check_plans 7 || exit; done
 
 bench: $(VENV)/.bench

@@ -1,5 +1,6 @@
 """Runs a model that was trained and pruned in torch (see train_waves.py) on jaxsparse's 2:4 kernels."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -38,24 +39,28 @@ def run_the_checkpoint() -> None:
         raise SystemExit("the predictions differ")
 
 
-def microseconds(fn: Callable[..., jax.Array], *operands: Any) -> float:
-    times = []
-    for _ in range(7):
+def microseconds(fn: Callable[..., jax.Array], x: jax.Array, layers: list[Any], calls: int = 5) -> float:
+    """Per call of `x = fn(x, layers)`, with the next one dispatched while the last runs."""
+    x, times = x.copy(), []
+    for _ in range(4):
         start = time.perf_counter()
-        fn(*operands).block_until_ready()
+        for _ in range(calls):
+            x = fn(x, layers)
+        x.block_until_ready()
         times.append(time.perf_counter() - start)
-    return 1e6 * statistics.median(times[2:])
+    return 1e6 * statistics.median(times[1:]) / calls
 
 
 def compare_with_dense(width: int = 4096) -> None:
     """That model is too small to time, so this takes layers as wide as a language model's."""
     on_cpu = jax.default_backend() == "cpu"
     dtype, count, passes = (jnp.float32, 3, 1) if on_cpu else (jnp.bfloat16, 16, 8)
-    initializer = jax.jit(nn.initializers.lecun_normal(), static_argnums=(1, 2))
+    # Pruning keeps 86% of the variance, so this scale keeps the activations steady from layer to layer.
+    initializer = jax.jit(nn.initializers.variance_scaling(1.16, "fan_in", "normal"), static_argnums=(1, 2))
     sparse = [jaxsparse.prune(initializer(jax.random.key(i), (width, width), dtype)) for i in range(count)]
     dense = [w.to_dense() for w in sparse]
 
-    @jax.jit
+    @functools.partial(jax.jit, donate_argnums=0)
     def forward(x: jax.Array, layers: list[Any]) -> jax.Array:
         for w in layers * passes:
             x = x @ w

@@ -55,6 +55,12 @@ def test_both_sides_transposed_or_not(tokens, dtype, backend):
         assert_product(matmul(w_, x, backend=backend), dense_, x)
 
 
+@pytest.mark.parametrize("m", [1, 64, 300])
+def test_the_slow_side_sums_in_float32(m):
+    (w, dense), x = semi((72, 4104), "bfloat16"), normal((m, 4104), "bfloat16")
+    assert_product(x @ w.T, x, dense.T)
+
+
 def test_the_operator_takes_numpy_and_jax_arrays():
     (w, dense), x = semi((8, 8)), normal((8, 8))
     for array in x, jnp.asarray(x):

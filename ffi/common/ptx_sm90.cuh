@@ -42,13 +42,10 @@ DEVICE void cluster_sync_shared() {
   cluster_sync();
 }
 
-// Meets `threads` threads of this block, or lets them meet without waiting. Barrier 0 belongs to
+// Meets `threads` threads of this block. Barrier 0 belongs to
 // __syncthreads.
 DEVICE void named_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-DEVICE void named_arrive(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 DEVICE void barrier_init(uint32_t barrier, int arrivals) {

@@ -83,13 +83,14 @@ __global__ void __launch_bounds__(128 * Tile::kGroups + 32)
 
   if (!producer) prefetch_weights<Tile>(p, at, first * (Tile::kDepth / 2));
   pipeline.start(warp);
+  typename Tile::Sums sums;
   if (producer) {
     if (ptx::elect_one()) pipeline.produce(at, first, last);
-    __syncwarp();
   } else {
-    typename Tile::Sums sums;
     pipeline.consume(sums, warp / 4, last - first);
-    ptx::named_sync(1, 128 * Tile::kGroups);
+  }
+  __syncthreads();
+  if (!producer) {
 #pragma unroll
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
       const int feature = (warp / 4 * Tile::kSlabs + slab) * 64 + warp % 4 * 16;

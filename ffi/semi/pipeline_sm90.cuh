@@ -26,7 +26,6 @@ struct HopperTile {
   using Sums = float[Slabs][Tokens / 2];
 };
 
-constexpr int kStartBarrier = 3;  // 1 and 2 are the kernels'
 constexpr int kMaxStages = 8;
 constexpr int kBarrierBytes = 2 * 8 * kMaxStages;
 
@@ -59,24 +58,18 @@ class Pipeline {
   DEVICE Pipeline(const HopperMatmul& p, uint32_t stages, uint32_t barriers)
       : p_(p), stages_(stages), barriers_(barriers) {}
 
-  // For the whole block, before anything else. The producer's warp, which follows the warpgroups that
-  // multiply, waits for nobody unless it has a partner.
+  // For the whole block, before any load. The producer's warp follows the warpgroups that multiply.
   DEVICE void start(int warp) const {
-    if (warp == 4 * Tile::kGroups) {
-      if (ptx::elect_one()) {
-        ptx::prefetch_map(p_.values_map), ptx::prefetch_map(p_.meta_map), ptx::prefetch_map(p_.x_map);
+    if (warp == 4 * Tile::kGroups && ptx::elect_one()) {
+      ptx::prefetch_map(p_.values_map), ptx::prefetch_map(p_.meta_map), ptx::prefetch_map(p_.x_map);
 #pragma unroll 1
-        for (int i = 0; i < p_.stages; ++i) {
-          ptx::barrier_init(full(i), 1);
-          ptx::barrier_init(empty(i), 4 * Tile::kGroups * (paired() ? 2 : 1));
-        }
-        ptx::barrier_init_fence();
+      for (int i = 0; i < p_.stages; ++i) {
+        ptx::barrier_init(full(i), 1);
+        ptx::barrier_init(empty(i), 4 * Tile::kGroups * (paired() ? 2 : 1));
       }
-      __syncwarp();
-      ptx::named_arrive(kStartBarrier, blockDim.x);
-    } else {
-      ptx::named_sync(kStartBarrier, blockDim.x);
+      ptx::barrier_init_fence();
     }
+    __syncthreads();
     if (paired()) ptx::cluster_sync();
   }
 

@@ -124,9 +124,11 @@ struct Case {
     return p;
   }
 
+  void spoil_results() { MUST(cudaMemset(y.get(), 0xFF, results() * size_of(p.out.dtype))); }
+
   // Runs the plan on a result full of NaN, and returns how many of every stride-th result are wrong.
   unsigned check(const Plan& plan, const Device& device, int64_t stride = 1) {
-    MUST(cudaMemset(y.get(), 0xFF, results() * size_of(p.out.dtype)));
+    spoil_results();
     MUST(matmul(p, plan, device, nullptr));
     return wrong_results(stride);
   }

@@ -8,7 +8,8 @@ using namespace jaxsparse::semi;
 std::vector<Plan> every_plan(const Matmul& p, const Device& device) {
   std::vector<Plan> plans = portable_plans(p.dtype);
   if (size_of(p.dtype) > 2 || !device.hopper || !rows_aligned(p)) return plans;
-  for (const TileShape& tile : split_tiles()) {
+  if (p.m > 1000) plans.clear();  // that large only so that a persistent block gets several tiles
+  for (const TileShape& tile : p.m > 1000 ? std::vector<TileShape>() : split_tiles()) {
     for (const int split : {1, 2, 3, 8}) plans.push_back({Kernel::kSplit, tile, split, 3 + split % 2});
   }
   for (const TileShape& tile : persistent_tiles()) {
@@ -37,6 +38,7 @@ unsigned check_conversions(Case& test, const Weight& weight, const Device& devic
   for (const Conversion conversion : {Conversion::kPack, Conversion::kGather}) {
     MUST(cudaMemset(packed.values.get(), 0xFF, p.values_offset(p.matrices) * size_of(p.dtype)));
     run(unshared, conversion, packed);
+    test.spoil_results();
     MUST(matmul(repacked, choose_plan(repacked, device, false), device, nullptr));
     wrong += test.wrong_results();
   }

@@ -35,7 +35,7 @@ class SparseMatrix:
     __array_ufunc__ = None  # makes NumPy's operators defer to ours
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, cls._flatten_with_keys, cls._unflatten, cls._flatten)
         serialization.register_serialization_state(cls, cls._state, cls._restore)
 
     def __post_init__(self) -> None:
@@ -287,7 +287,10 @@ class SparseMatrix:
     def _with(self, values: jax.Array, pattern: Pattern) -> Self:
         return cast(Self, pattern.holding(values))
 
-    def _flatten(self) -> tuple[list[tuple[Any, Any]], None]:
+    def _flatten(self) -> tuple[tuple[Any, Any], None]:
+        return (self.values, self.pattern), None
+
+    def _flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in ("values", "pattern")], None
 
     @classmethod

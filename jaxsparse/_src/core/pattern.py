@@ -64,7 +64,7 @@ class Pattern(abc.ABC):
     values_ndim: ClassVar[int]  # of one matrix
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, cls._flatten_with_keys, cls._unflatten, cls._flatten)
         serialization.register_serialization_state(cls, cls._state, cls._restore)
 
     @property
@@ -176,9 +176,15 @@ class Pattern(abc.ABC):
     def _static_names(cls) -> list[str]:
         return [field.name for field in dataclasses.fields(cls) if field.name not in cls.index_names]
 
-    def _flatten(self) -> tuple[list[tuple[Any, Any]], tuple[tuple[str, Any], ...]]:
-        leaves = [(jax.tree_util.DictKey(key), leaf) for key, leaf in self._state().items()]
-        return leaves, tuple((name, getattr(self, name)) for name in self._static_names())
+    def _flatten(self) -> tuple[list[Any], tuple[tuple[str, Any], ...]]:
+        """Runs at every call of a jitted function, so it builds no keys."""
+        fields = self.__dict__
+        return [fields[name] for name in self.index_names], tuple(
+            [(name, fields[name]) for name in self._static_names()]
+        )
+
+    def _flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+        return [(jax.tree_util.DictKey(key), leaf) for key, leaf in self._state().items()], self._flatten()[1]
 
     @classmethod
     def _unflatten(cls, static: tuple[tuple[str, Any], ...], leaves: Any) -> Self:

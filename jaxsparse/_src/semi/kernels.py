@@ -18,6 +18,8 @@ _SCALAR_TOKENS = {4: 32, 8: 4}
 _PADDING_TOKENS = 64
 # From this many tokens on, a GPU whose best tensor cores we have no kernel for gains by expanding.
 _DENSE_TOKENS = 512
+# XLA runs a dense product as a GEMM if both sides of its result are at least this long.
+_GEMM_SIDE = 64
 # A smaller matrix takes too little time for its alignment to deserve a warning.
 _LARGE = 1 << 22
 
@@ -62,15 +64,30 @@ class SemiKernels:
         batch_ndim: int,
         exact: bool,
     ) -> jax.Array:
-        """A dense product, left unrounded if `exact`. A GPU sums in float32 unasked, and rounds for free."""
-        rounded = self.platform == "cuda" and not exact and a.dtype == self.product.dtype
+        """A dense product, left unrounded if `exact`."""
+        sums = epilogue.sum_dtype(a.dtype)
+        if jnp.issubdtype(
+            sums, jnp.integer
+        ):  # XLA's int8 GPU product has given wrong answers on small shapes
+            a, b = a.astype(sums), b.astype(sums)
+        # A GPU's GEMM sums in float32 unasked, and rounds for free. A thin product is no GEMM: XLA rounds each term.
+        sides = [
+            math.prod(size for i, size in enumerate(array.shape) if i >= batch_ndim and i not in summed)
+            for array, summed in zip((a, b), contracted, strict=True)
+        ]
+        rounded = (
+            self.platform == "cuda"
+            and not exact
+            and a.dtype == self.product.dtype
+            and min(sides) >= _GEMM_SIDE
+        )
         batch = tuple(range(batch_ndim))
         return jax.lax.dot_general(
             a,
             b,
             (contracted, (batch, batch)),
             precision=self.product.precision,
-            preferred_element_type=a.dtype if rounded else epilogue.sum_dtype(a.dtype),
+            preferred_element_type=a.dtype if rounded else sums,
         )
 
     def _has_kernel(self, dtype: jnp.dtype, tokens: int, transposed: bool) -> bool:
