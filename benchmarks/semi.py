@@ -83,7 +83,7 @@ def run(section: str, k: int, n: int, tokens: Sequence[int]) -> Iterator[Row]:
     for m in tokens:
         x, order, rounds, programs = prepared.pop(0)
         programs |= peers.programs(x, order, rounds) if peers else {}
-        times = measure(programs, rest=0.01 if m > 128 else 0)
+        times = measure(programs, 21 if section == "training" else 7, rest=0.02 if m > 128 else 0)
         expected = jax.tree.leaves(programs["xla"].result())
         if section == "training":
             expected[2] = sparse[0].pattern.gather(expected[2])

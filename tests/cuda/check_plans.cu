@@ -8,8 +8,7 @@ using namespace jaxsparse::semi;
 std::vector<Plan> every_plan(const Matmul& p, const Device& device) {
   std::vector<Plan> plans = portable_plans(p.dtype);
   if (size_of(p.dtype) > 2 || !device.hopper || !rows_aligned(p)) return plans;
-  if (p.m > 1000) plans.clear();  // that large only so that a persistent block gets several tiles
-  for (const TileShape& tile : p.m > 1000 ? std::vector<TileShape>() : split_tiles()) {
+  for (const TileShape& tile : split_tiles()) {
     for (const int split : {1, 2, 3, 8}) plans.push_back({Kernel::kSplit, tile, split, 3 + split % 2});
   }
   for (const TileShape& tile : persistent_tiles()) {
@@ -49,14 +48,15 @@ int main(int argc, char** argv) {
   const int every = argc > 1 ? std::atoi(argv[1]) : 1;
   Device device;
   MUST(current_device(&device));
+  device.clusters[1] = 3, device.clusters[2] = 2;  // so that a persistent block gets several tiles
   const struct {
     Shape shape;
     int m;
   } problems[] = {
-      {{1, Divisor(1), 8, 8}, 1},         {{1, Divisor(1), 1032, 72}, 7},   {{1, Divisor(1), 2120, 264}, 17},
-      {{4, Divisor(2), 200, 136}, 33},    {{1, Divisor(1), 776, 520}, 130}, {{2, Divisor(1), 648, 312}, 391},
-      {{1, Divisor(1), 136, 9000}, 1100}, {{1, Divisor(1), 1, 1}, 1},       {{3, Divisor(3), 1027, 67}, 5},
-      {{2, Divisor(1), 333, 131}, 140},   {{1, Divisor(1), 130, 64}, 20},
+      {{1, Divisor(1), 8, 8}, 1},      {{1, Divisor(1), 1032, 72}, 7},   {{1, Divisor(1), 2120, 264}, 17},
+      {{4, Divisor(2), 200, 136}, 33}, {{1, Divisor(1), 776, 520}, 130}, {{2, Divisor(1), 648, 312}, 391},
+      {{1, Divisor(1), 1, 1}, 1},      {{3, Divisor(3), 1027, 67}, 5},   {{2, Divisor(1), 333, 131}, 140},
+      {{1, Divisor(1), 130, 64}, 20},
   };
   int runs = 0, passed = 0, failed = 0;
   for (const auto& [shape, m] : problems) {
