@@ -40,8 +40,9 @@ cuda-tools: $(BIN)/pip
 
 test-cuda: cuda-tools
 	build/cuda/check_plans
-	for tool in memcheck initcheck synccheck 'racecheck --kernel-name kns=semi_'; do \
-	    compute-sanitizer --tool $$tool --error-exitcode 1 build/cuda/check_plans 7 || exit; done
+	for tool in memcheck initcheck synccheck; do \
+	    compute-sanitizer --tool $$tool --error-exitcode 1 build/cuda/check_plans || exit; done
+	compute-sanitizer --tool racecheck --error-exitcode 1 build/cuda/check_plans 41
 
 bench: $(VENV)/.bench
 	rm -f $(RESULTS)

@@ -93,7 +93,7 @@ def plot(rows: list[Row], path: Path) -> None:
     axes.plot([], [], ":", color="gray", label="cuSPARSELt, searched")
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xscale("log", base=2)
-    axes.set_xticks(tokens, map(str, tokens))
+    axes.set_xticks(tokens, [f"{m // 1024}k" if m % 1024 == 0 else str(m) for m in tokens])
     axes.set(
         xlabel="tokens",
         ylabel="speed over the fastest dense product",

@@ -40,18 +40,24 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) semi_matmul_scalar(const Ti
       const int row = 8 * word + i;
       stored[i] = load<4, Aligned>(values + int64_t{row} * p.n, row < p.live_rows() ? features : 0);
     }
+    Real inputs[kTokens][2];  // all loads start before the first shuffle waits for one
+    const int column = 16 * word + member;
+    const Real* next = x + column;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int column = 16 * word + 8 * half + member;
+    for (int token = 0; token < kTokens; ++token, next += p.k) {
+      asm("" : "+l"(next));  // or the compiler keeps an address for each token, and spills
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        inputs[token][half] = token < tokens && column + 8 * half < p.k ? __ldg(next + 8 * half) : 0;
+    }
+#pragma unroll
+    for (int j = 0; j < 32; ++j) {
+      const int row = j / 4, feature = j % 4;
+      const int holder = row / 2 % 2 * 4 + position(codes.words[feature / 2] >> feature % 2 * 16, row);
 #pragma unroll
       for (int token = 0; token < kTokens; ++token) {
-        const Real input = token < tokens && column < p.k ? x[int64_t{token} * p.k + column] : 0;
-#pragma unroll
-        for (int j = 0; j < 16; ++j) {
-          const int row = 4 * half + j / 4, feature = j % 4;
-          const int holder = row / 2 % 2 * 4 + position(codes.words[feature / 2] >> feature % 2 * 16, row);
-          sums[token].at[feature] += stored[row].at[feature] * __shfl_sync(~0u, input, holder, 8);
-        }
+        sums[token].at[feature] +=
+            stored[row].at[feature] * __shfl_sync(~0u, inputs[token][row / 4], holder, 8);
       }
     }
   }

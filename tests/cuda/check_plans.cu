@@ -1,5 +1,5 @@
 // Runs every plan, not only the one that would be chosen, on shapes at the seams, with NaN in all padding.
-// `check_plans N` runs every N-th, which suits compute-sanitizer.
+// `check_plans N` runs every N-th, which suits compute-sanitizer's slow racecheck.
 #include "case.cuh"
 
 using namespace jaxsparse;
@@ -84,7 +84,9 @@ int main(int argc, char** argv) {
         }
       }
     }
+    std::printf("%d x [%d, %d] @ [%d, %d]: %d passed and %d failed so far\n", shape.matrices, m, shape.k,
+                shape.k, shape.n, passed, failed);
+    std::fflush(stdout);
   }
-  std::printf("%d passed, %d failed\n", passed, failed);
   return failed > 0;
 }
