@@ -1,32 +1,34 @@
-// Times every plan for the products named on standard input, one "m k n" a line, and prints CSV.
-// The constants in ffi/semi/cuda_plan.cc come from its output. A time is the median of replays of a CUDA
-// graph whose weights together overflow L2. `time_plans portable` and `time_plans float32` time those
-// kernels.
+// Times every plan for the products named on standard input, and prints CSV. The rules in ffi/*/cuda_*plan.cc
+// are fitted to its output. A time is the median of replays of a CUDA graph whose weights together overflow
+// L2. Each line is one of these, with dtypes from bf16, f16, f32, f64, i8 and f8:
+//   semi      x-dtype values-dtype m k n
+//   portable  x-dtype values-dtype m k n
+//   block     x-dtype values-dtype m k n side density
+//   block_t   x-dtype values-dtype m k n side density    each block stored with its depth last
+//   sampled   dtype dtype m k n side density
 #include <algorithm>
 #include <chrono>
+#include <functional>
+#include <iostream>
+#include <sstream>
 #include <thread>
 
-#include "case.cuh"
+#include "block_case.cuh"
+#include "semi_case.cuh"
 
 using namespace jaxsparse;
-using namespace jaxsparse::semi;
 
 namespace {
 
-float microseconds(Case& test, const std::vector<Weight>& weights,
-                   const std::vector<std::shared_ptr<void>>& results, const Plan& plan,
-                   const Device& device) {
+// Per call of run(i, stream), for each i below `calls`.
+float microseconds(int calls, bool rest, const std::function<cudaError_t(int, cudaStream_t)>& run) {
   cudaStream_t stream;
   cudaGraph_t graph;
   cudaGraphExec_t replay;
   cudaEvent_t marks[4];
   MUST(cudaStreamCreate(&stream));
   MUST(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
-  for (size_t i = 0; i < results.size(); ++i) {
-    Matmul p = test.with(weights[i % weights.size()]);
-    p.out.y = results[i].get();
-    MUST(matmul(p, plan, device, stream));
-  }
+  for (int i = 0; i < calls; ++i) MUST(run(i, stream));
   MUST(cudaStreamEndCapture(stream, &graph));
   MUST(cudaGraphInstantiate(&replay, graph));
   for (cudaEvent_t& mark : marks) MUST(cudaEventCreate(&mark));
@@ -41,38 +43,106 @@ float microseconds(Case& test, const std::vector<Weight>& weights,
   cudaGraphExecDestroy(replay), cudaGraphDestroy(graph), cudaStreamDestroy(stream);
   std::sort(times, times + 3);
   // Rest for as long again, so that no plan inherits a throttled clock.
-  if (test.p.m > 256) std::this_thread::sleep_for(std::chrono::duration<float, std::milli>(4 * times[1]));
-  return 1e3 * times[1] / results.size();
+  if (rest) std::this_thread::sleep_for(std::chrono::duration<float, std::milli>(4 * times[1]));
+  return 1e3 * times[1] / calls;
+}
+
+struct Request {
+  std::string line, product;
+  Kind kind;
+  int m, k, n, side = 0;
+  double density = 0.5;
+
+  int copies() const {
+    return m > 512 ? 4 : std::clamp(2.5e8 / (density * k * n * size_of(kind.values_dtype)), 12.0, 100.0);
+  }
+
+  // Checks and times each plan on each of `jobs`. Every job has a result of its own, so those too leave L2.
+  template <typename Job, typename Plan, typename Run>
+  void time(const std::vector<Job>& jobs, const std::vector<Plan>& plans, const Plan& chosen, Run run) const {
+    for (const Plan& plan : plans) {
+      MUST(run(jobs[0], plan, nullptr));
+      if (wrong_results(jobs[0], int64_t{m} * n / 1000 | 1)) {
+        std::printf("%s,%s,wrong\n", line.c_str(), describe(plan).c_str());
+        continue;
+      }
+      const float time = microseconds(jobs.size(), m > 256,
+                                      [&](int i, cudaStream_t stream) { return run(jobs[i], plan, stream); });
+      std::printf("%s,%s,%s,%.2f\n", line.c_str(), describe(plan).c_str(),
+                  describe(plan) == describe(chosen) ? "chosen" : "", time);
+    }
+  }
+};
+
+void time_semi(const Request& r, const Device& device) {
+  using namespace semi;
+  Matmul p = {{1, Divisor(1), r.k, r.n}, r.m};
+  const Operands operands(p, r.kind);
+  std::vector<Matmul> jobs;
+  std::vector<Buffer> kept;
+  for (int i = 0; i < r.copies(); ++i) {
+    const Weight weight = random_weight(p, p.values_dtype);
+    kept.insert(kept.end(), {weight.values, weight.meta, allocate(operands.y_bytes)});
+    p.out.y = kept.back().get();
+    jobs.push_back(weight.in(p));
+  }
+  const bool portable = r.product == "portable" || size_of(p.dtype) > 2;
+  const auto plans = portable                       ? portable_plans(p)
+                     : size_of(p.values_dtype) == 1 ? byte_hopper_plans(p, device)
+                                                    : hopper_plans(p, device);
+  r.time(jobs, plans, choose_plan(p, device, portable),
+         [&](const Matmul& job, const Plan& plan, cudaStream_t stream) {
+           return matmul(job, plan, device, stream);
+         });
+}
+
+void time_block(const Request& r, const Device& device) {
+  using namespace block;
+  Matmul p = {1, r.m, r.k, r.n, r.side, r.side, r.product == "block_t"};
+  const Operands operands(p, r.kind);
+  const Buffer scratch = allocate(cuda_scratch_bytes(p)), b = random_numbers(p.dtype, int64_t{r.m} * r.n);
+  std::vector<Matmul> jobs;
+  std::vector<Sampled> samples;
+  std::vector<Buffer> kept;
+  for (int i = 0; i < r.copies(); ++i) {
+    const Pattern pattern = random_pattern(1, 1, ceil_div(r.n, r.side), ceil_div(r.k, r.side), r.density,
+                                           !p.depth_last, /*extremes=*/false);
+    p.walk = pattern.walk;
+    const Buffer values = random_values(p), y = allocate(operands.y_bytes);
+    kept.insert(kept.end(), {pattern.indptr, pattern.indices, pattern.order, values, y});
+    p.values = values.get(), p.out.y = y.get();
+    jobs.push_back(p);
+    samples.push_back({1, r.m, r.k, r.n, r.side, r.side, true, false, false, p.dtype, p.dtype, p.x, b.get(),
+                       values.get(), p.walk});
+  }
+  const auto without_general = [](std::vector<Plan> plans) {
+    return std::vector<Plan>(plans.begin() + (plans.size() > 1), plans.end());
+  };
+  if (r.product == "sampled")
+    return r.time(samples, without_general(every_plan(samples[0])), choose_plan(samples[0]), sampled);
+  r.time(jobs, without_general(every_plan(p, device, false)), choose_plan(p, device, false),
+         [&](const Matmul& job, const Plan& plan, cudaStream_t stream) {
+           return matmul(job, plan, device, scratch.get(), stream);
+         });
+}
+
+DType dtype_named(const std::string& name) {
+  const std::vector<std::string> names = {"bf16", "f16", "f32", "f64", "i8", "f8"};
+  const auto found = std::find(names.begin(), names.end(), name);
+  if (found == names.end()) std::fprintf(stderr, "unknown dtype: %s\n", name.c_str()), std::exit(1);
+  return DType(found - names.begin());
 }
 
 }  // namespace
 
-int main(int argc, char** argv) {
-  const bool portable = argc > 1;
-  const DType dtype = portable && argv[1] == std::string("float32") ? DType::kF32 : DType::kBF16;
+int main() {
   Device device;
   MUST(current_device(&device));
-  std::printf("m,k,n,kernel,features,tokens,depth,split,stages,paired,chosen,us\n");
-  std::vector<Weight> weights;
-  Shape shape = {1, Divisor(1), 0, 0};
-  for (int m, k, n; std::scanf("%d %d %d", &m, &k, &n) == 3;) {
-    if (k != shape.k || n != shape.n) {
-      shape.k = k, shape.n = n, weights.clear();
-      while (weights.size() < 4 || (weights.size() < 100 && weights.size() * 1.125 * k * n < 2.5e8))
-        weights.emplace_back(shape, dtype);
-    }
-    Case test(shape, m, dtype, {nullptr, nullptr, dtype, dtype, Activation::kNone});
-    const std::string chosen = describe(choose_plan(test.with(weights[0]), device, portable));
-    std::vector<std::shared_ptr<void>> results(
-        m > 512 ? 4 : std::max<int>(weights.size(), 12));  // one a call, so that they too leave L2
-    for (auto& result : results) result = allocate(test.results() * size_of(dtype));
-    for (const Plan& plan : portable ? portable_plans(dtype) : hopper_plans(test.p, device)) {
-      if (test.check(plan, device, test.results() / 1000 | 1)) {
-        std::fprintf(stderr, "wrong result: %s on [%d, %d] @ [%d, %d]\n", describe(plan).c_str(), m, k, k, n);
-        return 1;
-      }
-      std::printf("%d,%d,%d,%s,%d,%.2f\n", m, k, n, describe(plan).c_str(), describe(plan) == chosen,
-                  microseconds(test, weights, results, plan, device));
-    }
+  for (Request r; std::getline(std::cin, r.line); r = {}) {
+    std::string x, values;
+    std::istringstream(r.line) >> r.product >> x >> values >> r.m >> r.k >> r.n >> r.side >> r.density;
+    const DType dtype = dtype_named(x), y = size_of(dtype) == 1 ? DType::kBF16 : dtype;
+    r.kind = {dtype, dtype_named(values), y, y, false, Activation::kNone, size_of(dtype_named(values)) == 1};
+    r.side ? time_block(r, device) : time_semi(r, device);
   }
 }

@@ -1,11 +1,12 @@
 #include <nanobind/stl/string.h>
 
+#include "block/handlers.h"
 #include "common/device.h"
 #include "common/module.h"
 #include "semi/handlers.h"
 
 NB_MODULE(_cuda, module) {
   using namespace jaxsparse;
-  export_handlers(module, {semi::cuda_handlers()});
+  export_handlers(module, {semi::cuda_handlers(), block::cuda_handlers()});
   module.def("device_problem", device_problem);
 }

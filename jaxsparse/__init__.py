@@ -3,12 +3,14 @@
 from importlib.metadata import version as _version
 
 from jaxsparse import nnx
+from jaxsparse._src.block.matrix import BlockSparse
 from jaxsparse._src.core.diagnostics import SparseEfficiencyWarning
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.interop.to_flax import to_flax
 from jaxsparse._src.interop.torch_weights import load_torch
-from jaxsparse._src.layers.linen import SemiSparseDense, TrainState, intercept
-from jaxsparse._src.ops.matmul import matmul
+from jaxsparse._src.layers.linen import BlockSparseDense, SemiSparseDense, TrainState, intercept
+from jaxsparse._src.ops.matmul import matmul, sampled_matmul
+from jaxsparse._src.ops.quantized import Quantized, quantize
 from jaxsparse._src.ops.trees import merge, split, stack
 from jaxsparse._src.pruning.prune import prune
 from jaxsparse._src.semi.matrix import SemiSparse
@@ -16,6 +18,9 @@ from jaxsparse._src.semi.matrix import SemiSparse
 __version__ = _version("jaxsparse")
 
 __all__ = [
+    "BlockSparse",
+    "BlockSparseDense",
+    "Quantized",
     "SemiSparse",
     "SemiSparseDense",
     "SparseEfficiencyWarning",
@@ -27,6 +32,8 @@ __all__ = [
     "merge",
     "nnx",
     "prune",
+    "quantize",
+    "sampled_matmul",
     "split",
     "stack",
     "to_flax",

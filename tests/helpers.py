@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
-from jaxsparse import SemiSparse
+from jaxsparse import BlockSparse, SemiSparse
+from jaxsparse._src.block.pattern import BlockPattern
 
 FLOATS = ["bfloat16", "float16", "float32", "float64"]
 BACKENDS = ["xla", "native", "portable"]
@@ -41,9 +42,9 @@ def pruned(shape, dtype="float32", seed=0):
 
 
 def with_nan_padding(w):
-    stored_rows = w.nse // max(1, w.values.shape[-1])
-    values = np.array(w.values)
-    values[..., stored_rows:, :] = np.nan
+    values, live = np.array(w.values), w.pattern.live(w.values.ndim)
+    if live is not None:
+        values[~np.broadcast_to(live, values.shape)] = np.nan
     return w.with_values(values)
 
 
@@ -51,6 +52,60 @@ def semi(shape, dtype="float32", seed=0):
     """A 2:4 matrix whose padding would spoil any result that it reached, and its dense form."""
     dense = pruned(shape, dtype, seed)
     return with_nan_padding(SemiSparse.from_dense(dense)), dense
+
+
+def block_mask(shape, block_shape, density=0.5, seed=0):
+    """Random blocks. Where the grid has room, block row and column 1 are empty and 2 are otherwise full."""
+    (*batch, k, n), (h, w) = shape, block_shape
+    grid = np.random.default_rng([seed, *shape]).random((*batch, -(-k // h), -(-n // w))) < density
+    grid[..., -1:, -1:] = True
+    for side in grid, grid.mT:
+        side[..., 2:3, :] = True
+    for side in grid, grid.mT:
+        side[..., 1 : min(2, side.shape[-2] - 2), :] = False
+    return grid.repeat(h, -2).repeat(w, -1)[..., :k, :n]
+
+
+def blocky(shape, block_shape, dtype="float32", density=0.5, seed=0):
+    dense = normal(shape, dtype, seed + 100)
+    return np.where(block_mask(shape, block_shape, density, seed), dense, np.zeros_like(dense))
+
+
+def block(shape, block_shape=(4, 2), dtype="float32", density=0.5, seed=0):
+    """A block matrix with spare blocks, whose padding would spoil any result that it reached, and its dense form.
+
+    NumPy builds it, so the kernels' tests neither depend on the constructors nor wait for them to compile.
+    """
+    dense = blocky(shape, block_shape, dtype, density, seed)
+    (*batch, k, n), (h, w) = shape, block_shape
+    grids = block_mask(shape, block_shape, density, seed)[..., ::h, ::w]
+    count = int(grids.sum((-2, -1)).max(initial=0)) + 2
+    padded = np.full((*batch, grids.shape[-2] * h, grids.shape[-1] * w), np.nan, dense.dtype)
+    padded[..., :k, :n] = dense
+    values = np.full((*batch, count, h, w), np.nan, dense.dtype)
+    sizes = {
+        "indices": count,
+        "indptr": grids.shape[-2] + 1,
+        "indices_t": count,
+        "indptr_t": grids.shape[-1] + 1,
+    }
+    leaves = {name: np.zeros((*batch, size), np.int32) for name, size in sizes.items()}
+    leaves["order_t"] = np.tile(np.arange(count, dtype=np.int32), (*batch, 1))
+    for i in np.ndindex(*batch):
+        rows, columns = np.nonzero(grids[i])
+        order, live = np.argsort(columns, kind="stable"), (*i, slice(len(rows)))
+        values[live] = padded[i].reshape(grids.shape[-2], h, grids.shape[-1], w)[rows, :, columns]
+        leaves["indices"][live], leaves["indices_t"][live], leaves["order_t"][live] = (
+            columns,
+            rows[order],
+            order,
+        )
+        leaves["indptr"][i][1:], leaves["indptr_t"][i][1:] = (
+            grids[i].sum(1).cumsum(),
+            grids[i].sum(0).cumsum(),
+        )
+    pattern = BlockPattern(**leaves, block_shape=block_shape, pad=(-k % h, -n % w))
+    return jax.device_put(BlockSparse(values, pattern)), dense
 
 
 def wide(array):

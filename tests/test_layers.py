@@ -8,13 +8,13 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import linen as nn
 from flax import nnx
-from helpers import assert_product, assert_trees_close, assert_trees_equal, normal, semi
+from helpers import assert_product, assert_trees_close, assert_trees_equal, block, normal, semi
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxsparse
-from jaxsparse import SemiSparseDense, TrainState
-from jaxsparse.nnx import Pattern, SemiSparseLinear
+from jaxsparse import BlockSparseDense, SemiSparseDense, TrainState
+from jaxsparse.nnx import BlockSparseLinear, Pattern, SemiSparseLinear
 
 KEY = jax.random.key(0)
 X = normal((64, 18))
@@ -22,17 +22,25 @@ TARGET = np.tanh(X[:, :3])
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2))
 
 
-def linen_mlp(dtype=None):
-    return nn.Sequential(
-        [SemiSparseDense(40, dtype=dtype, activation="gelu"), SemiSparseDense(3, dtype=dtype)]
-    )
+LINEN = {
+    "2:4": SemiSparseDense,
+    "block": lambda features, **options: BlockSparseDense(features, (4, 2), 0.4, **options),
+}
+NNX = {
+    "2:4": SemiSparseLinear,
+    "block": lambda *sizes, **options: BlockSparseLinear(*sizes, (4, 2), 0.4, **options),
+}
+each_format = pytest.mark.parametrize("kind", LINEN)
 
 
-def nnx_mlp(dtype=None, seed=0):
+def linen_mlp(dtype=None, kind="2:4"):
+    return nn.Sequential([LINEN[kind](40, dtype=dtype, activation="gelu"), LINEN[kind](3, dtype=dtype)])
+
+
+def nnx_mlp(dtype=None, kind="2:4", seed=0):
     rngs = nnx.Rngs(seed)
     return nnx.Sequential(
-        SemiSparseLinear(18, 40, dtype=dtype, activation="gelu", rngs=rngs),
-        SemiSparseLinear(40, 3, dtype=dtype, rngs=rngs),
+        NNX[kind](18, 40, dtype=dtype, activation="gelu", rngs=rngs), NNX[kind](40, 3, dtype=dtype, rngs=rngs)
     )
 
 
@@ -47,8 +55,10 @@ def through_orbax(path, tree, target):
         return checkpointer.restore(path / "checkpoint", target)
 
 
-def test_linen_lays_its_variables_out_as_split_does():
-    layer = SemiSparseDense(5, bias_init=nn.initializers.normal())
+@each_format
+@pytest.mark.parametrize("quantize", [None, jnp.int8])
+def test_linen_lays_its_variables_out_as_split_does(kind, quantize):
+    layer = LINEN[kind](5, quantize=quantize, bias_init=nn.initializers.normal())
     variables = layer.init(KEY, X)
     whole = jaxsparse.merge(variables["params"], variables["sparsity"])
     whole["kernel"].validate()
@@ -57,18 +67,18 @@ def test_linen_lays_its_variables_out_as_split_does():
 
 
 @pytest.mark.parametrize("in_features", [1, 6, 256])
-def test_layers_start_with_the_dense_variance(in_features):
+@each_format
+def test_layers_start_with_the_dense_variance(in_features, kind):
     x = normal((256, in_features))
     expected = float(nn.Dense(2048).init_with_output(KEY, x)[0].var())
-    assert float(SemiSparseDense(2048).init_with_output(KEY, x)[0].var()) == pytest.approx(expected, rel=0.1)
-    assert float(SemiSparseLinear(in_features, 2048, rngs=nnx.Rngs(0))(x).var()) == pytest.approx(
-        expected, rel=0.1
-    )
+    assert float(LINEN[kind](2048).init_with_output(KEY, x)[0].var()) == pytest.approx(expected, rel=0.1)
+    assert float(NNX[kind](in_features, 2048, rngs=nnx.Rngs(0))(x).var()) == pytest.approx(expected, rel=0.1)
 
 
 @pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
-def test_linen_trains_and_restores(dtype, tmp_path):
-    model = linen_mlp(dtype)
+@each_format
+def test_linen_trains_and_restores(dtype, kind, tmp_path):
+    model = linen_mlp(dtype, kind)
 
     @jax.jit
     def step(state):
@@ -93,8 +103,9 @@ def test_linen_trains_and_restores(dtype, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
-def test_nnx_trains_and_restores(dtype, tmp_path):
-    model = nnx_mlp(dtype)
+@each_format
+def test_nnx_trains_and_restores(dtype, kind, tmp_path):
+    model = nnx_mlp(dtype, kind)
     patterns = jax.tree.leaves(nnx.state(model, Pattern))
     optimizer = nnx.Optimizer(model, OPTIMIZER, wrt=nnx.Param)
 
@@ -107,7 +118,7 @@ def test_nnx_trains_and_restores(dtype, tmp_path):
     losses = [step(model, optimizer) for _ in range(60)]
     assert losses[-1] < losses[0] / 10
     assert_trees_equal(jax.tree.leaves(nnx.state(model, Pattern)), patterns)
-    graph, abstract = nnx.split(nnx.eval_shape(lambda: nnx_mlp(dtype, seed=1)))
+    graph, abstract = nnx.split(nnx.eval_shape(lambda: nnx_mlp(dtype, kind, seed=1)))
     assert_trees_equal(nnx.merge(graph, through_orbax(tmp_path, nnx.state(model), abstract))(X), model(X))
 
 
@@ -176,9 +187,9 @@ def test_nnx_matrix_reads_and_sets_both_leaves():
     layer.matrix = w
     assert layer.matrix.dtype == jnp.float32
     assert_product(nnx.jit(lambda layer: layer(X))(layer), X, dense)
-    with pytest.raises(ValueError, match="2:4 along in_features"):
+    with pytest.raises(ValueError, match="2:4 along its output"):
         layer.matrix = w.T
-    with pytest.raises(TypeError, match="must be a SemiSparse"):
+    with pytest.raises(TypeError, match="must be sparse, like SemiSparse"):
         layer.matrix = dense
 
 
@@ -193,3 +204,85 @@ def test_intercept_lets_stock_layers_take_sparse_kernels(lift):
     with jaxsparse.intercept():
         assert_trees_close(model.apply({"params": params}, X), expected)
         assert_trees_close(model.apply({"params": values, "sparsity": sparsity}, X), expected)
+
+
+def test_block_layers_keep_an_exact_count_and_feed_every_output():
+    for options, count in ({"sparsity": 0.9}, 5), ({"nblocks": 13}, 13), ({"sparsity": 1}, 0):
+        pattern = BlockSparseDense(20, (4, 2), **options).init(KEY, X)["sparsity"]["kernel"]
+        matrix = BlockSparseLinear(18, 20, (4, 2), **options, rngs=nnx.Rngs(0)).matrix
+        matrix.validate()
+        for indptr in pattern.indptr_t, matrix.indptr_t:
+            assert indptr[-1] == count and np.ptp(np.diff(indptr)) <= 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "either sparsity or nblocks"),
+        ({"sparsity": 0.5, "nblocks": 3}, "either sparsity or nblocks"),
+        ({"sparsity": 90}, "sparsity is the fraction dropped"),
+        ({"nblocks": 51}, "has 50 blocks"),
+        ({"sparsity": 0.5, "quantize": jnp.int4}, "quantize must be int8 or float8_e4m3fn, not int4"),
+        ({"sparsity": 0.5, "quantize_activations": True}, "needs quantize="),
+    ],
+)
+def test_block_layers_refuse_bad_settings(options, message):
+    with pytest.raises(ValueError, match=message):
+        BlockSparseDense(20, (4, 2), **options).init(KEY, X)
+    with pytest.raises(ValueError, match=message):
+        BlockSparseLinear(18, 20, (4, 2), **options, rngs=nnx.Rngs(0))
+
+
+def test_a_block_layer_takes_a_transposed_view_with_any_count():
+    layer = BlockSparseLinear(18, 10, (4, 2), 0.9, use_bias=False, rngs=nnx.Rngs(0))
+    w, dense = block((10, 18), (2, 4))
+    layer.matrix = w.T
+    layer.matrix.validate()
+    assert_product(layer(X), X, dense.T)
+    with pytest.raises(ValueError, match="another format or block shape"):
+        layer.matrix = block((18, 10), (2, 2))[0]
+
+
+def test_block_layers_accept_annotations_and_stay_replicated():
+    with jax.set_mesh(jax.make_mesh((2,), ("model",), (AxisType.Auto,), devices=jax.devices("cpu"))):
+        init = nn.initializers.lecun_normal()
+        layer = BlockSparseLinear(
+            18, 6, (4, 3), 0.5, kernel_init=nnx.with_partitioning(init, (None, "model")), rngs=nnx.Rngs(0)
+        )
+        assert_product(layer(X), X, layer.matrix.to_dense())
+        linen = BlockSparseDense(6, (4, 3), 0.5, kernel_init=nn.with_partitioning(init, (None, "model")))
+        assert set(jax.tree.leaves(nn.get_partition_spec(linen.init(KEY, X)))) == {P()}
+
+
+@each_format
+@pytest.mark.parametrize("quantize", [jnp.int8, jnp.float8_e4m3fn])
+def test_quantised_layers_train_only_their_bias_and_restore(kind, quantize, tmp_path):
+    make = lambda seed: NNX[kind](18, 6, quantize=quantize, dtype=jnp.bfloat16, rngs=nnx.Rngs(seed))
+    layer = make(0)
+    layer.matrix = w = semi((18, 6))[0] if kind == "2:4" else jaxsparse.prune(normal((18, 6)), (4, 2), 0.4)
+    assert_trees_equal(layer.matrix.dequantize(), jaxsparse.quantize(w, quantize).dequantize())
+    assert layer(X).dtype == jnp.bfloat16
+    assert_product(layer(X), X.astype(jnp.bfloat16), layer.matrix.to_dense())
+    assert list(nnx.grad(lambda layer: layer(X).sum())(layer)) == ["bias"]
+    graph, abstract = nnx.split(nnx.eval_shape(lambda: make(1)))
+    assert_trees_equal(nnx.merge(graph, through_orbax(tmp_path, nnx.state(layer), abstract))(X), layer(X))
+
+
+def test_a_quantised_linen_layer_refuses_float_variables_and_the_reverse():
+    plain, quantised = SemiSparseDense(4), SemiSparseDense(4, quantize=jnp.int8, quantize_activations=True)
+    assert quantised.init(KEY, X)["sparsity"]["kernel"].activations
+    for layer, other in (plain, quantised), (quantised, plain):
+        with pytest.raises(TypeError, match="to_flax converts"):
+            layer.apply(other.init(KEY, X), X)
+
+
+@pytest.mark.parametrize("quantize", [False, True])
+def test_intercept_takes_blocks_and_quantised_kernels(quantize):
+    w = block((18, 8))[0]
+    params = {"kernel": jaxsparse.quantize(w, jnp.int8) if quantize else w, "bias": normal((8,))}
+    with jaxsparse.intercept():
+        for variables in (
+            {"params": params},
+            dict(zip(("params", "sparsity"), jaxsparse.split(params), strict=True)),
+        ):
+            assert_product(nn.Dense(8).apply(variables, X), X, params["kernel"].to_dense(), params["bias"])

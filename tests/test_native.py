@@ -121,6 +121,10 @@ def zeros(*shape, dtype="float32"):
     return np.zeros(shape, dtype)
 
 
+def options(activation=0, scales=0):
+    return {"activation": np.int32(activation), "scales": np.int32(scales), "portable": False}
+
+
 GOOD = {
     "x": zeros(2, 16),
     "values": zeros(8, 4),
@@ -144,6 +148,9 @@ GOOD = {
         ({"y": zeros(2, 4, dtype="float16")}, "result must have"),
         ({"bias": zeros(3)}, "one number per feature"),
         ({"activation": 9}, "unknown activation"),
+        ({"scales": 1}, "after scales that suit"),
+        ({"scales": 1, "bias": zeros(4)}, "after scales that suit"),
+        ({"scales": 1, "bias": zeros(5), "values": zeros(8, 4, dtype="int8")}, "one per feature or token"),
     ],
 )
 def test_the_product_handler_returns_errors(change, message):
@@ -152,7 +159,7 @@ def test_the_product_handler_returns_errors(change, message):
     operands = [given[name] for name in ("x", "values", "meta", "bias") if name in given]
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         call = jax.ffi.ffi_call("jaxsparse_semi_matmul", results)
-        jax.block_until_ready(call(*operands, activation=np.int32(given["activation"]), portable=False))
+        jax.block_until_ready(call(*operands, options=options(given["activation"], given.get("scales", 0))))
 
 
 def test_the_cpu_handler_checks_its_scratch():
@@ -161,9 +168,7 @@ def test_the_cpu_handler_checks_its_scratch():
         jax.default_device(jax.devices("cpu")[0]),
         pytest.raises(jax.errors.JaxRuntimeError, match="bytes of scratch"),
     ):
-        jax.block_until_ready(
-            call(GOOD["x"], GOOD["values"], GOOD["meta"], activation=np.int32(0), portable=False)
-        )
+        jax.block_until_ready(call(GOOD["x"], GOOD["values"], GOOD["meta"], options=options()))
 
 
 @pytest.mark.parametrize(

@@ -139,5 +139,5 @@ def test_flax_serialization_knows_the_orientation():
     w = jaxsparse.prune(normal((16, 16)))
     saved = serialization.to_bytes(w)
     assert_trees_equal(serialization.from_bytes(jax.eval_shape(lambda: w), saved), w)
-    with pytest.raises(ValueError, match="semi_meta_t"):
+    with pytest.raises(ValueError, match="semi_t_meta"):
         serialization.from_bytes(w.T, saved)

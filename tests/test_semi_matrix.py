@@ -40,7 +40,7 @@ def test_the_layout_is_the_documented_one():
         [jax.tree_util.keystr(p, simple=True, separator="/") for p, _ in jax.tree.leaves_with_path(m)]
         for m in (w, w.T)
     ]
-    assert paths == [["values", "pattern/semi_meta"], ["values", "pattern/semi_meta_t"]]
+    assert paths == [["values", "pattern/semi_meta"], ["values", "pattern/semi_t_meta"]]
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from flax import linen as nn
 from flax import nnx
-from helpers import assert_trees_close, assert_trees_equal, normal, pruned
+from helpers import assert_product, assert_trees_close, assert_trees_equal, block, normal, pruned, semi
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -155,7 +155,7 @@ def test_one_error_lists_every_problem():
     for problem in [
         "'nrom.weight' is left over (is it 'norm/scale'?)",
         "'norm/scale' is missing",
-        "'layers.0.weight' is not 2:4",
+        "'layers.0.weight', as [in, out], does not fit 'layers/0/kernel': SemiSparse.from_dense",
         "'layers.1.weight' is int8",
         "'layers.1.bias' gives shape (19,), but 'layers/1/bias' needs (20,)",
         "'embed.weight' and 'embed.embedding' both go to",
@@ -168,3 +168,48 @@ def test_layers_that_cannot_take_a_weight_say_so():
         to_flax(SPARSE, Nnx(nnx.LinearGeneral))
     with pytest.raises(ValueError, match="only a linear layer's weight"):
         to_flax({"weight": normal((3, 3, 3))}, nnx.Conv(3, 3, 3, use_bias=False, rngs=nnx.Rngs(0)))
+
+
+def filled(style, name, weight, *arguments, **options):
+    """The kernel of one 18 x 10 layer filled with a torch weight, and a function that applies the layer."""
+    options["use_bias"] = False
+    if style == "nnx":
+        layer = nnx.Linear if name is None else getattr(jaxsparse.nnx, f"{name}Linear")
+        like = nnx.eval_shape(lambda: nnx.Sequential(layer(18, 10, *arguments, **options, rngs=nnx.Rngs(0))))
+        model = jaxsparse.to_flax({"layers.0.weight": weight}, like)
+        return model.layers[0].matrix, model
+    model = nn.Sequential(
+        [(nn.Dense if name is None else getattr(jaxsparse, f"{name}Dense"))(10, *arguments, **options)]
+    )
+    variables = jaxsparse.to_flax(
+        {"layers.0.weight": weight}, jax.eval_shape(model.init, jax.random.key(0), jnp.ones(18))
+    )
+    whole = jaxsparse.merge(variables.get("params", {}), variables.get("sparsity"))
+    return whole["layers_0"]["kernel"], jaxsparse.intercept()(lambda x: model.apply(variables, x))
+
+
+@pytest.mark.parametrize("style", ["linen", "nnx"])
+@pytest.mark.parametrize("source", ["dense", "block", "quantised"])
+def test_block_layers_take_any_weight_that_fits(style, source):
+    w, dense = block((10, 18), (2, 4))
+    q = jaxsparse.quantize(w, jnp.int8, axis=-1)
+    weight, dense = {"dense": (dense, dense), "block": (w, dense), "quantised": (q, q.to_dense())}[source]
+    kernel, apply = filled(style, "BlockSparse", weight, (4, 2), nblocks=24)
+    kernel.validate()
+    assert (kernel.nblocks, kernel.dtype) == (24, jnp.float32)
+    assert_product(apply(np.eye(18, dtype=np.float32)), np.eye(18), dense.T)
+    with pytest.raises(ValueError, match=r"does not fit.*room"):
+        filled(style, "BlockSparse", weight, (4, 2), nblocks=3)
+
+
+@pytest.mark.parametrize("style", ["linen", "nnx"])
+@pytest.mark.parametrize("name", [None, "BlockSparse", "SemiSparse"])
+def test_quantised_weights_stay_so_and_quantised_layers_round_float_ones(style, name):
+    w = semi((18, 10))[0].T if name == "SemiSparse" else block((10, 18), (2, 4))[0]
+    q = jaxsparse.quantize(w, jnp.int8, axis=-1)
+    arguments, options = ((4, 2), 0) if name == "BlockSparse" else (), {"quantize": jnp.int8} if name else {}
+    for weight in (q, w) if name else (q,):
+        kernel, apply = filled(style, name, weight, *arguments, **options)
+        assert isinstance(kernel, jaxsparse.Quantized)
+        np.testing.assert_array_equal(kernel.to_dense(), q.to_dense().T)
+        assert_product(apply(np.eye(18, dtype=np.float32)), np.eye(18), q.to_dense().T)

@@ -7,27 +7,39 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_trees_close, normal, random_mask, semi
+from helpers import assert_trees_close, block, normal, random_mask, semi
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
 import jaxsparse
-from jaxsparse import SemiSparse, matmul
+from jaxsparse import BlockSparse, SemiSparse, SparseMatrix, matmul, sampled_matmul
 from jaxsparse._src.core.epilogue import ACTIVATIONS
 from jaxsparse._src.semi import layout
 
 K, N = 22, 9
 
 
+@pytest.fixture(params=["2:4", "block"])
+def make(request):
+    """Builds a matrix of each format, and its dense form."""
+    return (
+        semi
+        if request.param == "2:4"
+        else lambda shape, *args, **kwargs: block(shape, (4, 2), *args, **kwargs)
+    )
+
+
 def dense_of(w):
     """Plain XLA, so JAX differentiates and batches it with none of our rules."""
+    if isinstance(w, BlockSparse):
+        return w.to_dense()
     dense = layout.expand(w.values, w.meta, w.pattern.k)
     return dense.mT if w.pattern.transposed else dense
 
 
 def dense_matmul(a, b, bias=None, activation=None):
-    a, b = (dense_of(operand) if isinstance(operand, SemiSparse) else operand for operand in (a, b))
+    a, b = (dense_of(operand) if isinstance(operand, SparseMatrix) else operand for operand in (a, b))
     return ACTIVATIONS[activation](a @ b if bias is None else a @ b + bias)
 
 
@@ -43,11 +55,11 @@ FORMS = {
 }
 
 
-def setup(form, batch=(), dtype="float32"):
+def setup(make, form, batch=(), dtype="float32"):
     """Our function and the dense one of (x, values, bias, pattern), and those arguments."""
     x_shape, bias_shape, fn = FORMS[form]
-    w, _ = semi((*batch, K, N), dtype)
-    functions = [lambda x, v, b, p, mm=mm: fn(mm, x, SemiSparse(v, p), b) for mm in (matmul, dense_matmul)]
+    w, _ = make((*batch, K, N), dtype)
+    functions = [lambda x, v, b, p, mm=mm: fn(mm, x, p.holding(v), b) for mm in (matmul, dense_matmul)]
     return *functions, (
         normal((*batch, *x_shape), dtype),
         w.values,
@@ -61,14 +73,14 @@ def gradient(fn):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_derivatives_to_second_order_by_finite_differences(form, x64):
-    ours, _, (*args, pattern) = setup(form, dtype="float64")
+def test_derivatives_to_second_order_by_finite_differences(make, form, x64):
+    ours, _, (*args, pattern) = setup(make, form, dtype="float64")
     check_grads(jax.jit(lambda *args: ours(*args, pattern)), [jnp.nan_to_num(a) for a in args], order=2)
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_derivatives_equal_the_dense_ones(form):
-    *functions, (x, values, bias, pattern) = setup(form)
+def test_derivatives_equal_the_dense_ones(make, form):
+    *functions, (x, values, bias, pattern) = setup(make, form)
 
     def derivatives(with_pattern):
         fn = lambda *args: with_pattern(*args, pattern)
@@ -80,8 +92,10 @@ def test_derivatives_equal_the_dense_ones(form):
 
 @pytest.mark.parametrize("form", ["x @ w", "w @ x", "fused", "fused w.T @ x"])
 @pytest.mark.parametrize("mapped", ["x", "v", "b", "p", "vp", "xv", "xvbp"])
-def test_vmap_over_any_operand(form, mapped):
-    *functions, args = setup(form, batch=(4,))
+def test_vmap_over_any_operand(make, form, mapped):
+    *functions, args = setup(make, form, batch=(4,))
+    if ("v" in mapped) != ("p" in mapped):  # one pattern's padding is another's entry
+        args = (args[0], jnp.nan_to_num(args[1]), *args[2:])
     axes = tuple((0 if name == "b" else 1) if name in mapped else None for name in "xvbp")
     args = [
         jax.tree.map(lambda a, axis=axis: a[0] if axis is None else jnp.moveaxis(a, 0, axis), arg)
@@ -101,22 +115,24 @@ def test_vmap_over_any_operand(form, mapped):
 @pytest.mark.parametrize(
     ("outer", "inner"), list(itertools.permutations([(0, None, None), (None, 0, None), (None, None, 0)], 2))
 )
-def test_nested_vmap(outer, inner):
-    w, _ = semi((3, K, N))
+def test_nested_vmap(make, outer, inner):
+    w, _ = make((3, K, N))
     args = [
         arg if 0 in axes else jax.tree.map(lambda a: a[0], arg)
-        for arg, *axes in zip((normal((3, 2, K)), w.values, w.pattern), outer, inner, strict=True)
+        for arg, *axes in zip(
+            (normal((3, 2, K)), jnp.nan_to_num(w.values), w.pattern), outer, inner, strict=True
+        )
     ]
 
     def results(mm):
-        fn = jax.vmap(jax.vmap(lambda x, v, p: mm(x, SemiSparse(v, p)), inner), outer)
+        fn = jax.vmap(jax.vmap(lambda x, v, p: mm(x, p.holding(v)), inner), outer)
         return fn(*args), jax.grad(lambda *args: jnp.sin(fn(*args)).sum(), (0, 1))(*args)
 
     assert_trees_close(*(jax.jit(functools.partial(results, mm))() for mm in (matmul, dense_matmul)), 1e-4)
 
 
-def test_gradients_of_a_stack_that_shares_patterns():
-    w, _ = semi((2, K, N))
+def test_gradients_of_a_stack_that_shares_patterns(make):
+    w, _ = make((2, K, N))
     x, values = normal((4, 1, 3, 5, K)), normal((2, 3, *w.values.shape[1:]))
     loss = lambda mm, x, v: jnp.sin(mm(x, w.with_values(v))).sum()
     assert_trees_close(*(jax.grad(loss, (1, 2))(mm, x, values) for mm in (matmul, dense_matmul)), 1e-4)
@@ -124,8 +140,8 @@ def test_gradients_of_a_stack_that_shares_patterns():
 
 @pytest.mark.parametrize("remat", [False, True])
 @pytest.mark.parametrize("width", [9, 24])  # slices of the first are not aligned
-def test_scan_over_a_stack(remat, width):
-    w = jaxsparse.stack(semi((width, width), seed=seed)[0] for seed in range(3))
+def test_scan_over_a_stack(make, remat, width):
+    w = jaxsparse.stack(make((width, width), seed=seed)[0] for seed in range(3))
 
     def loss(mm, x, values):
         step = lambda x, w: (mm(x, w, activation="gelu") / 3, None)
@@ -135,8 +151,8 @@ def test_scan_over_a_stack(remat, width):
     assert_trees_close(*(run(mm, normal((2, width)), w.values) for mm in (matmul, dense_matmul)), 1e-4)
 
 
-def test_hessian_and_linear_transpose():
-    (w, dense), x = semi((6, 3)), normal((2, 6))
+def test_hessian_and_linear_transpose(make):
+    (w, dense), x = make((6, 3)), normal((2, 6))
     hessian = lambda mm: jax.hessian(lambda x, v: (mm(x, w.with_values(v)) ** 3).sum(), (0, 1))(x, w.values)
     assert_trees_close(hessian(matmul), hessian(dense_matmul), 1e-4)
     cotangent = normal((2, 3))
@@ -144,8 +160,8 @@ def test_hessian_and_linear_transpose():
 
 
 @pytest.mark.parametrize("preferred", [None, "float32"])
-def test_bfloat16_gradients(preferred, strict):
-    (w, dense), x, bias = semi((40, 24), "bfloat16"), normal((700, 40), "bfloat16"), normal((24,), "bfloat16")
+def test_bfloat16_gradients(make, preferred, strict):
+    (w, dense), x, bias = make((40, 24), "bfloat16"), normal((700, 40), "bfloat16"), normal((24,), "bfloat16")
     cotangent = normal((700, 24), preferred or "bfloat16", seed=1)
     _, pull = jax.vjp(
         lambda x, v, b: matmul(x, w.with_values(v), bias=b, preferred_element_type=preferred),
@@ -160,8 +176,8 @@ def test_bfloat16_gradients(preferred, strict):
     assert_trees_close(actual, tuple(a.astype(jnp.bfloat16) for a in expected), 2**-7)
 
 
-def test_complex_gradients():
-    w, _ = semi((K, N))
+def test_complex_gradients(make):
+    w, _ = make((K, N))
     x, values = normal((3, K)) * (1 + 2j), jnp.nan_to_num(w.values) * (2 - 1j)
     loss = lambda mm, x, v: abs(mm(x, w.with_values(v))).sum()
     assert_trees_close(*(jnp.imag(jax.grad(loss, 2)(mm, x, values)) for mm in (matmul, dense_matmul)), 1e-4)
@@ -173,8 +189,10 @@ def test_complex_gradients():
         jaxsparse.prune,
         lambda w: jaxsparse.prune(w, scores=-abs(w)),
         lambda w: SemiSparse.from_dense(w, mask=random_mask((K, N))),
+        lambda w: jaxsparse.prune(w, (4, 2), 0.6),
+        lambda w: BlockSparse.from_dense(w, (4, 2), mask=random_mask((K, N))),
     ],
-    ids=["prune", "scores", "mask"],
+    ids=["prune", "scores", "mask", "blocks", "masked blocks"],
 )
 def test_constructors_differentiate_and_batch(build):
     dense = normal((3, K, N))
@@ -185,10 +203,10 @@ def test_constructors_differentiate_and_batch(build):
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
-def test_sharded_activations_give_the_right_answer(mode):
+def test_sharded_activations_give_the_right_answer(make, mode):
     kind = AxisType.Auto if mode == "auto" else AxisType.Explicit
     mesh = jax.make_mesh((2,), ("data",), (kind,), devices=jax.devices("cpu"))
-    (w, _), x = semi((K, N)), normal((4, K))
+    (w, _), x = make((K, N)), normal((4, K))
     w = jax.device_get(w)
     expected = jax.value_and_grad(lambda x, v: jnp.sin(dense_matmul(x, w.with_values(v))).sum(), (0, 1))(
         x, w.values
@@ -200,3 +218,22 @@ def test_sharded_activations_give_the_right_answer(mode):
         run = jax.jit(jax.value_and_grad(lambda x, v: jnp.sin(fn(x, v)).sum(), (0, 1)))
         actual = run(jax.device_put(x, P("data")), w.values)
     assert_trees_close(actual, expected, 1e-4)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_sampled_product_under_transforms(make, transposed, x64):
+    w, _ = make((2, K, N), "float64")
+    w = w.mT if transposed else w
+    a, b = normal((2, w.shape[1], 5), "float64"), normal((5, w.shape[2]), "float64")
+    check_grads(jax.jit(lambda a, b: sampled_matmul(a, b, w).values), (a, b), order=2)
+
+    def results(fn):
+        gradient = jax.grad(lambda a, b, w: jnp.sin(fn(a, b, w)).sum(), (0, 1))
+        return (
+            gradient(a, b, w),
+            jax.vmap(gradient, (0, None, 0))(a, b, w),
+            jax.vmap(fn, (None, None, 0))(a[0], b, w),
+        )
+
+    functions = lambda a, b, w: sampled_matmul(a, b, w).to_dense(), lambda a, b, w: a @ b * w.mask()
+    assert_trees_close(*(jax.jit(functools.partial(results, fn))() for fn in functions), 1e-12)

@@ -83,7 +83,7 @@ cudaError_t launch(const void* kernel, const Launch& config, const void* argumen
   return cudaLaunchKernelExC(&full, kernel, arguments);
 }
 
-cudaError_t make_map(CUtensorMap* map, const Stack& stack, int box_rows) {
+cudaError_t make_map(CUtensorMap* map, const Stack& stack, int box_rows, int box_bytes) {
   // Found through the runtime, so that the module loads on machines with no driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -92,12 +92,19 @@ cudaError_t make_map(CUtensorMap* map, const Stack& stack, int box_rows) {
   }();
   if (!encode) return cudaErrorSymbolNotFound;
   const cuuint64_t shape[] = {cuuint64_t(stack.columns), cuuint64_t(stack.rows), cuuint64_t(stack.matrices)};
-  const cuuint64_t strides[] = {shape[0] * 2, shape[0] * 2 * stack.stored_rows};
-  const cuuint32_t box[] = {64, cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
+  const cuuint64_t pitch = cuuint64_t(stack.stored_columns) * stack.element_size,
+                   strides[] = {pitch, pitch * stack.stored_rows};
+  const cuuint32_t box[] = {cuuint32_t(box_bytes / stack.element_size), cuuint32_t(box_rows), 1},
+                   steps[] = {1, 1, 1};
+  const auto type = stack.element_size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const auto swizzle = box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                       : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                         : CU_TENSOR_MAP_SWIZZLE_32B;
+  const auto promotion =
+      box_bytes == 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_NONE;
   const CUresult result =
-      encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(stack.data), shape, strides, box,
-             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(map, type, 3, const_cast<void*>(stack.data), shape, strides, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 

@@ -48,16 +48,20 @@ cudaError_t launch(const void* kernel, const Launch& config, const void* argumen
 
 template <typename Argument>
 cudaError_t launch(void (*kernel)(Argument), const Launch& config, const Argument& argument) {
+#ifdef JAXSPARSE_EMULATED
+  return emulate(config, [&] { kernel(argument); });
+#else
   return launch(reinterpret_cast<const void*>(kernel), config, &argument);
+#endif
 }
 
-// A stack of row-major matrices of 16-bit elements. Rows from `rows` to `stored_rows` read as zeros.
+// A stack of row-major matrices. What is stored past `rows` and `columns` reads as zeros.
 struct Stack {
   const void* data;
-  int matrices, stored_rows, rows, columns;
+  int element_size, matrices, stored_rows, stored_columns, rows, columns;
 };
 
-// Describes it to TMA in boxes of 64 columns, swizzled. Needs 16-byte aligned rows.
-cudaError_t make_map(CUtensorMap* map, const Stack& stack, int box_rows);
+// Describes it to TMA in swizzled boxes, whose rows have 32, 64 or 128 bytes. Needs 16-byte aligned rows.
+cudaError_t make_map(CUtensorMap* map, const Stack& stack, int box_rows, int box_bytes = 128);
 
 }  // namespace jaxsparse

@@ -3,8 +3,10 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <algorithm>
+#include <cstring>
 #include <type_traits>
 
 #include "common/types.h"
@@ -13,6 +15,20 @@ namespace jaxsparse {
 
 using bf16 = __nv_bfloat16;
 using f16 = __half;
+using f8 = __nv_fp8_e4m3;
+
+// The type that products of T are summed in.
+template <typename T>
+using Sum = std::conditional_t<std::is_same_v<T, double>, double,
+                               std::conditional_t<std::is_same_v<T, int8_t>, int32_t, float>>;
+
+template <typename To, typename From>
+HOST_DEVICE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof to);
+  return to;
+}
 
 // Calls fn with a value of the 16-bit type that dtype names.
 template <typename Fn>
@@ -20,16 +36,35 @@ auto with_half(DType dtype, Fn fn) {
   return dtype == DType::kBF16 ? fn(bf16{}) : fn(f16{});
 }
 
+// The same for every type that tensor cores take.
+template <typename Fn>
+auto with_narrow(DType dtype, Fn fn) {
+  return dtype == DType::kI8 ? fn(int8_t{}) : dtype == DType::kF8 ? fn(f8{}) : with_half(dtype, fn);
+}
+
 // Rounds two floats to T, `low` in the low half.
 template <typename T>
 DEVICE uint32_t round_pair(float low, float high) {
-  uint32_t pair;
   if constexpr (std::is_same_v<T, bf16>) {
-    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
   } else {
-    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return bit_cast<uint32_t>(__floats2half2_rn(low, high));
   }
-  return pair;
+}
+
+// Reads one element of a dtype that is summed as S.
+template <typename S>
+DEVICE S load_as(const void* data, DType dtype, int64_t i) {
+  if constexpr (std::is_same_v<S, double>) {
+    return static_cast<const double*>(data)[i];
+  } else if constexpr (std::is_same_v<S, int32_t>) {
+    return dtype == DType::kI8 ? static_cast<const int8_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
+  } else {
+    if (dtype == DType::kF32) return static_cast<const float*>(data)[i];
+    if (dtype == DType::kBF16) return float(static_cast<const bf16*>(data)[i]);
+    if (dtype == DType::kF16) return float(static_cast<const f16*>(data)[i]);
+    return dtype == DType::kI8 ? static_cast<const int8_t*>(data)[i] : float(static_cast<const f8*>(data)[i]);
+  }
 }
 
 // Count neighbouring elements, which move in as few instructions as their size allows.

@@ -1,4 +1,4 @@
-// From sums to stored results: bias, activation and one rounding.
+// From sums to stored results, for products with no scales: bias, activation and one rounding.
 // T is the operands' type. The bias and the result each have that type or the type of the sums.
 #pragma once
 
@@ -6,9 +6,6 @@
 #include "common/elements.cuh"
 
 namespace jaxsparse {
-
-template <typename T>
-using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 template <typename T>
 DEVICE Sum<T> load_bias(const Output& out, int feature, int n) {
@@ -56,12 +53,15 @@ struct SumTile {
     return reinterpret_cast<Vector<Real, 4>&>(at(token, feature));
   }
 
-  // Takes this lane's part of the 16 x 8 fragment whose corner is at (feature, token).
+  // Takes this lane's part of the 16 x 8 fragment whose corner is at (feature, token). If Paired, its rows q
+  // and q + 8 are features 2q and 2q + 1, as bytes.cuh loads them.
+  template <bool Paired = false>
   DEVICE void put_fragment(int token, int feature, const Real* fragment) const {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      at(token + lane % 4 * 2 + i % 2, feature + lane / 4 + i / 2 * 8) = fragment[i];
+      at(token + lane % 4 * 2 + i % 2, feature + (Paired ? lane / 4 * 2 + i / 2 : lane / 4 + i / 2 * 8)) =
+          fragment[i];
   }
 
   // The whole block adds `parts` tiles of `tokens` rows, which lie one after the other, in a fixed order,

@@ -2,18 +2,23 @@
 // Shared memory is addressed by 32-bit offsets.
 #pragma once
 
-#include "common/elements.cuh"
+#include "common/ptx_layouts.cuh"
 
 namespace jaxsparse::ptx {
+
+// The block's shared memory, all of which is dynamic.
+DEVICE char* shared_memory() {
+  extern __shared__ __align__(1024) char shared[];
+  return shared;
+}
 
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// Starts a copy of 16 bytes to shared memory, or writes zeros there without reading `from`.
-DEVICE void copy_async(uint32_t to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0)
-               : "memory");
+// Starts to fill 16 bytes of shared memory: the first `bytes` from `from`, and the rest with zeros.
+DEVICE void copy_async(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
 DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -73,8 +78,36 @@ DEVICE void mma_sparse(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b
 #undef JAXSPARSE_MMA_SPARSE
 }
 
-// Loads past the edge give zero words, and tensor cores leave a code of zero undefined. No valid word is
-// below 0x4444, so a maximum mends those and keeps the rest.
-DEVICE uint32_t mend_codes(uint32_t two_words) { return __vmaxu2(two_words, 0x44444444); }
+// The same for int8: d[16, 8] += a[16, 64] @ b[64, 8]. In `meta`, lane 4q + t holds words 2 (t / 2) and the
+// next of row q + 8 (t % 2).
+DEVICE void mma_sparse(int32_t (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[4], uint32_t meta) {
+  asm("mma.sp::ordered_metadata.sync.aligned.m16n8k64.row.col.s32.s8.s8.s32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, 0;"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), "r"(meta));
+}
+
+// d[16, 8] += a[16, 16] @ b[16, 8].
+template <typename T>
+DEVICE void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define JAXSPARSE_MMA(TYPE)                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, bf16>) {
+    JAXSPARSE_MMA("bf16");
+  } else {
+    JAXSPARSE_MMA("f16");
+  }
+#undef JAXSPARSE_MMA
+}
+
+// The same for int8. Lane 4q + t holds depths 4t to 4t + 3 of rows q and q + 8 of a, and of column q of b.
+DEVICE void mma(int32_t (&d)[4], uint32_t a0, uint32_t a1, uint32_t b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(a0), "r"(a1), "r"(b));
+}
 
 }  // namespace jaxsparse::ptx

@@ -42,8 +42,7 @@ DEVICE void cluster_sync_shared() {
   cluster_sync();
 }
 
-// Meets `threads` threads of this block. Barrier 0 belongs to
-// __syncthreads.
+// Meets `threads` threads of this block. Barrier 0 belongs to __syncthreads.
 DEVICE void named_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
@@ -76,14 +75,6 @@ DEVICE void barrier_wait(uint32_t barrier, int parity) {
       "r"(parity)
       : "memory");
 }
-
-// The corner of a box in a stack of row-major matrices.
-struct Corner {
-  int column, row, matrix;
-};
-
-// L2 eviction policies, as createpolicy encodes them.
-constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
 
 DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
@@ -129,9 +120,6 @@ DEVICE void store_matrices_transposed(uint32_t row, const uint32_t (&from)[4]) {
                "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
                : "memory");
 }
-
-// TMA's 128-byte swizzle: where the byte that would lie at `address` does lie.
-DEVICE uint32_t swizzle(uint32_t address) { return address ^ (address >> 3 & 0x70); }
 
 template <int Registers>
 DEVICE void shrink_registers() {

@@ -4,9 +4,10 @@
 
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
-#include "common/activation.h"
 #include "common/isa.h"
+#include "common/types.h"
 
 #ifdef __AVX2__
 #include <immintrin.h>
@@ -40,21 +41,30 @@ struct f16 {
   uint16_t bits;
 };
 
-// The type that sums of T are kept in.
-template <typename T>
-using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
+struct f8 {
+  uint8_t bits;
+};
 
+// Calls fn with a value of the type that x of this dtype is summed in.
 template <typename Fn>
-void with_type(DType dtype, Fn fn) {
-  if (dtype == DType::kBF16) return fn(bf16{});
-  if (dtype == DType::kF16) return fn(f16{});
-  if (dtype == DType::kF32) return fn(float{});
-  fn(double{});
+void with_sums(DType dtype, Fn fn) {
+  if (dtype == DType::kI8) return fn(int32_t{});
+  dtype == DType::kF64 ? fn(double{}) : fn(float{});
 }
 
-template <typename T>
-HOST_DEVICE T least(T a, T b) {
-  return a < b ? a : b;
+// Calls fn with a value of the type that dtype names, which must be one that loads into vectors of Real.
+template <typename Real, typename Fn>
+HOST_DEVICE auto with_type(DType dtype, Fn fn) {
+  if constexpr (std::is_same_v<Real, double>) {
+    return fn(double{});
+  } else if constexpr (std::is_same_v<Real, int32_t>) {
+    return fn(int8_t{});
+  } else {
+    if (dtype == DType::kF32) return fn(float{});
+    if (dtype == DType::kBF16) return fn(bf16{});
+    if (dtype == DType::kF16) return fn(f16{});
+    return dtype == DType::kI8 ? fn(int8_t{}) : fn(f8{});
+  }
 }
 
 template <typename To>
@@ -81,13 +91,33 @@ HOST_DEVICE Index<Real> load_words(const void* from) {
   return __builtin_convertvector(read_as<Simd<uint16_t, Real>>(from), Index<Real>);
 }
 
-HOST_DEVICE Simd<float> load(const float* from) { return read_as<Simd<float>>(from); }
-HOST_DEVICE Simd<double> load(const double* from) { return read_as<Simd<double>>(from); }
-HOST_DEVICE Simd<float> load(const bf16* from) {
+HOST_DEVICE Simd<float> widen(const float* from) { return read_as<Simd<float>>(from); }
+HOST_DEVICE Simd<double> widen(const double* from) { return read_as<Simd<double>>(from); }
+HOST_DEVICE Simd<int32_t> widen(const int32_t* from) { return read_as<Simd<int32_t>>(from); }
+
+HOST_DEVICE Simd<int32_t> widen(const int8_t* from) {
+#if defined(JAXSPARSE_ISA_AVX512)
+  return Simd<int32_t>(_mm512_cvtepi8_epi32(read_as<__m128i>(from)));
+#elif defined(JAXSPARSE_ISA_AVX2)
+  return Simd<int32_t>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read_as<int64_t>(from))));
+#else
+  return __builtin_convertvector(read_as<Simd<int8_t, float>>(from), Simd<int32_t>);
+#endif
+}
+
+HOST_DEVICE Simd<float> widen(const bf16* from) {
   return Simd<float>(Simd<uint32_t>(load_words<float>(from)) << 16);
 }
 
-HOST_DEVICE Simd<float> load(const f16* from) {
+HOST_DEVICE Simd<float> widen(const f8* from) {
+  using Bits = Index<float>;
+  const Bits bits = widen(reinterpret_cast<const int8_t*>(from)), size = bits & 0x7F;
+  const Bits small = Bits(__builtin_convertvector(size, Simd<float>) * 0x1p-9f);
+  const Bits normal = (size << 20) + ((127 - 7) << 23);
+  return Simd<float>((size < 8 ? small : normal) | (size == 0x7F) | (bits & INT32_MIN));  // all ones is NaN
+}
+
+HOST_DEVICE Simd<float> widen(const f16* from) {
 #if defined(JAXSPARSE_ISA_AVX512)
   return _mm512_cvtph_ps(read_as<__m256i>(from));
 #elif defined(JAXSPARSE_ISA_AVX2)
@@ -105,16 +135,23 @@ HOST_DEVICE Simd<float> load(const f16* from) {
 
 // Calls read on the first `count` elements at `from`, followed by zeros where those do not fill a vector.
 template <typename Real, typename E, typename Read>
-HOST_DEVICE auto read_first(const E* from, int count, Read read) {
+HOST_DEVICE auto read_first(const E* from, int64_t count, Read read) {
   if (__builtin_expect(count >= kLanes<Real>, 1)) return read(from);
   E padded[kLanes<Real>] = {};
   for (int i = 0; i < count; ++i) padded[i] = from[i];
   return read(padded);
 }
 
-template <typename T>
-HOST_DEVICE Simd<Sum<T>> load(const T* from, int count) {
-  return read_first<Sum<T>>(from, count, [](const T* all) { return load(all); });
+template <typename Real, typename T>
+HOST_DEVICE Simd<Real> load(const T* from, int64_t count = kLanes<Real>) {
+  return __builtin_convertvector(read_first<Real>(from, count, [](const T* all) { return widen(all); }),
+                                 Simd<Real>);
+}
+
+template <typename Real>
+HOST_DEVICE Simd<Real> load(const void* data, DType dtype, int64_t offset, int64_t count) {
+  return with_type<Real>(
+      dtype, [&](auto type) { return load<Real>(static_cast<const decltype(type)*>(data) + offset, count); });
 }
 
 template <typename Real>
@@ -127,10 +164,11 @@ template <typename Real>
 HOST_DEVICE Simd<Real> look_up(const Real* four, Index<Real> index) {
 #if defined(JAXSPARSE_ISA_AVX512)
   if constexpr (sizeof(Real) == 4)
-    return _mm512_permutevar_ps(_mm512_broadcast_f32x4(_mm_loadu_ps(four)), __m512i(index));
+    return Simd<Real>(_mm512_permutevar_ps(_mm512_broadcast_f32x4(read_as<__m128>(four)), __m512i(index)));
 #elif defined(JAXSPARSE_ISA_AVX2)
   if constexpr (sizeof(Real) == 4) {
-    return _mm256_permutevar_ps(_mm256_broadcast_ps(reinterpret_cast<const __m128*>(four)), __m256i(index));
+    return Simd<Real>(
+        _mm256_permutevar_ps(_mm256_broadcast_ps(reinterpret_cast<const __m128*>(four)), __m256i(index)));
   }
 #endif
   const Simd<Real> zero = {};
@@ -138,41 +176,65 @@ HOST_DEVICE Simd<Real> look_up(const Real* four, Index<Real> index) {
   return (index & 2) != 0 ? (odd ? four[3] - zero : four[2] - zero) : (odd ? four[1] - zero : four[0] - zero);
 }
 
-// Rounding is to nearest, ties to even.
-HOST_DEVICE void round_to(float* to, float x) { *to = x; }
-HOST_DEVICE void round_to(double* to, double x) { *to = x; }
-
-HOST_DEVICE void round_to(bf16* to, float x) {
-  const uint32_t bits = bit_cast<uint32_t>(x);
-  to->bits = x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+// Lane i of the result is lane Pick::lane(i) of a and b laid end to end.
+template <typename Real, typename Pick, size_t... Lane>
+HOST_DEVICE Simd<Real> shuffle(Simd<Real> a, Simd<Real> b, std::index_sequence<Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pick::lane(Lane)...);
+#else
+  return __builtin_shuffle(a, b, Index<Real>{Pick::lane(Lane)...});
+#endif
 }
 
-HOST_DEVICE void round_to(f16* to, float x) {
-  const uint32_t bits = bit_cast<uint32_t>(x), size = bits & 0x7FFFFFFF;
-  // Adding 0.5 leaves a subnormal's digits, rounded, at the end of the sum.
-  const uint32_t small = bit_cast<uint32_t>(bit_cast<float>(size) + 0.5f) - bit_cast<uint32_t>(0.5f);
-  const uint32_t normal = (size - ((127 - 15) << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
-  const uint32_t magnitude = x != x ? 0x7E00 : size < (127 - 14) << 23 ? small : least(normal, 0x7C00u);
-  to->bits = (bits >> 16 & 0x8000) | magnitude;
-}
+// Cuts two vectors into runs of Run lanes, and takes run Odd of each pair of runs from both in turn.
+template <typename Real, int Run, int Odd>
+struct Runs {
+  static constexpr int lane(int i) { return (i & ~Run) + Odd * Run + (i & Run ? kLanes<Real> : 0); }
 
-// Adds the bias to the sums of `count` features of one row of y[rows, n], activates them and stores them.
-// The bias and y each have type T or the type of the sums.
-template <typename T>
-HOST_DEVICE void finish(const Output& out, int64_t row, int feature, int n, int count, Simd<Sum<T>> sums) {
-  using Real = Sum<T>;
-  if (out.bias && size_of(out.bias_dtype) == sizeof(T)) {
-    sums += load(static_cast<const T*>(out.bias) + feature, count);
-  } else if (out.bias) {
-    sums += load(static_cast<const Real*>(out.bias) + feature, count);
+  HOST_DEVICE static Simd<Real> of(Simd<Real> a, Simd<Real> b) {
+    return shuffle<Real, Runs>(a, b, std::make_index_sequence<kLanes<Real>>());
   }
-  Real lanes[kLanes<Real>];
-  std::memcpy(lanes, &sums, sizeof lanes);
-  activate(out.activation, lanes);
-  const auto put = [&](auto* y) {
-    for (int i = 0; i < least(count, kLanes<Real>); ++i) round_to(y + row * n + feature + i, lanes[i]);
-  };
-  size_of(out.dtype) == sizeof(T) ? put(static_cast<T*>(out.y)) : put(static_cast<Real*>(out.y));
+};
+
+template <typename Real>
+using Square = Simd<Real>[kLanes<Real>];
+
+template <typename Real, int Run = kLanes<Real> / 2>
+HOST_DEVICE void transpose(Square<Real>& rows) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes<Real>; ++i) {
+    if (i & Run) continue;
+    const Simd<Real> a = rows[i], b = rows[i + Run];
+    rows[i] = Runs<Real, Run, 0>::of(a, b), rows[i + Run] = Runs<Real, Run, 1>::of(a, b);
+  }
+  if constexpr (Run > 1) transpose<Real, Run / 2>(rows);
+}
+
+// Lane i of the result is the sum of the lanes of rows[i]. Overwrites the rows.
+template <typename Real, int Run = kLanes<Real> / 2>
+HOST_DEVICE Simd<Real> sum_each(Square<Real>& rows) {
+#pragma GCC unroll 8
+  for (int i = 0; i < Run; ++i)
+    rows[i] = Runs<Real, Run, 0>::of(rows[i], rows[i + Run]) + Runs<Real, Run, 1>::of(rows[i], rows[i + Run]);
+  if constexpr (Run > 1) return sum_each<Real, Run / 2>(rows);
+  return rows[0];
+}
+
+// Zeros all but the first `count` lanes.
+template <typename Real>
+HOST_DEVICE Simd<Real> keep_first(Simd<Real> vector, int count) {
+  Index<Real> lanes = {};
+  for (int i = 0; i < kLanes<Real>; ++i) lanes[i] = i;
+  return lanes < count ? vector : Simd<Real>{};
+}
+
+// Calls fn with `count`, which is from 1 to Most, as a constant.
+template <int Most, typename Fn>
+HOST_DEVICE void with_count(int count, Fn fn) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_count<Most - 1>(count, fn);
+  }
+  fn(std::integral_constant<int, Most>());
 }
 
 }  // namespace

@@ -13,7 +13,7 @@
 
 namespace jaxsparse {
 
-enum class DType { kBF16, kF16, kF32, kF64 };
+enum class DType { kBF16, kF16, kF32, kF64, kI8, kF8, kI32 };  // kF8 is float8_e4m3fn
 
 // Numbered as in jaxsparse/_src/core/epilogue.py.
 enum class Activation { kNone, kRelu, kGelu, kGeluExact, kSilu };
@@ -21,16 +21,50 @@ enum class Activation { kNone, kRelu, kGelu, kGeluExact, kSilu };
 // Below 2^31 by more than any tile, so that rounding a dimension up to whole tiles still fits an int.
 constexpr int64_t kMaxDimension = (int64_t{1} << 31) - 65536;
 
-// Where a product goes: y = activation(sums + bias), rounded once.
+// Where a product goes: y = activation(sums * x_scale * scale + bias), rounded once.
 struct Output {
   void* y;
-  const void* bias;  // one per output feature, or null
+  const void* bias;  // [n], or null
   DType dtype, bias_dtype;
   Activation activation;
+  const float* scale = nullptr;    // [matrices, n]
+  const float* x_scale = nullptr;  // [matrices, m]
+};
+
+// An element of a dense operand or result.
+struct Place {
+  int matrix, token, feature;
+
+  // Of all matrices together, in a product of `p.m` tokens each.
+  template <typename Product>
+  HOST_DEVICE int64_t row(const Product& p) const {
+    return int64_t{matrix} * p.m + token;
+  }
+};
+
+// The shape of one: [matrices, tokens, features], or [matrices, features, tokens].
+struct Extent {
+  int tokens, features;
+  bool tokens_last = false;
+
+  HOST_DEVICE int64_t offset(Place at) const {
+    return tokens_last ? (int64_t{at.matrix} * features + at.feature) * tokens + at.token
+                       : (int64_t{at.matrix} * tokens + at.token) * features + at.feature;
+  }
 };
 
 HOST_DEVICE constexpr int size_of(DType dtype) {
-  return dtype == DType::kF64 ? 8 : dtype == DType::kF32 ? 4 : 2;
+  if (dtype == DType::kI8 || dtype == DType::kF8) return 1;
+  return dtype == DType::kF64 ? 8 : dtype == DType::kF32 || dtype == DType::kI32 ? 4 : 2;
+}
+
+HOST_DEVICE constexpr DType sum_dtype(DType dtype) {
+  return dtype == DType::kF64 ? dtype : dtype == DType::kI8 ? DType::kI32 : DType::kF32;
+}
+
+template <typename T>
+HOST_DEVICE constexpr T least(T a, T b) {
+  return a < b ? a : b;
 }
 
 template <typename A, typename B>

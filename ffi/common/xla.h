@@ -11,6 +11,11 @@
 #include "common/types.h"
 #include "xla/ffi/api/ffi.h"
 
+#define JAXSPARSE_CHECK(call)                                            \
+  do {                                                                   \
+    if (::xla::ffi::Error error = (call); error.failure()) return error; \
+  } while (false)
+
 namespace jaxsparse {
 
 namespace ffi = xla::ffi;
@@ -18,7 +23,7 @@ namespace ffi = xla::ffi;
 // Handlers by the name of their custom-call target.
 using Handlers = std::vector<std::pair<const char*, XLA_FFI_Handler*>>;
 
-inline std::optional<DType> float_dtype(const ffi::AnyBuffer& buffer) {
+inline std::optional<DType> dtype_of(const ffi::AnyBuffer& buffer) {
   switch (buffer.element_type()) {
     case ffi::BF16:
       return DType::kBF16;
@@ -28,6 +33,12 @@ inline std::optional<DType> float_dtype(const ffi::AnyBuffer& buffer) {
       return DType::kF32;
     case ffi::F64:
       return DType::kF64;
+    case ffi::S8:
+      return DType::kI8;
+    case ffi::F8E4M3FN:
+      return DType::kF8;
+    case ffi::S32:
+      return DType::kI32;
     default:
       return std::nullopt;
   }
@@ -51,28 +62,79 @@ inline ffi::Error invalid(const std::string& rule,
   return ffi::Error::InvalidArgument(message);
 }
 
-// Reads the result, the optional bias and the activation of a product of `dtype` operands.
-inline ffi::Error read_output(DType dtype, const ffi::AnyBuffer& y, const ffi::RemainingArgs& rest,
-                              int32_t activation, Output* out) {
-  const auto suits = [&](const ffi::AnyBuffer& buffer) {
-    return float_dtype(buffer) == dtype || (float_dtype(buffer) == DType::kF32 && size_of(dtype) == 2);
-  };
-  if (!suits(y))
-    return invalid("the result must have the operands' dtype, or float32 for 16-bit ones", {{"y", y}});
-  if (activation < 0 || activation > int(Activation::kSilu)) {
-    return ffi::Error::InvalidArgument("jaxsparse: unknown activation " + std::to_string(activation));
+// Reads the dtypes of a product's operands.
+inline ffi::Error read_dtypes(const ffi::AnyBuffer& x, const ffi::AnyBuffer& values, DType* dtype,
+                              DType* values_dtype) {
+  const auto of_x = dtype_of(x), of_values = dtype_of(values);
+  if (!of_x || !of_values || of_x == DType::kI32 ||
+      (of_x != of_values && (size_of(*of_values) > 1 || size_of(*of_x) == 1 || of_x == DType::kF64))) {
+    return invalid(
+        "the operands must have one dtype (a float, int8 or float8_e4m3fn), or 8-bit values must meet "
+        "bfloat16, float16 or float32",
+        {{"x", x}, {"values", values}});
   }
-  *out = {y.untyped_data(), nullptr, *float_dtype(y), dtype, Activation(activation)};
-  if (rest.size() == 0) return ffi::Error::Success();
-  const auto bias = rest.get<ffi::AnyBuffer>(0);
-  if (rest.size() > 1 || bias.has_error())
-    return ffi::Error::InvalidArgument("jaxsparse: expected at most one bias");
-  if (!suits(*bias) || int64_t(bias->element_count()) != last_dimension(y)) {
-    return invalid("the bias must hold one number per feature, of a dtype that the result could have",
-                   {{"bias", *bias}, {"y", y}});
-  }
-  out->bias = bias->untyped_data(), out->bias_dtype = *float_dtype(*bias);
+  *dtype = *of_x, *values_dtype = *of_values;
   return ffi::Error::Success();
 }
 
+// Whether kernels write a product of `dtype` operands in the dtype of this buffer.
+inline bool suits(DType dtype, const ffi::AnyBuffer& result) {
+  const auto found = dtype_of(result);
+  if (found == sum_dtype(dtype)) return true;
+  if (size_of(dtype) > 1) return found == dtype;
+  return found == DType::kBF16 || found == DType::kF16 || found == DType::kF32;
+}
+
+// The attributes of every product's handler.
+struct Options {
+  int32_t activation;
+  int32_t scales;  // how many of scale and x_scale precede the optional bias among the last operands
+  bool portable;
+};
+
+// Reads the result and the epilogue of a product with `p`'s sizes and dtypes.
+template <typename Product>
+ffi::Error read_output(const ffi::AnyBuffer& y, const ffi::RemainingArgs& rest, const Options& options,
+                       Product* p) {
+  if (!suits(p->dtype, y))
+    return invalid("the result must have the dtype of x or of its sums, or a float for 8-bit x", {{"y", y}});
+  const bool integer = dtype_of(y) == DType::kI32;
+  if (options.activation < 0 || options.activation > (integer ? 0 : int(Activation::kSilu)))
+    return invalid("unknown activation " + std::to_string(options.activation) + " for this result",
+                   {{"y", y}});
+  const int64_t scales = options.scales, extras = rest.size();
+  const bool scalable = size_of(p->values_dtype) == 1 || size_of(p->dtype) == 2;
+  if (scales < 0 || scales > (scalable && !integer ? 2 : 0) || extras < scales || extras > scales + 1)
+    return invalid("expected at most one bias, after scales that suit the dtypes", {{"y", y}});
+  Output& out =
+      p->out = {y.untyped_data(), nullptr, *dtype_of(y), *dtype_of(y), Activation(options.activation)};
+  for (int i = 0; i < extras; ++i) {
+    const auto extra = rest.get<ffi::AnyBuffer>(i);
+    if (extra.has_error()) return extra.error();
+    const int64_t count = extra->element_count();
+    if (i < scales) {
+      if (dtype_of(*extra) != DType::kF32 || count != int64_t{p->matrices} * (i == 0 ? p->n : p->m))
+        return invalid("scales must be float32, one per feature or token of each matrix",
+                       {{"scale", *extra}, {"y", y}});
+      (i == 0 ? out.scale : out.x_scale) = static_cast<const float*>(extra->untyped_data());
+    } else {
+      if (!suits(p->dtype, *extra) || integer != (dtype_of(*extra) == DType::kI32) || count != p->n) {
+        return invalid("the bias must hold one number per feature, of a dtype that the result could have",
+                       {{"bias", *extra}, {"y", y}});
+      }
+      out.bias = extra->untyped_data(), out.bias_dtype = *dtype_of(*extra);
+    }
+  }
+  return ffi::Error::Success();
+}
+
+inline ffi::Error check_scratch(const ffi::AnyBuffer& scratch, int64_t needed) {
+  if (scratch.element_type() == ffi::U8 && int64_t(scratch.element_count()) >= needed)
+    return ffi::Error::Success();
+  return invalid("the product needs " + std::to_string(needed) + " bytes of scratch", {{"scratch", scratch}});
+}
+
 }  // namespace jaxsparse
+
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxsparse::Options, StructMember<int32_t>("activation"),
+                                      StructMember<int32_t>("scales"), StructMember<bool>("portable"));

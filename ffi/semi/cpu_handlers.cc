@@ -7,18 +7,13 @@ namespace jaxsparse::semi {
 namespace {
 
 ffi::Error run_matmul(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta,
-                      ffi::RemainingArgs bias, int32_t activation, bool portable,
-                      ffi::Result<ffi::AnyBuffer> y, ffi::Result<ffi::AnyBuffer> scratch) {
+                      ffi::RemainingArgs extras, Options options, ffi::Result<ffi::AnyBuffer> y,
+                      ffi::Result<ffi::AnyBuffer> scratch) {
   Matmul p;
-  if (ffi::Error error = read_matmul(x, values, meta, bias, *y, activation, &p); error.failure())
-    return error;
-  const int64_t needed = cpu_scratch_bytes(p.matrices, p.m, p.k, size_of(p.dtype));
-  if (scratch->element_type() != ffi::U8 || int64_t(scratch->element_count()) < needed) {
-    return invalid("the product needs " + std::to_string(needed) + " bytes of scratch",
-                   {{"scratch", *scratch}});
-  }
+  JAXSPARSE_CHECK(read_matmul(x, values, meta, extras, *y, options, &p));
+  JAXSPARSE_CHECK(check_scratch(*scratch, cpu_scratch_bytes(p.matrices, p.m, p.k, size_of(p.dtype))));
   XlaWorkers workers(pool);
-  best_kernels<CpuMatmul>(portable).run(p, scratch->untyped_data(), workers);
+  best_kernels<CpuMatmul>(options.portable).run(p, scratch->untyped_data(), workers);
   return ffi::Error::Success();
 }
 

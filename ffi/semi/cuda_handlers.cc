@@ -1,33 +1,31 @@
+#include "common/xla_cuda.h"
 #include "semi/cuda_kernels.h"
 #include "semi/handlers.h"
 
 namespace jaxsparse::semi {
 namespace {
 
-ffi::Error to_error(cudaError_t error) {
-  if (error == cudaSuccess) return ffi::Error::Success();
-  return ffi::Error::Internal(std::string("jaxsparse: a 2:4 kernel could not start: ") +
-                              cudaGetErrorString(error));
-}
-
 ffi::Error run_matmul(cudaStream_t stream, ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta,
-                      ffi::RemainingArgs bias, int32_t activation, bool portable,
-                      ffi::Result<ffi::AnyBuffer> y) {
+                      ffi::RemainingArgs extras, Options options, ffi::Result<ffi::AnyBuffer> y) {
   Matmul p;
-  if (ffi::Error error = read_matmul(x, values, meta, bias, *y, activation, &p); error.failure())
-    return error;
+  JAXSPARSE_CHECK(read_matmul(x, values, meta, extras, *y, options, &p));
   Device device;
-  if (const cudaError_t error = current_device(&device)) return to_error(error);
-  return to_error(matmul(p, choose_plan(p, device, portable), device, stream));
+  JAXSPARSE_CHECK(to_error(current_device(&device)));
+  const Plan plan = choose_plan(p, device, options.portable);
+  const bool bytes = size_of(p.values_dtype) == 1;
+  if (bytes ? p.dtype == DType::kF32 || (p.dtype == DType::kF8 && plan.kernel == Kernel::kByteTiled)
+            : options.scales > 0) {
+    return invalid(
+        "on a GPU, only 8-bit values take scales, they do not meet float32, and they meet fp8 only in "
+        "aligned rows on Hopper",
+        {{"x", x}, {"values", values}});
+  }
+  return to_error(matmul(p, plan, device, stream));
 }
 
 ffi::Error run_convert(cudaStream_t stream, const Convert& p) { return to_error(convert(p, stream)); }
 
-using Stream = ffi::PlatformStream<cudaStream_t>;
 using Cuda = Conversions<cudaStream_t, run_convert>;
-
-// No handler allocates, synchronises or reads device memory, so XLA may record them into CUDA graphs.
-constexpr ffi::Traits kRecordable = ffi::Traits::kCmdBufferCompatible;
 
 XLA_FFI_DEFINE_HANDLER(kMatmul, run_matmul, matmul_binding<Stream>(), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kPack, Cuda::pack, pack_binding<Stream>(), {kRecordable});

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "common/device.h"
+#include "common/tiles.h"
 #include "semi/layout.h"
 
 namespace jaxsparse::semi {
@@ -14,30 +14,29 @@ enum class Kernel {
   kStream,      // portable, few tokens
   kTiled,       // portable, many tokens
   kScalar,      // float32 and float64, few tokens
-};
-
-// A block's part of y, and how much of k it takes at a time.
-struct TileShape {
-  int features, tokens, depth;
-
-  bool operator==(const TileShape& o) const {
-    return features == o.features && tokens == o.tokens && depth == o.depth;
-  }
+  kByteSplit,   // the rest take 8-bit values
+  kBytePersistent,
+  kByteTiled,
 };
 
 struct Plan {
   Kernel kernel;
   TileShape tile;
-  int split =
-      1;  // the parts of k: one per block of a cluster (kSplit) or per warp of a block (kStream, kScalar)
-  int stages = 0;       // of the pipeline (kSplit)
-  bool paired = false;  // two blocks on the same tokens load them once for both (kPersistent)
+  // The parts of k: one for each block of a cluster (split kernels) or warp of a block (kStream, kScalar).
+  int split = 1;
+  int stages = 0;       // of the pipeline (split kernels)
+  bool paired = false;  // two blocks on the same tokens load them once for both (persistent kernels)
+};
+
+// The argument of the portable kernels.
+struct TiledMatmul : Matmul {
+  Grid grid;
 };
 
 // Whether every row of every operand starts on a multiple of 16 bytes, as TMA and vector loads need.
 inline bool rows_aligned(const Matmul& p) {
-  return p.k % 8 == 0 && p.n % 8 == 0 && is_aligned(p.x, 16) && is_aligned(p.values, 16) &&
-         is_aligned(p.meta, 16) && is_aligned(p.out.y, 16);
+  return p.k % (size_of(p.dtype) == 1 ? 16 : 8) == 0 && p.n % (size_of(p.values_dtype) == 1 ? 16 : 8) == 0 &&
+         is_aligned(p.x, 16) && is_aligned(p.values, 16) && is_aligned(p.meta, 16) && is_aligned(p.out.y, 16);
 }
 
 // The tiles that each kernel is compiled for, from small to large.
@@ -46,16 +45,27 @@ const std::vector<TileShape>& persistent_tiles();
 const std::vector<TileShape>& stream_tiles();
 const std::vector<TileShape>& tiled_tiles();
 const std::vector<TileShape>& scalar_tiles();
+const std::vector<TileShape>& byte_split_tiles();  // these three count their depth in bytes of x
+const std::vector<TileShape>& byte_persistent_tiles();
+const std::vector<TileShape>& byte_tiled_tiles();
 
 cudaError_t matmul_split(const Matmul& p, const Plan& plan, cudaStream_t stream);
 cudaError_t matmul_persistent(const Matmul& p, const Plan& plan, const Device& device, cudaStream_t stream);
 cudaError_t matmul_stream(const Matmul& p, const Plan& plan, cudaStream_t stream);
 cudaError_t matmul_tiled(const Matmul& p, const Plan& plan, cudaStream_t stream);
 cudaError_t matmul_scalar(const Matmul& p, const Plan& plan, cudaStream_t stream);
+cudaError_t matmul_byte_split(const Matmul& p, const Plan& plan, cudaStream_t stream);
+cudaError_t matmul_byte_persistent(const Matmul& p, const Plan& plan, const Device& device,
+                                   cudaStream_t stream);
+cudaError_t matmul_byte_tiled(const Matmul& p, const Plan& plan, cudaStream_t stream);
 cudaError_t convert(const Convert& p, cudaStream_t stream);
 
 // The plans that choose_plan weighs on Hopper.
 std::vector<Plan> hopper_plans(const Matmul& p, const Device& device);
+
+// For 8-bit values, those plans and the choice.
+std::vector<Plan> byte_hopper_plans(const Matmul& p, const Device& device);
+Plan choose_byte_plan(const Matmul& p, const Device& device, bool portable);
 
 // Depends on nothing but sizes, alignment and the device, so results repeat bit for bit.
 Plan choose_plan(const Matmul& p, const Device& device, bool portable);

@@ -108,6 +108,7 @@ std::vector<Plan> hopper_plans(const Matmul& p, const Device& device) {
 }
 
 Plan choose_plan(const Matmul& p, const Device& device, bool portable) {
+  if (size_of(p.values_dtype) == 1) return choose_byte_plan(p, device, portable);
   if (size_of(p.dtype) > 2) return scalar_plan(p, device);
   if (portable || !device.hopper || !rows_aligned(p)) return portable_plan(p, device);
   const std::vector<Plan> plans = hopper_plans(p, device);
@@ -128,6 +129,12 @@ cudaError_t matmul(const Matmul& p, const Plan& plan, const Device& device, cuda
       return matmul_tiled(p, plan, stream);
     case Kernel::kScalar:
       return matmul_scalar(p, plan, stream);
+    case Kernel::kByteSplit:
+      return matmul_byte_split(p, plan, stream);
+    case Kernel::kBytePersistent:
+      return matmul_byte_persistent(p, plan, device, stream);
+    case Kernel::kByteTiled:
+      return matmul_byte_tiled(p, plan, stream);
   }
   return cudaErrorInvalidValue;
 }

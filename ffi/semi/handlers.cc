@@ -30,15 +30,13 @@ ffi::Error read_shape(int64_t k, const ffi::AnyBuffer& values, const ffi::AnyBuf
 
 }  // namespace
 
-ffi::Error read_matmul(ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta, ffi::RemainingArgs bias,
-                       ffi::AnyBuffer y, int32_t activation, Matmul* p) {
+ffi::Error read_matmul(ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta,
+                       ffi::RemainingArgs extras, ffi::AnyBuffer y, Options options, Matmul* p) {
   const auto broken = [&](const std::string& rule) {
     return invalid(rule, {{"x", x}, {"values", values}, {"y", y}});
   };
-  if (ffi::Error error = read_shape(last_dimension(x), values, meta, p); error.failure()) return error;
-  if (!float_dtype(x) || x.element_type() != values.element_type()) {
-    return broken("x and values must have one dtype: bfloat16, float16, float32 or float64");
-  }
+  JAXSPARSE_CHECK(read_shape(last_dimension(x), values, meta, p));
+  JAXSPARSE_CHECK(read_dtypes(x, values, &p->dtype, &p->values_dtype));
   const int64_t rows = x.element_count() / p->k;
   if (rows == 0 || rows % p->matrices)
     return broken("x must have the same number of rows, one or more, for each matrix");
@@ -47,10 +45,10 @@ ffi::Error read_matmul(ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer m
   }
   if (rows / p->matrices > kMaxDimension)
     return broken("no size may exceed " + std::to_string(kMaxDimension));
-  p->m = rows / p->matrices, p->dtype = *float_dtype(x);
+  p->m = rows / p->matrices;
   p->x = x.untyped_data(), p->values = values.untyped_data(),
   p->meta = static_cast<uint16_t*>(meta.untyped_data());
-  return read_output(p->dtype, y, bias, activation, &p->out);
+  return read_output(y, extras, options, p);
 }
 
 ffi::Error read_convert(Conversion conversion, ffi::AnyBuffer dense, ffi::AnyBuffer values,
@@ -58,8 +56,8 @@ ffi::Error read_convert(Conversion conversion, ffi::AnyBuffer dense, ffi::AnyBuf
   const auto broken = [&](const char* rule) {
     return invalid(rule, {{"dense", dense}, {"values", values}, {"meta", meta}});
   };
-  if (ffi::Error error = read_shape(last_dimension(dense, 1), values, meta, p); error.failure()) return error;
-  if (!float_dtype(dense) || dense.element_type() != values.element_type()) {
+  JAXSPARSE_CHECK(read_shape(last_dimension(dense, 1), values, meta, p));
+  if (!dtype_of(dense) || *dtype_of(dense) > DType::kF64 || dense.element_type() != values.element_type()) {
     return broken("dense and values must have one dtype: bfloat16, float16, float32 or float64");
   }
   if (last_dimension(dense) != p->n || int64_t(dense.element_count()) != p->dense_offset(p->matrices)) {
@@ -67,7 +65,7 @@ ffi::Error read_convert(Conversion conversion, ffi::AnyBuffer dense, ffi::AnyBuf
   }
   if (conversion == Conversion::kPack && p->sharers.value != 1)
     return broken("packing makes one pattern for each matrix");
-  p->conversion = conversion, p->element_size = size_of(*float_dtype(dense));
+  p->conversion = conversion, p->element_size = size_of(*dtype_of(dense));
   p->dense = dense.untyped_data(), p->values = values.untyped_data(),
   p->meta = static_cast<uint16_t*>(meta.untyped_data());
   return ffi::Error::Success();

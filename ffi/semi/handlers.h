@@ -1,5 +1,5 @@
 // The 2:4 custom calls. Both platforms take the same operands, with any leading dimensions:
-//   jaxsparse_semi_matmul(x, values, meta, [bias]; activation, portable) -> y, and scratch on the CPU
+//   jaxsparse_semi_matmul(x, values, meta, [scale, [x_scale]], [bias]; options) -> y, and scratch on the CPU
 //   jaxsparse_semi_pack(dense) -> values, meta
 //   jaxsparse_semi_gather(dense, meta) -> values
 //   jaxsparse_semi_expand(values, meta) -> dense
@@ -14,8 +14,8 @@ Handlers cpu_handlers();
 Handlers cuda_handlers();
 
 // These check that the buffers agree, and describe them to a kernel.
-ffi::Error read_matmul(ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta, ffi::RemainingArgs bias,
-                       ffi::AnyBuffer y, int32_t activation, Matmul* p);
+ffi::Error read_matmul(ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta,
+                       ffi::RemainingArgs extras, ffi::AnyBuffer y, Options options, Matmul* p);
 ffi::Error read_convert(Conversion conversion, ffi::AnyBuffer dense, ffi::AnyBuffer values,
                         ffi::AnyBuffer meta, Convert* p);
 
@@ -54,8 +54,7 @@ auto matmul_binding() {
       .template Arg<Buffer>()
       .template Arg<Buffer>()
       .RemainingArgs()
-      .template Attr<int32_t>("activation")
-      .template Attr<bool>("portable")
+      .template Attr<Options>("options")
       .template Ret<Buffer>();
 }
 

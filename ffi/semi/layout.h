@@ -25,7 +25,7 @@ struct Shape {
 // y[matrices, m, n] = activation(x[matrices, m, k] @ w + bias). No dimension is zero.
 struct Matmul : Shape {
   int m;
-  DType dtype;  // of x and values
+  DType dtype, values_dtype;  // the same, unless the values have 8 bits
   const void* x;
   const void* values;
   const uint16_t* meta;

@@ -1,26 +1,27 @@
 // The 2:4 product on the CPU, compiled once per instruction set. Takes any shape and any codes.
-#include "common/simd.h"
+#include "common/simd_epilogue.h"
+#include "common/simd_inputs.h"
 #include "semi/cpu_kernels.h"
 
 namespace jaxsparse::semi {
 namespace {
 
+Dense input(const Matmul& p) { return {{p.m, p.k}, p.x, p.dtype, p.matrices}; }
+
 // Few tokens: the weights' bytes are the cost. A vector holds features, and a shuffle by their codes picks
 // each one's input from a group of four. A task streams a wide strip of the weights once, with its sums in
 // L1.
-template <typename T>
+template <typename T, typename Real>
 class FewTokens {
-  using Real = Sum<T>;
   static constexpr int kWidth = kLanes<Real>, kTogether = 4;  // tokens that share one read of a vector
   static constexpr int kMaxStrip = 8192 / sizeof(Real), kMaxSums = 16384 / sizeof(Real);
 
  public:
-  FewTokens(const Matmul& p, void* scratch)
-      : p_(p), x_(static_cast<Real*>(scratch)), pitch_(16 * p.words()) {}
+  FewTokens(const Matmul& p, void* scratch) : p_(p), x_(aligned<Real>(scratch)), pitch_(16 * p.words()) {}
 
   void run(Workers& workers) const {
     const int64_t rows = int64_t{p_.matrices} * p_.m;
-    workers.for_each(rows, double(rows) * p_.k / kWidth, [&](int64_t row) { copy_row(row); });
+    copy_rows(x_, pitch_, input(p_), workers);
     // The widest strips that give every thread the same number.
     const int widest = least(kMaxStrip, kMaxSums / p_.m / 64 * 64);
     const int even = round_up(ceil_div(p_.n, widest), ceil_div(workers.threads(), p_.matrices));
@@ -32,12 +33,6 @@ class FewTokens {
   }
 
  private:
-  void copy_row(int64_t row) const {
-    const T* from = static_cast<const T*>(p_.x) + row * p_.k;
-    for (int i = 0; i < pitch_; i += kWidth)
-      *reinterpret_cast<Simd<Real>*>(x_ + row * pitch_ + i) = load(from + i, p_.k - i);
-  }
-
   // Adds one word (16 of k, the first `rows` stored rows live) of a vector of features to the sums of Tokens
   // tokens.
   template <int Tokens>
@@ -49,7 +44,7 @@ class FewTokens {
 #pragma GCC unroll 8
     for (int i = 0; i < 8; ++i) {
       if (i >= rows) break;
-      const Simd<Real> w = load(values + int64_t{i} * p_.n, count);
+      const Simd<Real> w = load<Real>(values + int64_t{i} * p_.n, count);
       for (int t = 0; t < Tokens; ++t) held[t] += w * look_up(x + 16 * t + i / 2 * 4, codes >> 2 * i);
     }
     for (int t = 0; t < Tokens; ++t) sums[t] = held[t];
@@ -87,7 +82,7 @@ class FewTokens {
     }
     for (int t = 0; t < m; ++t) {
       for (int f = 0; f < count; f += kWidth)
-        finish<T>(p_.out, row + t, feature + f, p_.n, count - f, sums[f / kWidth * m + t]);
+        finish<Real>(p_.out, {m, p_.n}, {matrix, t, feature + f}, count - f, sums[f / kWidth * m + t]);
     }
   }
 
@@ -100,9 +95,8 @@ class FewTokens {
 // stored value multiplies the row of the panel that its code names: half the multiplications of a dense
 // product. A task owns a tile of y. It decodes a chunk of its weights, then runs it over each panel's rows,
 // which fit L1.
-template <typename T>
+template <typename T, typename Real>
 class ManyTokens {
-  using Real = Sum<T>;
   static constexpr int kWidth = kLanes<Real>, kVectors = kVectorBytes == 64 ? 4 : 8,
                        kPanel = kVectors * kWidth;
   static constexpr int kDepth = 64, kStored = kDepth / 2, kFeatures = 128, kPanels = 4;
@@ -119,15 +113,11 @@ class ManyTokens {
 
  public:
   ManyTokens(const Matmul& p, void* scratch)
-      : p_(p),
-        x_(static_cast<Row*>(scratch)),
-        panels_(ceil_div(p.m, kPanel)),
-        chunks_(ceil_div(p.k, kDepth)) {}
+      : p_(p), x_(aligned<Row>(scratch)), panels_(ceil_div(p.m, kPanel)), chunks_(ceil_div(p.k, kDepth)) {}
 
   void run(Workers& workers) const {
     const double inputs = double(p_.matrices) * p_.m * p_.k;
-    workers.for_each(int64_t{p_.matrices} * panels_ * chunks_, inputs,
-                     [&](int64_t task) { transpose(task); });
+    copy_panels(reinterpret_cast<Real*>(x_), chunks_ * kDepth, kPanel, input(p_), workers);
     const int64_t across = ceil_div(p_.n, kFeatures), down = ceil_div(panels_, kPanels);
     workers.for_each(p_.matrices * down * across, inputs * p_.n / kWidth, [&](int64_t task) {
       multiply_tile(task / across / down, task / across % down * kPanels, task % across * kFeatures);
@@ -135,20 +125,6 @@ class ManyTokens {
   }
 
  private:
-  void transpose(int64_t task) const {
-    const int column = task % chunks_ * kDepth, token = task / chunks_ % panels_ * kPanel;
-    const T* from = static_cast<const T*>(p_.x) + (task / chunks_ / panels_ * p_.m + token) * p_.k + column;
-    Row* to = x_ + task * kDepth;
-    const int tokens = least(kPanel, p_.m - token);
-    for (int t = 0; t < round_up(tokens, kWidth); ++t) {
-      for (int i = 0; i < kDepth; i += kWidth) {
-        const Simd<Real> inputs =
-            t < tokens ? load(from + int64_t{t} * p_.k + i, p_.k - column - i) : Simd<Real>{};
-        for (int lane = 0; lane < kWidth; ++lane) to[i + lane][t / kWidth][t % kWidth] = inputs[lane];
-      }
-    }
-  }
-
   void decode(Chunk& chunk, int matrix, int first_row, int rows, int feature, int count) const {
     const int64_t n = p_.n;
     for (int i = 0; i < rows; ++i) {
@@ -156,7 +132,7 @@ class ManyTokens {
           static_cast<const T*>(p_.values) + p_.values_offset(matrix) + (first_row + i) * n + feature;
       const uint16_t* meta = p_.meta + p_.meta_offset(matrix) + (first_row + i) / 8 * n + feature;
       for (int f = 0; f < round_up(count, 8); f += kWidth) {
-        chunk.values[i][f / kWidth] = load(values + f, count - f);
+        chunk.values[i][f / kWidth] = load<Real>(values + f, count - f);
         chunk.offsets[i][f / kWidth] =
             (position(load_words<Real>(meta + f, count - f), i % 8) + i / 2 * 4) * int{sizeof(Row)};
       }
@@ -195,14 +171,6 @@ class ManyTokens {
     }
   }
 
-  template <int Vectors = kVectors, typename... Arguments>
-  void multiply_narrowest(int tokens, const Arguments&... arguments) const {
-    if constexpr (Vectors > 1) {
-      if (tokens <= (Vectors - 1) * kWidth) return multiply_narrowest<Vectors - 1>(tokens, arguments...);
-    }
-    multiply_panel<Vectors>(arguments...);
-  }
-
   void multiply_tile(int matrix, int first_panel, int feature) const {
     const int count = least(kFeatures, p_.n - feature), panels = least(kPanels, panels_ - first_panel);
     Row sums[kPanels][kFeatures];
@@ -215,17 +183,17 @@ class ManyTokens {
                       int64_t{c + 1} * kStored * p_.n + feature;
       for (int i = 0; i < panels; ++i) {
         const Row* x = x_ + ((int64_t{matrix} * panels_ + first_panel + i) * chunks_ + c) * kDepth;
-        multiply_narrowest(p_.m - (first_panel + i) * kPanel, chunk, x, rows, count, +sums[i],
-                           i == 0 && c + 1 < chunks_ ? next : nullptr);
+        with_count<kVectors>(ceil_div(p_.m - (first_panel + i) * kPanel, kWidth), [&](auto vectors) {
+          multiply_panel<vectors>(chunk, x, rows, count, sums[i], i == 0 && c + 1 < chunks_ ? next : nullptr);
+        });
       }
     }
     const int first = first_panel * kPanel;
-    for (int t = 0; t < least(panels * kPanel, p_.m - first); ++t) {
+    for (int t = 0; t < least(panels * kPanel, p_.m - first); t += kWidth) {
       for (int f = 0; f < count; f += kWidth) {
-        Simd<Real> row;
-        for (int lane = 0; lane < kWidth; ++lane)
-          row[lane] = sums[t / kPanel][f + lane][t % kPanel / kWidth][t % kWidth];
-        finish<T>(p_.out, int64_t{matrix} * p_.m + first + t, feature + f, p_.n, count - f, row);
+        Square<Real> square;
+        for (int i = 0; i < kWidth; ++i) square[i] = sums[t / kPanel][f + i][t % kPanel / kWidth];
+        finish_square<Real>(p_.out, {p_.m, p_.n}, {matrix, first + t, feature + f}, count - f, square);
       }
     }
   }
@@ -236,10 +204,13 @@ class ManyTokens {
 };
 
 void matmul(const Matmul& p, void* scratch, Workers& workers) {
-  void* aligned = reinterpret_cast<void*>(round_up(reinterpret_cast<uintptr_t>(scratch), 64));
-  with_type(p.dtype, [&](auto type) {
-    using T = decltype(type);
-    p.m <= kCpuFewTokens ? FewTokens<T>(p, aligned).run(workers) : ManyTokens<T>(p, aligned).run(workers);
+  with_sums(p.dtype, [&](auto sum) {
+    using Real = decltype(sum);
+    with_type<Real>(p.values_dtype, [&](auto type) {
+      using T = decltype(type);
+      if (p.m <= kCpuFewTokens) return FewTokens<T, Real>(p, scratch).run(workers);
+      ManyTokens<T, Real>(p, scratch).run(workers);
+    });
   });
 }
 

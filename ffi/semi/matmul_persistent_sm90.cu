@@ -99,7 +99,7 @@ DEVICE void store_half(const PersistentMatmul& p, Place at, const typename Tile:
 
 template <typename T, typename Tile>
 __global__ void __launch_bounds__(384, 1) semi_matmul_persistent(const __grid_constant__ PersistentMatmul p) {
-  extern __shared__ __align__(1024) char shared[];
+  char* const shared = ptx::shared_memory();
   const uint32_t base = ptx::shared_address(shared);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4, shift = p.pair - 1;
   const int first = blockIdx.x >> shift, stride = gridDim.x >> shift,
@@ -137,7 +137,7 @@ template <typename T, typename Tile>
 cudaError_t run(const Matmul& matmul, const Plan& plan, const Device& device, cudaStream_t stream) {
   PersistentMatmul p;
   JAXSPARSE_TRY(p.prepare<Tile>(matmul, plan.paired, Tile::kStages));
-  JAXSPARSE_TRY(make_map(&p.y_map, {p.out.y, p.matrices, p.m, p.m, p.n}, 16));
+  JAXSPARSE_TRY(make_map(&p.y_map, {p.out.y, 2, p.matrices, p.m, p.n, p.m, p.n}, 16));
   if (p.grid.count() > kMaxDimension) return cudaErrorInvalidConfiguration;
   p.tiles = p.grid.count();
   const int blocks = std::min(p.tiles, device.clusters[p.pair]) * p.pair;

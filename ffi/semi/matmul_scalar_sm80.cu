@@ -4,7 +4,8 @@
 // features a lane. It also holds those 16 inputs of each token, and a shuffle fetches the one that a code
 // names.
 #include "common/epilogue.cuh"
-#include "semi/tiles.cuh"
+#include "common/ptx_sm80.cuh"
+#include "semi/cuda_kernels.h"
 
 namespace jaxsparse::semi {
 namespace {
@@ -21,7 +22,7 @@ using Tiles = TileList<ScalarTile<1>, ScalarTile<4>, ScalarTile<8>>;
 template <typename Real, typename Tile, bool Aligned>
 __global__ void __launch_bounds__(32 * kMaxWarps, 1) semi_matmul_scalar(const TiledMatmul p) {
   constexpr int kTokens = Tile::kTokens;
-  extern __shared__ __align__(16) char shared[];
+  char* const shared = ptx::shared_memory();
   const Place at = p.grid.place(blockIdx.x);
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32, member = threadIdx.x % 8, offset = 4 * member;
   const int features = p.n - at.feature - offset, tokens = min(kTokens, p.m - at.token);

@@ -71,7 +71,7 @@ DEVICE void reduce(const SplitMatmul& p, SumTile<float, Tile::kFeatures> tile, P
 template <typename T, typename Tile>
 __global__ void __launch_bounds__(128 * Tile::kGroups + 32)
     semi_matmul_split(const __grid_constant__ SplitMatmul p) {
-  extern __shared__ __align__(1024) char shared[];
+  char* const shared = ptx::shared_memory();
   const int part = blockIdx.x % p.split, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const bool producer = warp == 4 * Tile::kGroups;
   Pipeline<T, Tile, /*MayPair=*/false> pipeline(p, ptx::shared_address(shared),

@@ -10,7 +10,7 @@
 
 #include "common/copy.cuh"
 #include "common/epilogue.cuh"
-#include "semi/tiles.cuh"
+#include "semi/cuda_kernels.h"
 
 namespace jaxsparse::semi {
 namespace {
@@ -76,7 +76,7 @@ struct Chunk {
 
 template <typename T, typename Tile, bool Aligned>
 __global__ void __launch_bounds__(32 * kMaxWarps) semi_matmul_stream(const TiledMatmul p) {
-  extern __shared__ __align__(16) char shared[];
+  char* const shared = ptx::shared_memory();
   const Place at = p.grid.place(blockIdx.x);
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32, q = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 

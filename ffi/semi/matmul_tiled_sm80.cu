@@ -3,7 +3,7 @@
 // fills. Rows that are not 16-byte aligned go through registers, an element at a time.
 #include "common/copy.cuh"
 #include "common/epilogue.cuh"
-#include "semi/tiles.cuh"
+#include "semi/cuda_kernels.h"
 
 namespace jaxsparse::semi {
 namespace {
@@ -72,7 +72,7 @@ DEVICE void multiply(typename Tile::Sums& sums, uint32_t stage, int feature, int
 
 template <typename T, typename Tile, bool Aligned>
 __global__ void __launch_bounds__(Tile::kThreads, Aligned ? 2 : 1) semi_matmul_tiled(const TiledMatmul p) {
-  extern __shared__ __align__(16) char shared[];
+  char* const shared = ptx::shared_memory();
   const Place at = p.grid.place(blockIdx.x);
   const int feature = threadIdx.x / 32 % 2 * Tile::kFeatures / 2,
             token = threadIdx.x / 64 * 8 * Tile::kTokenFragments;

@@ -1,13 +1,13 @@
-// The main loop of both Hopper kernels. One thread feeds a ring of stages in shared memory through TMA;
+// The main loop of the Hopper kernels. One thread feeds a ring of stages in shared memory through TMA;
 // warpgroups multiply each stage with wgmma.sp and hand it back.
 //
 // The sparse operand must be wgmma's first, so a block computes y transposed: [features, tokens].
 // TMA fills what lies past an edge with zeros, which covers ragged tiles and the padding of values.
 #pragma once
 
-#include "common/ptx_sm90.cuh"
+#include "common/ring.cuh"
 #include "common/wgmma.cuh"
-#include "semi/tiles.cuh"
+#include "semi/cuda_kernels.h"
 
 namespace jaxsparse::semi {
 
@@ -16,6 +16,7 @@ namespace jaxsparse::semi {
 template <int Groups, int Slabs, int Tokens, int Chunks>
 struct HopperTile {
   static constexpr int kGroups = Groups, kSlabs = Slabs, kChunks = Chunks, kAllSlabs = Groups * Slabs;
+  static constexpr int kValueBytes = 2, kInputBytes = 2;
   static constexpr int kFeatures = 64 * kAllSlabs, kTokens = Tokens, kDepth = 64 * Chunks;
   static constexpr int kSlabValues = 32 * 128 * Chunks, kSlabMeta = 4 * 128 * Chunks, kChunkX = Tokens * 128;
   static constexpr int kX = kAllSlabs * kSlabValues, kMeta = kX + Chunks * kChunkX;
@@ -25,9 +26,6 @@ struct HopperTile {
 
   using Sums = float[Slabs][Tokens / 2];
 };
-
-constexpr int kMaxStages = 8;
-constexpr int kBarrierBytes = 2 * 8 * kMaxStages;
 
 struct HopperMatmul : Matmul {
   CUtensorMap values_map, meta_map, x_map;
@@ -44,30 +42,25 @@ struct HopperMatmul : Matmul {
     grid = Grid(p, Tile::kFeatures * pair, Tile::kTokens);
     // Weights that only one block reads should not push x and y out of L2.
     weight_policy = p.m <= Tile::kTokens ? ptx::kEvictFirst : ptx::kEvictNormal;
-    JAXSPARSE_TRY(make_map(&values_map, {values, matrices, 8 * words(), live_rows(), n}, Tile::kDepth / 2));
-    JAXSPARSE_TRY(
-        make_map(&meta_map, {meta, matrices / sharers.value, words(), words(), n}, Tile::kDepth / 16));
-    return make_map(&x_map, {x, matrices, m, m, k}, Tile::kTokens / pair);
+    const int patterns = matrices / sharers.value;
+    JAXSPARSE_TRY(make_map(&values_map, {values, Tile::kValueBytes, matrices, 8 * words(), n, live_rows(), n},
+                           Tile::kDepth / 2));
+    JAXSPARSE_TRY(make_map(&meta_map, {meta, 2, patterns, words(), n, words(), n}, Tile::kDepth / 16));
+    return make_map(&x_map, {x, Tile::kInputBytes, matrices, m, k, m, k}, Tile::kTokens / pair);
   }
 };
 
-// Each thread keeps its own copy, and so its own position in the ring.
 template <typename T, typename Tile, bool MayPair>
 class Pipeline {
  public:
   DEVICE Pipeline(const HopperMatmul& p, uint32_t stages, uint32_t barriers)
-      : p_(p), stages_(stages), barriers_(barriers) {}
+      : p_(p), stages_(stages), ring_(barriers, p.stages) {}
 
   // For the whole block, before any load. The producer's warp follows the warpgroups that multiply.
   DEVICE void start(int warp) const {
     if (warp == 4 * Tile::kGroups && ptx::elect_one()) {
       ptx::prefetch_map(p_.values_map), ptx::prefetch_map(p_.meta_map), ptx::prefetch_map(p_.x_map);
-#pragma unroll 1
-      for (int i = 0; i < p_.stages; ++i) {
-        ptx::barrier_init(full(i), 1);
-        ptx::barrier_init(empty(i), 4 * Tile::kGroups * (paired() ? 2 : 1));
-      }
-      ptx::barrier_init_fence();
+      ring_.initialize(4 * Tile::kGroups * (paired() ? 2 : 1));
     }
     __syncthreads();
     if (paired()) ptx::cluster_sync();
@@ -83,22 +76,25 @@ class Pipeline {
   DEVICE void produce(Place at, int first, int last) {
     const int pattern = at.matrix / p_.sharers, skip = half() * Tile::kTokens / 2;
 #pragma unroll 1
-    for (int step = first; step < last; ++step, advance()) {
-      const uint32_t to = stage(), barrier = full(index_);
-      ptx::barrier_wait(empty(index_), phase_ ^ 1);
+    for (int step = first; step < last; ++step, ring_.advance()) {
+      const uint32_t to = stage(), barrier = ring_.full(ring_.index());
+      ring_.wait_until_empty();
       ptx::barrier_expect(barrier, Tile::kLoaded);
 #pragma unroll
       for (int slab = 0; slab < Tile::kAllSlabs; ++slab) {
         const int feature = at.feature + 64 * slab;
-        ptx::load_box(to + slab * Tile::kSlabValues, p_.values_map,
-                      {feature, step * (Tile::kDepth / 2), at.matrix}, barrier, p_.weight_policy);
+        if (Tile::kValueBytes == 2 || slab % 2 == 0) {  // a row of 8-bit values spans two slabs
+          ptx::load_box(to + slab * Tile::kSlabValues, p_.values_map,
+                        {feature, step * (Tile::kDepth / 2), at.matrix}, barrier, p_.weight_policy);
+        }
         ptx::load_box(to + Tile::kMeta + slab * Tile::kSlabMeta, p_.meta_map,
                       {feature, step * (Tile::kDepth / 16), pattern}, barrier, p_.weight_policy);
       }
 #pragma unroll
       for (int chunk = 0; chunk < Tile::kChunks; ++chunk) {
         const uint32_t x = to + Tile::kX + chunk * Tile::kChunkX + skip * 128;
-        const ptx::Corner corner = {step * Tile::kDepth + chunk * 64, at.token + skip, at.matrix};
+        const ptx::Corner corner = {step * Tile::kDepth + chunk * (128 / Tile::kInputBytes), at.token + skip,
+                                    at.matrix};
         if (paired()) {
           ptx::multicast_box(x, p_.x_map, corner, barrier, /*ranks=*/0b11);
         } else {
@@ -110,18 +106,18 @@ class Pipeline {
 
   // For the producer: a block must outlive its partner's last signal to it.
   DEVICE void drain() {
-    for (int i = 0; i < p_.stages; ++i, advance()) ptx::barrier_wait(empty(index_), phase_ ^ 1);
+    for (int i = 0; i < p_.stages; ++i, ring_.advance()) ring_.wait_until_empty();
   }
 
   // For warpgroup `group`: multiplies the next `steps` stages, and hands each back as early as it can.
   DEVICE void consume(typename Tile::Sums& sums, int group, int steps) {
     clear(sums);
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, advance()) {
+    for (int step = 0; step < steps; ++step, ring_.advance()) {
       Codes codes;
       issue(sums, codes, group);
       ptx::wgmma_wait<0>();
-      release(index_);
+      release(ring_.index());
     }
     pin(sums);
   }
@@ -133,11 +129,11 @@ class Pipeline {
     for (int step = 0; step < steps; step += 2) {
       Codes codes[2];  // a wgmma reads its codes for as long as it runs
 #pragma unroll
-      for (int i = 0; i < 2; ++i, advance()) {
+      for (int i = 0; i < 2; ++i, ring_.advance()) {
         issue(sums, codes[i], group);
         ptx::wgmma_wait<1>();
         if (step + i > 0) release(previous);
-        previous = index_;
+        previous = ring_.index();
       }
     }
     ptx::wgmma_wait<0>();
@@ -145,18 +141,12 @@ class Pipeline {
     pin(sums);
   }
 
- private:
+ protected:
   using Codes = uint32_t[Tile::kChunks][Tile::kSlabs];
 
   DEVICE bool paired() const { return MayPair && p_.pair == 2; }
   DEVICE int half() const { return paired() ? blockIdx.x % 2 : 0; }
-  DEVICE uint32_t stage() const { return stages_ + index_ * Tile::kStage; }
-  DEVICE uint32_t full(int index) const { return barriers_ + 16 * index; }
-  DEVICE uint32_t empty(int index) const { return barriers_ + 16 * index + 8; }
-
-  DEVICE void advance() {
-    if (++index_ == p_.stages) index_ = 0, phase_ ^= 1;
-  }
+  DEVICE uint32_t stage() const { return stages_ + ring_.index() * Tile::kStage; }
 
   DEVICE static void pin(typename Tile::Sums& sums) {
 #pragma unroll
@@ -167,7 +157,7 @@ class Pipeline {
 #pragma unroll
     for (auto& slab : sums) {
 #pragma unroll
-      for (float& sum : slab) sum = 0;
+      for (auto& sum : slab) sum = 0;
     }
     pin(sums);
   }
@@ -175,7 +165,7 @@ class Pipeline {
   DEVICE void issue(typename Tile::Sums& sums, Codes& codes, int group) const {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4, slab = group * Tile::kSlabs;
     const uint32_t from = stage();
-    ptx::barrier_wait(full(index_), phase_);
+    ring_.wait_until_full();
     // Taking the rows of a matrix from (word 0, features 0-7), (word 0, features 8-15), (word 1, features
     // 0-7) and so on, and transposing, gives each lane the very register that the tensor core asks of it.
     const uint32_t row = from + Tile::kMeta + (slab + lane / 8 % Tile::kSlabs) * Tile::kSlabMeta +
@@ -202,13 +192,13 @@ class Pipeline {
   // Each warp signals for itself: the end of one warp's wgmma says nothing of the other three.
   DEVICE void release(int index) const {
     const int lane = threadIdx.x % 32;
-    if (lane == 0) ptx::barrier_arrive(empty(index));
-    if (lane == 1 && paired()) ptx::barrier_arrive_in(empty(index), half() ^ 1);
+    if (lane == 0) ptx::barrier_arrive(ring_.empty(index));
+    if (lane == 1 && paired()) ptx::barrier_arrive_in(ring_.empty(index), half() ^ 1);
   }
 
   const HopperMatmul& p_;
-  const uint32_t stages_, barriers_;
-  int index_ = 0, phase_ = 0;
+  const uint32_t stages_;
+  Ring ring_;
 };
 
 }  // namespace jaxsparse::semi

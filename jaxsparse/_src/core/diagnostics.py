@@ -27,7 +27,7 @@ def describe(array: Any) -> str:
     return f"{array.dtype}[{','.join(map(str, array.shape))}]"
 
 
-def first_true(flags: jax.Array) -> tuple[int, ...]:
+def first_true(flags: jax.Array | np.ndarray) -> tuple[int, ...]:
     return tuple(int(i) for i in np.unravel_index(np.argmax(np.asarray(flags)), flags.shape))
 
 

@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse._src.core import epilogue, native, products
+from jaxsparse._src.core import dtypes, epilogue, products
 from jaxsparse._src.core.diagnostics import describe
-from jaxsparse._src.core.pattern import Product
+from jaxsparse._src.core.epilogue import Extras
+from jaxsparse._src.core.pattern import Pattern, Product
 
 if TYPE_CHECKING:
     from jaxsparse._src.core.matrix import SparseMatrix
 
 BACKENDS = (None, "xla", "native", "portable")
+INT8_TERMS = 2**17  # a sum of fewer products of int8 cannot overflow int32
 
 
 @functools.partial(
@@ -26,6 +28,8 @@ def dot(
     matrix: "SparseMatrix",
     x: jax.Array,
     bias: jax.Array | None = None,
+    scale: jax.Array | None = None,
+    x_scale: jax.Array | None = None,
     *,
     sparse_first: bool,
     activation: str | None = None,
@@ -34,44 +38,74 @@ def dot(
     backend: str | None = None,
     quiet: bool = False,
 ) -> jax.Array:
-    """`activation(matrix @ x + bias)`, or the same with `x @ matrix`."""
-    operands = f"{matrix} @ {describe(x)}" if sparse_first else f"{describe(x)} @ {matrix}"
-    axis = -2 if sparse_first and x.ndim > 1 else -1  # of the features, in x and in the result
-    shape = _result_shape(matrix, x, sparse_first, axis, operands)
-    dtype, result_dtype = _dtypes(matrix, x, result_dtype, operands)
+    """`activation(matrix @ x + bias)`, or the same with `x @ matrix`.
+
+    An 8-bit matrix may come with a `scale` for each output feature, and x then with an `x_scale` for each token.
+    These are shaped like the matrix and like x, but for a 1 along the axis that is summed over.
+    """
+    operands = name_product(matrix, x, sparse_first)
+    axis = feature_axis(x, sparse_first)
+    shape = result_shape(matrix, x, sparse_first)
+    if scale is None or result_dtype is None:
+        dtype, result_dtype = choose_dtypes(matrix.values, x, result_dtype, operands)
+    else:
+        dtype = x.dtype
     _check_epilogue(bias, activation, shape, result_dtype, operands)
-    if backend in ("native", "portable") and dtype not in native.DTYPES:
+
+    # Kernels fuse a bias of one number per feature.
+    fused = bias is None or (
+        bias.size == shape[axis] and bias.shape[axis:][:1] == (shape[axis],) and bias.ndim >= -axis
+    )
+    wanted = result_dtype if fused else dtypes.sum_dtype(result_dtype)
+    product = plan(matrix.pattern, (axis, axis), dtype, wanted, precision, backend, operands)
+    product = product.replace(activation=activation if fused else None, quiet=quiet)
+    row = None
+    if bias is not None and fused:
+        as_given = bias.dtype == dtype and dtype in dtypes.HALVES
+        row = bias.reshape(shape[axis]).astype(dtype if as_given else dtypes.sum_dtype(product.dtype))
+    if scale is not None:
+        scale = jnp.broadcast_to(
+            jnp.squeeze(scale, -1 if sparse_first else -2), (*matrix.shape[:-2], shape[axis])
+        )
+    if not dtypes.weight_only(dtype, matrix.dtype):
+        matrix = matrix.astype(dtype)
+    extras = Extras(scale, x_scale, row)
+    y = _batched(matrix, x.astype(dtype), extras, product, sparse_first != matrix.pattern.transposed)
+    return y.astype(result_dtype) if fused else epilogue.finish(y, bias, activation, result_dtype)
+
+
+def name_product(matrix: "SparseMatrix", x: jax.Array, sparse_first: bool) -> str:
+    return f"{matrix} @ {describe(x)}" if sparse_first else f"{describe(x)} @ {matrix}"
+
+
+def feature_axis(x: jax.Array, sparse_first: bool) -> int:
+    """In x and in the result."""
+    return -2 if sparse_first and x.ndim > 1 else -1
+
+
+def plan(
+    pattern: Pattern,
+    axes: tuple[int, int],
+    dtype: jnp.dtype,
+    result_dtype: jnp.dtype,
+    precision: Any,
+    backend: str | None,
+    operands: str,
+) -> Product:
+    """Describes a product of `dtype` operands, whose result can be cast to `result_dtype` with one rounding."""
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
+    if backend in ("native", "portable") and dtype not in dtypes.NATIVE:
         raise TypeError(f"cannot compute {operands} with backend={backend!r}: there is no kernel for {dtype}")
     # Lowering may happen outside a `jax.default_matmul_precision` block, so the default is read now.
     precision = jax.default_matmul_precision.value if precision is None else precision
     scalar = jax.ShapeDtypeStruct((1,), dtype)
     jax.eval_shape(functools.partial(jnp.dot, precision=precision), scalar, scalar)  # rejects a bad precision
-
-    # Kernels fuse a bias of one number per feature, and write the operands' dtype or that of their sums.
-    fused = bias is None or (
-        bias.size == shape[axis] and bias.shape[axis:][:1] == (shape[axis],) and bias.ndim >= -axis
-    )
-    product = Product(
-        layout=jax.tree.structure(matrix.pattern),
-        axes=(axis, axis),
-        dtype=dtype if result_dtype == dtype else epilogue.sum_dtype(dtype),
-        precision=precision,
-        backend=backend,
-        activation=activation if fused else None,
-        quiet=quiet,
-    )
-    row = None
-    if bias is not None and fused:
-        row = bias.reshape(shape[axis]).astype(dtype if bias.dtype == dtype else epilogue.sum_dtype(dtype))
-    y = _batched(
-        matrix.astype(dtype), x.astype(dtype), row, product, sparse_first != matrix.pattern.transposed
-    )
-    return y.astype(result_dtype) if fused else epilogue.finish(y, bias, activation, result_dtype)
+    return Product(jax.tree.structure(pattern), axes, dtypes.written(dtype, result_dtype), precision, backend)
 
 
-def _result_shape(
-    matrix: "SparseMatrix", x: jax.Array, sparse_first: bool, axis: int, operands: str
-) -> tuple[int, ...]:
+def result_shape(matrix: "SparseMatrix", x: jax.Array, sparse_first: bool) -> tuple[int, ...]:
+    operands, axis = name_product(matrix, x, sparse_first), feature_axis(x, sparse_first)
     if problem := matrix.pattern.mismatch(matrix.values):
         raise TypeError(f"cannot compute {operands}: {problem}")
     if x.ndim == 0:
@@ -92,19 +126,19 @@ def _result_shape(
     return (*batch, *core)
 
 
-def _dtypes(
-    matrix: "SparseMatrix", x: jax.Array, result: jnp.dtype | None, operands: str
-) -> tuple[jnp.dtype, jnp.dtype]:
+def choose_dtypes(a: Any, b: Any, result: jnp.dtype | None, operands: str) -> tuple[jnp.dtype, jnp.dtype]:
     """The dtype that both operands take, and the result's."""
     try:
-        dtype = jnp.result_type(matrix.values, x)
+        dtype = jnp.result_type(a, b)
     except ValueError as error:
         raise TypeError(f"cannot compute {operands}: {error}") from None
-    sums = epilogue.sum_dtype(dtype)
+    sums = dtypes.sum_dtype(dtype)
     if result is None:
         return dtype, sums if dtype == jnp.int8 else dtype
     if _kind(result) < _kind(dtype):
         raise TypeError(f"cannot compute {operands}: preferred_element_type={result} cannot hold its result")
+    if dtype == jnp.int8 and result in dtypes.FLOATS[:3] and max((*a.shape, *b.shape, 0)) < INT8_TERMS:
+        return dtype, result
     if _kind(result) > _kind(dtype) or result.itemsize > sums.itemsize:
         return np.promote_types(sums, result) if _kind(dtype) == 2 else result, result
     return dtype, result
@@ -131,16 +165,23 @@ def _check_epilogue(
 
 
 def _batched(
-    matrix: "SparseMatrix", x: jax.Array, bias: jax.Array | None, product: Product, transposed: bool
+    matrix: "SparseMatrix", x: jax.Array, extras: Extras, product: Product, transposed: bool
 ) -> jax.Array:
     """Treats the batch dimensions along which the matrix would broadcast as tokens, so that it is never copied."""
     if matrix.ndim == 2:
-        return products.matmul(x, matrix.values, jax.tree.leaves(matrix.pattern), product, transposed, bias)
+        return products.matmul(x, matrix.values, jax.tree.leaves(matrix.pattern), product, transposed, extras)
     batch = jnp.broadcast_shapes(matrix.shape[:-2], x.shape[:-2])
     ones = [i for i, size in enumerate(matrix.shape[:-2]) if size == 1]
     own = [len(batch) - (matrix.ndim - 2) + i for i in range(matrix.ndim - 2) if i not in ones]
     shared = [i for i in ones if i < len(matrix.pattern.batch_shape)]
     index = [jnp.squeeze(leaf, shared) for leaf in jax.tree.leaves(matrix.pattern)]
-    x = jnp.moveaxis(jnp.broadcast_to(x, (*batch, *x.shape[-2:])), own, range(len(own)))
-    y = products.matmul(x, jnp.squeeze(matrix.values, ones), index, product, transposed, bias)
+
+    def arrange(dense: jax.Array) -> jax.Array:
+        return jnp.moveaxis(jnp.broadcast_to(dense, (*batch, *dense.shape[-2:])), own, range(len(own)))
+
+    extras = extras._replace(
+        scale=None if extras.scale is None else jnp.squeeze(extras.scale, ones),
+        x_scale=None if extras.x_scale is None else arrange(extras.x_scale),
+    )
+    y = products.matmul(arrange(x), jnp.squeeze(matrix.values, ones), index, product, transposed, extras)
     return jnp.moveaxis(y, range(len(own)), own)

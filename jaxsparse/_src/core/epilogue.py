@@ -1,11 +1,13 @@
-"""Bias and activation, as plain XLA."""
+"""Scales, bias and activation, as plain XLA."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+from jaxsparse._src.core.dtypes import sum_dtype
 
 # In the order of Activation in ffi/common/types.h.
 ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
@@ -15,16 +17,6 @@ ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
     "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
     "silu": jax.nn.silu,
 }
-
-
-def sum_dtype(dtype: Any) -> jnp.dtype:
-    """The dtype that sums of `dtype` are kept in."""
-    dtype = jnp.dtype(dtype)
-    if dtype.itemsize >= 4 or dtype == jnp.bool_:
-        return dtype
-    if jnp.issubdtype(dtype, jnp.floating):
-        return jnp.dtype(jnp.float32)
-    return jnp.dtype(jnp.int32 if jnp.issubdtype(dtype, jnp.signedinteger) else jnp.uint32)
 
 
 def spread(bias: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
@@ -39,3 +31,27 @@ def finish(y: jax.Array, bias: jax.Array | None, activation: str | None, dtype: 
     if bias is not None:
         y = y + jnp.broadcast_to(bias.astype(y.dtype), y.shape)
     return ACTIVATIONS[activation](y).astype(dtype)
+
+
+class Extras(NamedTuple):
+    """What a kernel applies to its sums before the activation: `sums * x_scale * scale + bias`."""
+
+    scale: Any = None  # float32 [*batch, features], with the batch dimensions of the values
+    x_scale: Any = None  # float32, shaped like x but with one feature; never without `scale`
+    bias: Any = None  # [features]
+
+    def present(self) -> list[Any]:
+        return [extra for extra in self if extra is not None]
+
+    def finish(self, sums: jax.Array, axis: int, activation: str | None, dtype: Any) -> jax.Array:
+        """`axis` holds the features."""
+        if jnp.issubdtype(dtype, jnp.floating) and jnp.issubdtype(sums.dtype, jnp.integer):
+            sums = sums.astype(jnp.float32)
+        if self.x_scale is not None:
+            sums = sums * self.x_scale
+        if self.scale is not None:
+            dimensions = (*range(self.scale.ndim - 1), sums.ndim + axis)
+            sums = sums * jax.lax.broadcast_in_dim(self.scale, sums.shape, dimensions)
+        return finish(
+            sums, None if self.bias is None else spread(self.bias, sums.shape, axis), activation, dtype
+        )

@@ -14,9 +14,9 @@ import scipy.sparse
 from flax import serialization
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxsparse._src.core import epilogue
 from jaxsparse._src.core.diagnostics import describe, first_true, is_traced, poison
 from jaxsparse._src.core.dot import dot
+from jaxsparse._src.core.dtypes import sum_dtype
 from jaxsparse._src.core.pattern import Pattern
 
 DENSE = (jax.Array, np.ndarray, np.generic, numbers.Number)
@@ -69,7 +69,7 @@ class SparseMatrix:
 
     @property
     def density(self) -> float:
-        return self.nse / max(1, math.prod(self.pattern.shape))
+        return self.pattern.density
 
     @property
     def nbytes(self) -> int:
@@ -95,10 +95,13 @@ class SparseMatrix:
 
     def mask(self) -> jax.Array:
         """True at every stored position, whatever the value."""
-        return self.with_values(jnp.ones(self.values.shape, bool)).to_dense()
+        return self._ones().to_dense()
 
     def to_coo(self) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The rows, columns and values of the stored entries, each `[..., nse]`, in the order of storage."""
+        """The rows, columns and values of the stored entries, each `[..., nse]`, in the order of storage.
+
+        Where padding counts towards `nse`, it appears as zeros that repeat a position.
+        """
         self.__post_init__()
         rows, columns, values = self.pattern.entries(jnp.asarray(self.values))
         return (columns, rows, values) if self.pattern.transposed else (rows, columns, values)
@@ -107,9 +110,10 @@ class SparseMatrix:
         """A single matrix, stored zeros included. Floats narrower than 32 bits, which SciPy lacks, become float32."""
         if self.ndim > 2:
             raise ValueError(f"to_scipy takes a single matrix, not the batch {self}")
-        rows, columns, values = map(np.asarray, self.to_coo())
+        live = np.asarray(self._ones().to_coo()[2])
+        rows, columns, values = (np.asarray(array)[live] for array in self.to_coo())
         if jnp.issubdtype(self.dtype, jnp.floating):
-            values = values.astype(epilogue.sum_dtype(self.dtype))
+            values = values.astype(sum_dtype(self.dtype))
         return scipy.sparse.csr_array((values, (rows, columns)), shape=self.shape)
 
     def validate(self) -> None:
@@ -140,6 +144,7 @@ class SparseMatrix:
         """
         for other in others:
             self._check_alike(other)
+        others = tuple(other._plain() for other in others)
         batch = jnp.broadcast_shapes(self.shape[:-2], *(other.shape[:-2] for other in others))
         rest = [other._broadcast(batch) for other in others]
         result = self._broadcast(batch)._map_live(fn, *(other.values for other in rest))
@@ -160,17 +165,17 @@ class SparseMatrix:
         matrix = self if jnp.issubdtype(dtype, jnp.inexact) else self.astype(dtype)
         first = row if row in axes else column
         ones = jnp.ones(self.shape[first], dtype)
-        wide = epilogue.sum_dtype(dtype)
+        wide = sum_dtype(dtype)
         sums = dot(
             matrix, ones, sparse_first=first == column, precision="highest", result_dtype=wide, quiet=True
         )
         return sums.sum(tuple(min(a, row) for a in axes - {first})).astype(dtype)
 
     def __matmul__(self, other: ArrayLike) -> jax.Array:
-        return dot(self, dense_operand(self, other), sparse_first=True)
+        return self._dot(dense_operand(self, other), sparse_first=True)
 
     def __rmatmul__(self, other: ArrayLike) -> jax.Array:
-        return dot(self, dense_operand(self, other), sparse_first=False)
+        return self._dot(dense_operand(self, other), sparse_first=False)
 
     def __neg__(self) -> Self:
         return self.map(operator.neg)
@@ -207,7 +212,20 @@ class SparseMatrix:
             hasattr(leaf, "dtype") for leaf in (self.values, *jax.tree.leaves(self.pattern))
         ) or self.pattern.mismatch(self.values):
             return f"{name}(values={describe(self.values)}, pattern={self.pattern})"
-        return f"{name}({describe(self)}, nse={self.nse}{', transposed' * self.pattern.transposed})"
+        return f"{name}({describe(self)}, {self._size()}{', transposed' * self.pattern.transposed})"
+
+    def _size(self) -> str:
+        return f"nse={self.nse}"
+
+    def _dot(self, x: jax.Array, bias: jax.Array | None = None, **options: Any) -> jax.Array:
+        return dot(self, x, bias, **options)
+
+    def _plain(self) -> "SparseMatrix":
+        """The same matrix with `values` that are its entries."""
+        return self
+
+    def _ones(self) -> "SparseMatrix":
+        return self.pattern.holding(jnp.ones(self.values.shape, bool))
 
     def _sparse_operand(self, other: Any, symbol: str) -> "SparseMatrix":
         if not isinstance(other, SparseMatrix):
@@ -237,9 +255,12 @@ class SparseMatrix:
         live = self.pattern.live(self.values.ndim) if self.values.size else None
         if live is not None:
             # Zero may be a pole of fn, and 0 * inf would then spoil the gradient of whatever fn closes over.
-            # So padding borrows its matrix's first value.
+            # So padding borrows its matrix's first value, if it has one.
             first = (..., *[slice(1)] * self.pattern.values_ndim)
-            arrays = [jnp.where(live, array, jax.lax.stop_gradient(array[first])) for array in arrays]
+            spares = [jnp.where(live[first], array[first], jnp.ones((), array.dtype)) for array in arrays]
+            arrays = [
+                jnp.where(live, a, jax.lax.stop_gradient(b)) for a, b in zip(arrays, spares, strict=True)
+            ]
         result = jnp.asarray(fn(*arrays))
         if result.shape != self.values.shape:
             raise ValueError(
@@ -256,6 +277,8 @@ class SparseMatrix:
             raise ValueError(
                 f"{self} and {other} differ in format, orientation or shape, so cannot have one pattern"
             )
+        if self.pattern.values_shape != other.pattern.values_shape:
+            raise ValueError(f"{self} and {other} need one pattern, but differ in size. Use to_dense().")
 
     def _at_same_pattern(self, other: "SparseMatrix") -> Self:
         """Raises if the patterns differ or, when they are traced, gives NaN for each matrix in which they do."""

@@ -8,12 +8,9 @@ from types import ModuleType
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import jaxlib
 
 from jaxsparse._src.core.diagnostics import warn_slow
-
-DTYPES = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
 
 
 def _release(version: str) -> list[int]:
@@ -57,6 +54,21 @@ def _local_gpus() -> list[Any]:
 def outruns_portable_kernels() -> bool:
     """Whether this is a data-centre Blackwell, whose dense products use tensor cores that `mma.sp` cannot reach."""
     return any(gpu.compute_capability.startswith("10.") for gpu in _local_gpus())
+
+
+def on_hopper() -> bool:
+    return {gpu.compute_capability for gpu in _local_gpus()} == {"9.0"}
+
+
+def unproven(platform: str | None, backend: str | None) -> bool:
+    """Whether to pass over the CUDA kernels for blocks and 8-bit values, which have run only in the emulator."""
+    if platform != "cuda" or backend is not None:
+        return False
+    warn_slow(
+        "jaxsparse runs plain XLA for block-sparse and 8-bit products on a GPU, which is slower than dense. "
+        "Their CUDA kernels have yet to be checked on hardware, and run only with backend='native'."
+    )
+    return True
 
 
 @functools.cache

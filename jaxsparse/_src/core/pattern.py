@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
@@ -10,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from flax import serialization
 
-from jaxsparse._src.core.diagnostics import describe
+from jaxsparse._src.core.diagnostics import describe, warn_slow
+from jaxsparse._src.core.epilogue import Extras
 
 if TYPE_CHECKING:
     from jaxsparse._src.core.matrix import SparseMatrix
@@ -35,16 +37,26 @@ class Product:
     def replace(self, **changes: Any) -> "Product":
         return dataclasses.replace(self, **changes)
 
+    @property
+    def allows_fp8_sums(self) -> bool:
+        """Whether fp8 tensor cores may run it, though they keep fewer bits of a sum than float32 does."""
+        return self.precision in (None, "default", "fastest", "bfloat16", jax.lax.Precision.DEFAULT)
+
+    def warn(self, platform: str | None, message: str) -> None:
+        """Says that this product is slow on a GPU, and what would make it fast."""
+        if platform == "cuda" and not self.quiet:
+            warn_slow(f"jaxsparse: {message}")
+
     def sides(self, transposed: bool) -> tuple[int, int]:
         """The feature axes of the operand and the result of `x @ w`, or of `x @ w.T`."""
         return (self.axes[1], self.axes[0]) if transposed else self.axes
 
 
 class Kernels(Protocol):
-    """A format's products on one platform. Operands have one dtype, and no array is empty."""
+    """A format's products on one platform. Operands have one dtype or are `weight_only`, and none is empty."""
 
-    def matmul(self, x: jax.Array, values: jax.Array, bias: jax.Array | None, transposed: bool) -> jax.Array:
-        """`activation(x @ w + bias)`, or the same with `w.T`. The bias holds one number per feature."""
+    def matmul(self, x: jax.Array, values: jax.Array, extras: Extras, transposed: bool) -> jax.Array:
+        """`x @ w` or `x @ w.T`, finished with the extras and the activation."""
 
     def sampled(self, a: jax.Array, b: jax.Array, batch_ndim: int) -> jax.Array:
         """The values of `a.T @ b` at the pattern, with zeros as padding."""
@@ -62,6 +74,7 @@ class Pattern(abc.ABC):
     format: ClassVar[str]
     index_names: ClassVar[tuple[str, ...]]  # the fields that are leaves; the others are static
     values_ndim: ClassVar[int]  # of one matrix
+    shards_like_dense: ClassVar[bool] = False  # every leaf can take the dense matrix's PartitionSpec
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten_with_keys, cls._unflatten, cls._flatten)
@@ -106,7 +119,27 @@ class Pattern(abc.ABC):
 
     @abc.abstractmethod
     def entries(self, values: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Rows, columns and values, each `[..., nse]`."""
+        """Rows, columns and values, each `[..., nse]`. Any padding among them is a zero inside the matrix."""
+
+    @abc.abstractmethod
+    def largest(self, sizes: jax.Array, axis: int) -> jax.Array:
+        """The dense `max(axis, keepdims=True)`, for -2 or -1, of values that are zero or more, padding included."""
+
+    @abc.abstractmethod
+    def arguments(self) -> dict[str, Any]:
+        """What a layer of this format needs, beside the shape, to have leaves of these sizes."""
+
+    @abc.abstractmethod
+    def compress_like(self, dense: jax.Array) -> "SparseMatrix":
+        """`dense` in this format and with its settings, at a pattern of its own. Raises if that drops a value."""
+
+    def padded(self, values: jax.Array, values_shape: tuple[int, ...]) -> "SparseMatrix":
+        """The same matrix with more padding, in formats whose matrices of one shape differ in size."""
+        return self.holding(values)
+
+    def untransposed(self, values: jax.Array) -> "SparseMatrix":
+        """The matrix that users see, stored that way round. Raises `ValueError` if the format cannot hold it."""
+        return self.holding(values)
 
     @abc.abstractmethod
     def locate(self, leaf: str, index: tuple[int, ...], other: Self) -> str:
@@ -124,6 +157,10 @@ class Pattern(abc.ABC):
     def shape(self) -> tuple[int, int]:
         k, n = self.stored_shape
         return (n, k) if self.transposed else (k, n)
+
+    @property
+    def density(self) -> float:
+        return self.nse / max(1, math.prod(self.shape))
 
     def is_like(self, other: "Pattern") -> bool:
         """Whether the two have one format, orientation and shape, whatever their batch dimensions and indices."""
@@ -145,6 +182,17 @@ class Pattern(abc.ABC):
             )
         )
 
+    def over_batch(self, fn: Callable[..., Any], batch_ndim: int, *arrays: jax.Array) -> Any:
+        """Maps `fn(pattern, *arrays)`, which takes one matrix, over the batch. Copies no shared pattern."""
+        if batch_ndim == 0:
+            return fn(self, *arrays)
+        shared = self.batch_shape[:1] in ((), (1,))
+        pattern = self.map_index(lambda leaf: leaf[0]) if self.batch_shape[:1] == (1,) else self
+        return jax.vmap(
+            lambda pattern, arrays: pattern.over_batch(fn, batch_ndim - 1, *arrays),
+            (None if shared else 0, 0),
+        )(pattern, arrays)
+
     def mismatch(self, values: Any) -> str | None:
         """Why these values do not go with this pattern, if they do not."""
         if problem := self.problem():
@@ -162,8 +210,8 @@ class Pattern(abc.ABC):
 
     def _state(self) -> dict[str, Any]:
         """The leaves under names that give the format and orientation, so a wrong restore fails."""
-        suffix = "_t" if self.transposed else ""
-        return {f"{self.format}_{name}{suffix}": getattr(self, name) for name in self.index_names}
+        prefix = f"{self.format}_t" if self.transposed else self.format
+        return {f"{prefix}_{name}": getattr(self, name) for name in self.index_names}
 
     def _restore(self, state: dict[str, Any]) -> Self:
         keys = list(self._state())

@@ -16,8 +16,9 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from jaxsparse._src.core import epilogue, native
+from jaxsparse._src.core import dtypes, epilogue, native
 from jaxsparse._src.core.diagnostics import describe
+from jaxsparse._src.core.epilogue import Extras
 from jaxsparse._src.core.pattern import Kernels, Pattern, Product
 from jaxsparse._src.core.primitive import (
     Aval,
@@ -31,6 +32,7 @@ from jaxsparse._src.core.primitive import (
 )
 
 Index = Sequence[jax.Array]
+Names = tuple[str, ...]  # of the extras that a fused product has
 
 
 def matmul(
@@ -39,14 +41,17 @@ def matmul(
     index: Index,
     product: Product,
     transposed: bool,
-    bias: jax.Array | None = None,
+    extras: Extras = Extras(),  # noqa: B008
 ) -> jax.Array:
-    """`activation(x @ w + bias)`, or the same with `w.T`."""
-    operands = (*_one_dtype(x, values), *index)
-    if bias is None and product.activation is None:
-        return bind(matmul_t_p if transposed else matmul_p, *operands, product=product)
-    biases = [] if bias is None else [bias]
-    return bind(fused_p, *operands, *biases, product=product, transposed=transposed)
+    """`x @ w` or `x @ w.T`, finished with the extras and the activation. Scales have no derivative rule."""
+    if not dtypes.weight_only(x.dtype, values.dtype):
+        x, values = _one_dtype(x, values)
+    if not extras.present() and product.activation is None:
+        return bind(matmul_t_p if transposed else matmul_p, x, values, *index, product=product)
+    names = tuple(name for name, extra in extras._asdict().items() if extra is not None)
+    return bind(
+        fused_p, x, values, *index, *extras.present(), product=product, transposed=transposed, names=names
+    )
 
 
 def sampled(a: jax.Array, b: jax.Array, index: Index, product: Product, batch_ndim: int) -> jax.Array:
@@ -60,14 +65,14 @@ def _one_dtype(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     return a.astype(dtype), b.astype(dtype)
 
 
-def _unpack(rest: Sequence[Any], product: Product) -> tuple[Sequence[Any], Any]:
-    """The pattern's leaves and the bias, which may be None."""
+def _unpack(rest: Sequence[Any], product: Product, names: Names) -> tuple[Sequence[Any], Extras]:
+    """The pattern's leaves, and the extras that follow them."""
     count = product.layout.num_leaves
-    return rest[:count], rest[count] if len(rest) > count else None
+    return rest[:count], Extras(**dict(zip(names, rest[count:], strict=True)))
 
 
 def _pattern(rest: Sequence[Any], product: Product) -> Pattern:
-    return product.layout.unflatten(_unpack(rest, product)[0])
+    return product.layout.unflatten(rest[: product.layout.num_leaves])
 
 
 def _batch_ndim(values: Aval, product: Product) -> int:
@@ -84,7 +89,9 @@ def _matmul_shape(x: Aval, pattern: Pattern, product: Product, transposed: bool)
     return shape
 
 
-def _matmul_abstract(x: Aval, values: Aval, *rest: Aval, product: Product, transposed: bool) -> Aval:
+def _matmul_abstract(
+    x: Aval, values: Aval, *rest: Aval, product: Product, transposed: bool, names: Names = ()
+) -> Aval:
     pattern, axis, batch_ndim = (
         _pattern(rest, product),
         product.sides(transposed)[0],
@@ -95,7 +102,7 @@ def _matmul_abstract(x: Aval, values: Aval, *rest: Aval, product: Product, trans
         x.ndim < batch_ndim - min(product.axes)
         or x.shape[:batch_ndim] != values.shape[:batch_ndim]
         or x.shape[axis] != pattern.stored_shape[transposed]
-        or x.dtype != values.dtype
+        or not (x.dtype == values.dtype or dtypes.weight_only(x.dtype, values.dtype))
     ):
         problem = "their shapes or dtypes do not match"
     if problem:
@@ -135,14 +142,13 @@ def _matmul_lower(
     *rest: jax.Array,
     product: Product,
     transposed: bool,
+    names: Names = (),
 ) -> jax.Array:
-    pattern, bias = _pattern(rest, product), _unpack(rest, product)[1]
-    if 0 not in (*x.shape, *values.shape):
-        return _kernels(platform, pattern, product).matmul(x, values, bias, transposed)
-    zeros = jnp.zeros(_matmul_shape(x, pattern, product, transposed), product.dtype)
-    if bias is not None:
-        bias = epilogue.spread(bias, zeros.shape, product.sides(transposed)[1])
-    return epilogue.finish(zeros, bias, product.activation, product.dtype)
+    pattern, extras = _pattern(rest, product), _unpack(rest, product, names)[1]
+    if 0 not in (*x.shape, *values.shape, *pattern.shape):
+        return _kernels(platform, pattern, product).matmul(x, values, extras, transposed)
+    zeros = jnp.zeros(_matmul_shape(x, pattern, product, transposed), dtypes.sum_dtype(product.dtype))
+    return extras.finish(zeros, product.sides(transposed)[1], product.activation, product.dtype)
 
 
 def _sampled_lower(
@@ -158,25 +164,40 @@ def _sampled_lower(
 
 
 def _matmul_batch(
-    operands: Sequence[jax.Array], dims: Dims, *, product: Product, transposed: bool
+    operands: Sequence[jax.Array], dims: Dims, *, product: Product, transposed: bool, names: Names = ()
 ) -> tuple[jax.Array, int]:
     (x, values, *rest), (x_dim, values_dim, *rest_dims) = operands, dims
-    (index, bias), (index_dims, bias_dim) = _unpack(rest, product), _unpack(rest_dims, product)
+    (index, extras), (index_dims, extra_dims) = (
+        _unpack(rest, product, names),
+        _unpack(rest_dims, product, names),
+    )
     size = mapped_size(operands, dims)
-    if bias_dim is not None:  # kernels take one bias for all
+    if extra_dims.bias is not None:  # kernels take one bias for all
 
         def unfused(x: jax.Array, values: jax.Array, *rest: jax.Array) -> jax.Array:
-            y = matmul(x, values, rest[:-1], product.replace(activation=None), transposed)
-            bias = epilogue.spread(rest[-1], y.shape, product.sides(transposed)[1])
-            return epilogue.finish(y, bias, product.activation, product.dtype)
+            index, extras = _unpack(rest, product, names)
+            y = matmul(
+                x, values, index, product.replace(activation=None), transposed, extras._replace(bias=None)
+            )
+            return Extras(bias=extras.bias).finish(
+                y, product.sides(transposed)[1], product.activation, product.dtype
+            )
 
         return jax.vmap(unfused, tuple(dims))(*operands), 0
-    if values_dim is None and all(dim is None for dim in index_dims):  # just more tokens
-        assert x_dim is not None
-        at = _batch_ndim(values, product)
-        return matmul(jnp.moveaxis(x, x_dim, at), values, index, product, transposed, bias), at
-    x, values = to_front(x, x_dim, size), to_front(values, values_dim, size)
-    return matmul(x, values, index_to_front(index, index_dims, size), product, transposed, bias), 0
+    one_matrix = all(
+        dim is None for dim in (values_dim, extra_dims.scale, *index_dims)
+    )  # so just more tokens
+    at = _batch_ndim(values, product) if one_matrix else 0
+    x = jnp.moveaxis(to_front(x, x_dim, size), 0, at)
+    if extras.x_scale is not None:
+        extras = extras._replace(
+            x_scale=jnp.moveaxis(to_front(extras.x_scale, extra_dims.x_scale, size), 0, at)
+        )
+    if not one_matrix:
+        values, index = to_front(values, values_dim, size), index_to_front(index, index_dims, size)
+        if extras.scale is not None:
+            extras = extras._replace(scale=to_front(extras.scale, extra_dims.scale, size))
+    return matmul(x, values, index, product, transposed, extras), at
 
 
 def _sampled_batch(
@@ -206,19 +227,20 @@ def _total(terms: Sequence[jax.Array], result: jax.Array) -> Any:
 
 
 def _fused_jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, product: Product, transposed: bool
+    primals: Sequence[Any], tangents: Sequence[Any], *, product: Product, transposed: bool, names: Names
 ) -> tuple[jax.Array, Any]:
     """The bias stays fused. The activation does not, since its derivative needs its input."""
     (x, values, *rest), (x_dot, values_dot, *rest_dot) = primals, tangents
-    (index, bias), bias_dot = _unpack(rest, product), _unpack(rest_dot, product)[1]
+    (index, extras), bias_dot = _unpack(rest, product, names), _unpack(rest_dot, product, names)[1].bias
+    assert extras.scale is None, "Quantized has a rule of its own"
     linear = functools.partial(
         matmul, index=index, product=product.replace(activation=None), transposed=transposed
     )
-    y = linear(x, values, bias=bias)
+    y = linear(x, values, extras=extras)
     terms = [] if type(x_dot) is ad.Zero else [linear(x_dot, values)]
     terms += [] if type(values_dot) is ad.Zero else [linear(x, values_dot)]
-    if bias is not None and type(bias_dot) is not ad.Zero:
-        wide = bias_dot.astype(epilogue.sum_dtype(y.dtype))  # its transpose sums over tokens
+    if bias_dot is not None and type(bias_dot) is not ad.Zero:
+        wide = bias_dot.astype(dtypes.sum_dtype(y.dtype))  # its transpose sums over tokens
         terms.append(epilogue.spread(wide, y.shape, product.sides(transposed)[1]).astype(y.dtype))
     activate = functools.partial(epilogue.finish, bias=None, activation=product.activation, dtype=y.dtype)
     if not terms:

@@ -13,9 +13,9 @@ from flax.core import meta
 
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import SparseMatrix
-from jaxsparse._src.layers.nnx import Pattern, SemiSparseLinear, sparse_twin
-from jaxsparse._src.ops.trees import is_matrix, merge, stack
-from jaxsparse._src.semi.matrix import SemiSparse
+from jaxsparse._src.layers.nnx import Pattern, SparseLayer, sparse_twin
+from jaxsparse._src.ops.conform import as_kernel, conform
+from jaxsparse._src.ops.trees import is_fixed, is_matrix, merge, split, stack
 
 Rename = Callable[[str], str | tuple[str, int] | None]
 
@@ -37,7 +37,7 @@ def to_flax(weights: Mapping[str, Any], like: Any, *, rename: Rename | None = No
 
     `layers.0.fc.weight` goes to `layers/0/fc` or `layers_0/fc`, as its `kernel` (transposed), `embedding` or
     `scale`. Each leaf takes the format, dtype and sharding that it has in `like`. A sparse weight for a stock
-    layer stays sparse: an `nnx.Linear` is replaced by a `SemiSparseLinear`, and an `nn.Dense` then needs
+    layer stays sparse: an `nnx.Linear` is replaced by a sparse layer, and an `nn.Dense` then needs
     `jaxsparse.intercept()`.
 
     Args:
@@ -60,10 +60,15 @@ def _join(path: tuple[Any, ...]) -> str:
     return "/".join(map(str, path))
 
 
+def _is_variables(tree: Mapping[str, Any]) -> bool:
+    """Whether it holds Linen's collections. A model of quantised layers may have no "params"."""
+    return any(isinstance(tree.get(collection), Mapping) for collection in ("params", "sparsity"))
+
+
 def _fill_linen(like: Any, fill: Filler) -> dict[str, Any]:
     if not isinstance(like, Mapping):
         raise TypeError(f"to_flax: like must be an NNX module or Linen variables, not {describe(like)}")
-    collections = like if "params" in like else {"params": like}
+    collections = like if _is_variables(like) else {"params": like}
     boxes = traverse_util.flatten_dict(dict(collections))
     flat = {
         path: box.unbox(apply_constraint=False) if isinstance(box, meta.Partitioned) else box
@@ -71,20 +76,20 @@ def _fill_linen(like: Any, fill: Filler) -> dict[str, Any]:
     }
     slots = {}
     for (collection, *path), leaf in flat.items():
-        if pattern := flat.get(("sparsity", *path)):
-            leaf = pattern.holding(flat[("params", *path)])
-        if collection != "sparsity":
+        if is_fixed(fixed := flat.get(("sparsity", *path))):
+            slots[_join(tuple(path))] = _Slot(merge(flat.get(("params", *path)), fixed), stock_kernel=True)
+        elif collection != "sparsity":
             required = collection in ("params", "batch_stats")
             slots[_join(tuple(path))] = _Slot(leaf, required, stock_kernel=path[-1] == "kernel")
     filled = fill(slots)
     for key, box in boxes.items():
         leaf = filled.get(_join(key[1:]))
         if leaf is not None and ("sparsity", *key[1:]) in flat:
-            leaf = leaf.pattern if key[0] == "sparsity" else leaf.values
+            leaf = split(leaf)[key[0] == "sparsity"]
         if leaf is not None:
             boxes[key] = box.replace_boxed(leaf) if isinstance(box, meta.AxisMetadata) else leaf
     variables = traverse_util.unflatten_dict(boxes)
-    return variables if "params" in like else variables.get("params", {})
+    return variables if _is_variables(like) else variables.get("params", {})
 
 
 def _fill_nnx(like: nnx.Module, fill: Filler) -> nnx.Module:
@@ -95,25 +100,27 @@ def _fill_nnx(like: nnx.Module, fill: Filler) -> nnx.Module:
         for path, node in nodes.items()
         if isinstance(node, nnx.Variable) and not isinstance(node, Pattern)
     }
-    slots = {}
-    for path, variable in variables.items():
-        layer, kernel = nodes[path[:-1]], path[-1] == "kernel"
-        leaf = layer.matrix if kernel and isinstance(layer, SemiSparseLinear) else variable.get_value()
-        slots[_join(path)] = _Slot(leaf, isinstance(variable, nnx.Param | nnx.BatchStat), stock_kernel=kernel)
+    slots = {
+        _join(path): _Slot(
+            variable.get_value(), isinstance(variable, nnx.Param | nnx.BatchStat), path[-1] == "kernel"
+        )
+        for path, variable in variables.items()
+    }
+    kernels = {(*path, "kernel"): node for path, node in nodes.items() if isinstance(node, SparseLayer)}
+    slots |= {_join(path): _Slot(layer.matrix, stock_kernel=True) for path, layer in kernels.items()}
     filled = fill(slots)
+    for path, layer in kernels.items():
+        layer._store(filled.pop(_join(path)))
     twins = {}
     for path, variable in variables.items():
         layer, leaf = nodes[path[:-1]], filled.get(_join(path))
-        if isinstance(leaf, SemiSparse):
-            if type(layer) is nnx.Linear:
-                layer = twins[path[:-1]] = sparse_twin(layer)
-            elif not isinstance(layer, SemiSparseLinear):
+        if isinstance(leaf, SparseMatrix):
+            if type(layer) is not nnx.Linear:
                 raise ValueError(
                     f"to_flax: the weight for {_join(path)!r} is sparse, but {type(layer).__name__} needs a dense "
                     "one. Pass its to_dense(), or load with compress=False."
                 )
-            layer.kernel.set_value(leaf.values)
-            layer.pattern.meta.set_value(leaf.meta)
+            twins[path[:-1]] = sparse_twin(layer, leaf)
         elif leaf is not None:
             variable.set_value(leaf)
     by_kernel = {id(nodes[path].kernel): twin for path, twin in twins.items()}
@@ -129,9 +136,12 @@ def _named(weights: Mapping[str, Any]) -> dict[str, tuple[Any, bool]]:
             f"to_flax: weights must be a mapping, such as load_torch returns, not {describe(weights)}"
         )
     trees = [weights]
-    if isinstance(weights.get("params"), Mapping):
+    if _is_variables(weights):
         variables = meta.unbox(weights)
-        trees = [merge(variables["params"], variables.get("sparsity")), variables.get("batch_stats", {})]
+        trees = [
+            merge(variables.get("params", {}), variables.get("sparsity")),
+            variables.get("batch_stats", {}),
+        ]
     leaves = {path: leaf for tree in trees for path, leaf in traverse_util.flatten_dict(dict(tree)).items()}
     return {
         _join(path): (
@@ -204,10 +214,12 @@ def _assemble(path: str, slot: _Slot, parts: dict[int | None, tuple[str, Any, bo
         raise ValueError(
             f"{path!r} of shape {shape} got the layers {list(parts)}, not one for each index of its first axis"
         )
-    if is_matrix(leaf):  # layers have a pattern for each matrix of a stack
-        leaf = leaf.pattern.broadcast_to(shape[:-2]).holding(leaf.values)
     likes = jax.tree.leaves(slot.like)
-    placed = [_place(array, likes[min(i, len(likes) - 1)]) for i, array in enumerate(jax.tree.leaves(leaf))]
+    if is_matrix(leaf) and not is_matrix(slot.like):
+        leaf = as_kernel(leaf)
+        shards = leaf.pattern.shards_like_dense and not is_fixed(leaf)
+        likes = [slot.like if shards else _replicated(slot.like)] * len(jax.tree.leaves(leaf))
+    placed = list(map(_place, jax.tree.leaves(leaf), likes))
     return jax.tree.unflatten(jax.tree.structure(leaf), placed)
 
 
@@ -227,18 +239,25 @@ def _convert(path: str, slot: _Slot, shape: tuple[int, ...], name: str, weight: 
         and slot.stock_kernel
     ):
         raise ValueError(f"{name!r} is {weight.dtype}, so it is quantised and {path!r} would lack its scale")
-    if isinstance(weight, SparseMatrix) and not (slot.stock_kernel or is_matrix(slot.like)):
+    if is_matrix(weight) and not (slot.stock_kernel or is_matrix(slot.like)):
         weight = weight.to_dense()  # an embedding, say
-    elif isinstance(weight, SparseMatrix) and weight.pattern.transposed:
+    try:
+        if is_matrix(slot.like):
+            return conform(weight, slot.like)
+        return (as_kernel(weight) if is_matrix(weight) else weight).astype(slot.like.dtype)
+    except ValueError as error:
+        advice = " Pass its to_dense()." * is_matrix(weight)
         raise ValueError(
-            f"{name!r} is 2:4 along its output, and {path!r} needs it along its input. Pass its to_dense()."
-        )
-    if is_matrix(slot.like) and not is_matrix(weight):
-        try:
-            weight = SemiSparse.from_dense(weight)
-        except ValueError as error:
-            raise ValueError(f"{name!r} is not 2:4, which {path!r} needs. As [in, out]: {error}") from None
-    return weight.astype(slot.like.dtype)
+            f"{name!r}, as [in, out], does not fit {path!r}: {str(error).rstrip('.')}.{advice}"
+        ) from None
+
+
+def _replicated(like: Any) -> Any:
+    """For leaves that the dense kernel's sharding does not suit."""
+    sharding = getattr(like, "sharding", None)
+    if not isinstance(sharding, jax.NamedSharding):
+        return like
+    return jax.ShapeDtypeStruct((), like.dtype, sharding=sharding.update(spec=jax.P()))
 
 
 def _place(array: jax.Array, like: Any) -> jax.Array:

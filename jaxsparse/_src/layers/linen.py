@@ -14,8 +14,15 @@ from flax.training import train_state
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
-from jaxsparse._src.layers.initializers import initial_values, random_semi_pattern
+from jaxsparse._src.layers.initializers import (
+    initial_values,
+    quantized,
+    random_block_pattern,
+    random_semi_pattern,
+)
 from jaxsparse._src.ops.matmul import matmul
+from jaxsparse._src.ops.quantized import Quantized
+from jaxsparse._src.ops.trees import merge
 
 
 def _apply(layer: Any, inputs: jax.Array, matrix: SparseMatrix, activation: str | None = None) -> jax.Array:
@@ -23,20 +30,95 @@ def _apply(layer: Any, inputs: jax.Array, matrix: SparseMatrix, activation: str 
     bias = (
         layer.param("bias", layer.bias_init, (layer.features,), layer.param_dtype) if layer.use_bias else None
     )
-    inputs, values, bias = layer.promote_dtype(inputs, matrix.values, bias, dtype=layer.dtype)
-    return matmul(
-        inputs, matrix.with_values(values), bias=bias, activation=activation, precision=layer.precision
-    )
+    if isinstance(matrix, Quantized):
+        inputs, _, bias = layer.promote_dtype(inputs, jnp.zeros((), matrix.dtype), bias, dtype=layer.dtype)
+    else:
+        inputs, values, bias = layer.promote_dtype(inputs, matrix.values, bias, dtype=layer.dtype)
+        matrix = matrix.with_values(values)
+    return matmul(inputs, matrix, bias=bias, activation=activation, precision=layer.precision)
 
 
-class SemiSparseDense(nn.Module):
+class _SparseDense(nn.Module, kw_only=True):
+    """What the sparse layers share. Each says how its pattern starts."""
+
+    use_bias: bool = True
+    dtype: Any = None
+    param_dtype: Any = jnp.float32
+    precision: Any = None
+    kernel_init: Callable[..., Any] = nn.initializers.lecun_normal()
+    bias_init: Callable[..., Any] = nn.initializers.zeros_init()
+    promote_dtype: Callable[..., Any] = promote_dtype
+    activation: str | None = None
+    quantize: Any = None
+    quantize_activations: bool = False
+
+    @nn.nowrap
+    def _random_pattern(self, key: jax.Array, shape: tuple[int, int]) -> Pattern:
+        raise NotImplementedError
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        shape = (jnp.shape(inputs)[-1], self.features)
+        fixed = self._fixed(shape)
+        if isinstance(fixed, Quantized):
+            return _apply(self, inputs, fixed, self.activation)
+
+        def init(key: jax.Array) -> Any:
+            kernel = self.kernel_init(key, shape, self.param_dtype)
+            values = initial_values(meta.unbox(kernel), fixed)
+            return meta.replace_boxed(kernel, values) if fixed.shards_like_dense else values
+
+        return _apply(self, inputs, fixed.holding(self.param("kernel", init)), self.activation)
+
+    @nn.nowrap
+    def _fixed(self, shape: tuple[int, int]) -> Pattern | Quantized:
+        """What the "sparsity" collection holds: the pattern, or the whole of a quantised kernel."""
+        name = f"{type(self).__name__} at {'/'.join(self.path)!r}"
+        if self.has_variable("params", "kernel") and not self.has_variable("sparsity", "kernel"):
+            raise ValueError(
+                f"{name} has values but no pattern. Pass the 'sparsity' collection that init returned beside "
+                "'params', and list it in the variable_axes of any nn.scan or nn.vmap."
+            )
+
+        def init() -> Any:
+            key = self.make_rng("params")
+            pattern = self._random_pattern(key, shape)
+            if self.quantize is not None or self.quantize_activations:
+                kernel = meta.unbox(self.kernel_init(self.make_rng("params"), shape, self.param_dtype))
+                return quantized(pattern.holding(initial_values(kernel, pattern)), self)
+            annotations = jax.eval_shape(lambda: self.kernel_init(key, shape, self.param_dtype))
+            boxed = isinstance(annotations, meta.AxisMetadata) and pattern.shards_like_dense
+            return annotations.replace_boxed(pattern) if boxed else pattern
+
+        fixed = self.variable("sparsity", "kernel", init).value
+        if not isinstance(fixed, Pattern | Quantized):
+            raise TypeError(
+                f"{name} found {describe(fixed)} where its pattern belongs. Restore checkpoints with a target, "
+                "such as the jax.eval_shape of init."
+            )
+        if (self.quantize is not None) != isinstance(fixed, Quantized):
+            raise TypeError(
+                f"{name} has quantize={getattr(self.quantize, '__name__', self.quantize)}, but its variables hold "
+                f"{fixed}. jaxsparse.to_flax converts between float and quantised layers."
+            )
+        pattern = fixed.pattern if isinstance(fixed, Quantized) else fixed
+        if problem := pattern.problem():
+            raise TypeError(f"{name}: {problem}")
+        if pattern.shape != shape:
+            raise TypeError(f"{name} needs a kernel of shape {shape}, but its pattern is for {pattern.shape}")
+        return fixed
+
+
+class SemiSparseDense(_SparseDense):
     """`nn.Dense` with a 2:4 kernel, which starts at a random pattern that training does not change.
 
     `params/kernel` holds the stored values and `sparsity/kernel` their pattern: pass both collections to
-    `apply`, and lift both in `nn.scan` and `nn.vmap`.
+    `apply`, and lift both in `nn.scan` and `nn.vmap`. It takes the keywords of `nn.Dense`, and these.
 
     Attributes:
-        activation: An activation of `jaxsparse.matmul`, to fuse into the product. The others are `nn.Dense`'s.
+        activation: An activation of `jaxsparse.matmul`, to fuse into the product.
+        quantize: int8 or float8_e4m3fn. The kernel is then a `Quantized` at `sparsity/kernel`, and does not train.
+        quantize_activations: Whether a quantised layer starts with `activations=True`.
 
     Example:
         >>> import jax, jax.numpy as jnp, jaxsparse
@@ -47,53 +129,37 @@ class SemiSparseDense(nn.Module):
     """
 
     features: int
-    use_bias: bool = True
-    dtype: Any = None
-    param_dtype: Any = jnp.float32
-    precision: Any = None
-    kernel_init: Callable[..., Any] = nn.initializers.lecun_normal()
-    bias_init: Callable[..., Any] = nn.initializers.zeros_init()
-    promote_dtype: Callable[..., Any] = promote_dtype
-    activation: str | None = None
 
-    @nn.compact
-    def __call__(self, inputs: jax.Array) -> jax.Array:
-        shape = (jnp.shape(inputs)[-1], self.features)
-        pattern = self._pattern(shape)
+    @nn.nowrap
+    def _random_pattern(self, key: jax.Array, shape: tuple[int, int]) -> Pattern:
+        return random_semi_pattern(key, shape)
 
-        def init(key: jax.Array) -> Any:
-            kernel = self.kernel_init(key, shape, self.param_dtype)
-            return meta.replace_boxed(kernel, initial_values(meta.unbox(kernel), pattern))
 
-        return _apply(self, inputs, pattern.holding(self.param("kernel", init)), self.activation)
+class BlockSparseDense(_SparseDense):
+    """`nn.Dense` with a block-sparse kernel. Its variables and other keywords are those of `SemiSparseDense`.
 
-    def _pattern(self, shape: tuple[int, int]) -> Pattern:
-        name = f"{type(self).__name__} at {'/'.join(self.path)!r}"
-        if self.has_variable("params", "kernel") and not self.has_variable("sparsity", "kernel"):
-            raise ValueError(
-                f"{name} has values but no pattern. Pass the 'sparsity' collection that init returned beside "
-                "'params', and list it in the variable_axes of any nn.scan or nn.vmap."
-            )
+    Attributes:
+        block_shape: The inputs and outputs of a block.
+        sparsity: The fraction of blocks that are not stored.
+        nblocks: The number that are, in place of `sparsity`.
 
-        def init() -> Any:
-            key = self.make_rng("params")
-            annotations = jax.eval_shape(lambda: self.kernel_init(key, shape, self.param_dtype))
-            pattern = random_semi_pattern(key, *shape)
-            return (
-                annotations.replace_boxed(pattern) if isinstance(annotations, meta.AxisMetadata) else pattern
-            )
+    Example:
+        >>> import jax, jax.numpy as jnp, jaxsparse
+        >>> layer = jaxsparse.BlockSparseDense(64, (16, 16), 0.75)
+        >>> layer.init(jax.random.key(0), jnp.ones(32))["params"]["kernel"].shape
+        (2, 16, 16)
+    """
 
-        pattern = self.variable("sparsity", "kernel", init).value
-        if not isinstance(pattern, Pattern):
-            raise TypeError(
-                f"{name} found {describe(pattern)} where its pattern belongs. Restore checkpoints with a target, "
-                "such as the jax.eval_shape of init."
-            )
-        if problem := pattern.problem():
-            raise TypeError(f"{name}: {problem}")
-        if pattern.shape != shape:
-            raise TypeError(f"{name} needs a kernel of shape {shape}, but its pattern is for {pattern.shape}")
-        return pattern
+    features: int
+    block_shape: tuple[int, int]
+    sparsity: float | None = None
+    nblocks: int | None = None
+
+    @nn.nowrap
+    def _random_pattern(self, key: jax.Array, shape: tuple[int, int]) -> Pattern:
+        return random_block_pattern(
+            key, shape, self.block_shape, self.sparsity, self.nblocks, type(self).__name__
+        )
 
 
 class TrainState(train_state.TrainState):
@@ -116,7 +182,7 @@ def _interceptor(
     ):
         kernel = meta.unbox(layer.get_variable("params", "kernel"))
         if layer.has_variable("sparsity", "kernel"):
-            kernel = meta.unbox(layer.get_variable("sparsity", "kernel")).holding(kernel)
+            kernel = merge(kernel, meta.unbox(layer.get_variable("sparsity", "kernel")))
         if isinstance(kernel, SparseMatrix):
             inputs = args[0] if args else kwargs["inputs"]
             if kernel.shape[1:] != (layer.features,):

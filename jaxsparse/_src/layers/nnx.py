@@ -1,6 +1,5 @@
 """Flax NNX layers."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -11,39 +10,41 @@ from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
 from jaxsparse._src.core.diagnostics import describe
-from jaxsparse._src.layers.initializers import initial_values, random_semi_pattern
+from jaxsparse._src.core.matrix import SparseMatrix
+from jaxsparse._src.layers.initializers import (
+    initial_values,
+    quantized,
+    random_block_pattern,
+    random_semi_pattern,
+)
+from jaxsparse._src.ops.conform import conform
 from jaxsparse._src.ops.matmul import matmul
-from jaxsparse._src.semi.matrix import SemiSparse
+from jaxsparse._src.ops.quantized import Quantized
+from jaxsparse._src.ops.trees import merge, split
 
 _KERNEL_INIT = nnx.initializers.lecun_normal()
 _BIAS_INIT = nnx.initializers.zeros_init()
 
 
 class Pattern(nnx.Variable):
-    """Holds an index array of a sparse layer. It is no `nnx.Param`, so gradients and optimizers pass it by."""
+    """Holds an array of a sparse layer that must not train: indices, or quantised values and their scales.
 
-
-class SemiSparseLinear(nnx.Module):
-    """`nnx.Linear` with a 2:4 kernel, which starts at a random pattern that training does not change.
-
-    `kernel` is an `nnx.Param` of the stored values and `pattern.meta` a `Pattern`; `matrix` reads and sets both.
-
-    Args:
-        activation: An activation of `jaxsparse.matmul`, to fuse into the product. The others are `nnx.Linear`'s.
-
-    Example:
-        >>> import jax.numpy as jnp, jaxsparse
-        >>> from flax import nnx
-        >>> layer = jaxsparse.nnx.SemiSparseLinear(4, 1, rngs=nnx.Rngs(0))
-        >>> layer.matrix = jaxsparse.prune(jnp.array([[1.0], [2.0], [3.0], [4.0]]))
-        >>> layer(jnp.ones(4)).tolist()
-        [7.0]
+    It is no `nnx.Param`, so gradients and optimizers pass it by.
     """
+
+
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+class SparseLayer(nnx.Module):
+    """What the sparse layers share. `random_pattern(key, shape)` says how each starts."""
 
     def __init__(
         self,
         in_features: int,
         out_features: int,
+        random_pattern: Callable[..., Any],
         *,
         use_bias: bool = True,
         dtype: Any = None,
@@ -57,16 +58,9 @@ class SemiSparseLinear(nnx.Module):
         kernel_metadata: Mapping[str, Any] = MappingProxyType({}),
         bias_metadata: Mapping[str, Any] = MappingProxyType({}),
         activation: str | None = None,
+        quantize: Any = None,
+        quantize_activations: bool = False,
     ) -> None:
-        kernel = kernel_init(rngs.params(), (in_features, out_features), param_dtype)
-        if isinstance(kernel, nnx.VariableMetadata):  # both leaves take the dense kernel's annotations
-            kernel, kernel_metadata = kernel.raw_value, {**kernel_metadata, **kernel.metadata}
-        pattern = random_semi_pattern(rngs.params(), in_features, out_features)
-        self.kernel = nnx.Param(initial_values(kernel, pattern), **kernel_metadata)
-        self.pattern: Any = nnx.data(pattern.map_index(lambda leaf: Pattern(leaf, **kernel_metadata)))
-        self.bias: nnx.Param | None = nnx.data(None)
-        if use_bias:
-            self.bias = nnx.Param(bias_init(rngs.params(), (out_features,), param_dtype), **bias_metadata)
         self.in_features = in_features
         self.out_features = out_features
         self.use_bias = use_bias
@@ -76,27 +70,51 @@ class SemiSparseLinear(nnx.Module):
         self.promote_dtype = promote_dtype
         self.preferred_element_type = preferred_element_type
         self.activation = activation
+        self.quantize = quantize
+        self.quantize_activations = quantize_activations
+
+        kernel = kernel_init(rngs.params(), (in_features, out_features), param_dtype)
+        if isinstance(kernel, nnx.VariableMetadata):
+            kernel, kernel_metadata = kernel.raw_value, {**kernel_metadata, **kernel.metadata}
+        pattern = random_pattern(rngs.params(), (in_features, out_features))
+        values, fixed = split(quantized(pattern.holding(initial_values(kernel, pattern)), self))
+        if values is None or not pattern.shards_like_dense:
+            kernel_metadata = {name: data for name, data in kernel_metadata.items() if "sharding" not in name}
+        self.kernel: Any = nnx.data(None if values is None else nnx.Param(values, **kernel_metadata))
+        self.pattern: Any = nnx.data(jax.tree.map(lambda leaf: Pattern(leaf, **kernel_metadata), fixed))
+        self.bias: nnx.Param | None = nnx.data(None)
+        if use_bias:
+            self.bias = nnx.Param(bias_init(rngs.params(), (out_features,), param_dtype), **bias_metadata)
 
     @property
-    def matrix(self) -> SemiSparse:
-        """The kernel, `[in_features, out_features]`. Setting it keeps the layer's `param_dtype`."""
-        return SemiSparse(
-            self.kernel.get_value(), dataclasses.replace(self.pattern, meta=self.pattern.meta.get_value())
+    def matrix(self) -> Any:
+        """The kernel, `[in_features, out_features]`. Setting it keeps the layer's `param_dtype` and `quantize`."""
+        return merge(
+            *jax.tree.map(
+                lambda variable: variable.get_value(), (self.kernel, self.pattern), is_leaf=_is_variable
+            )
         )
 
     @matrix.setter
-    def matrix(self, matrix: SemiSparse) -> None:
-        if not isinstance(matrix, SemiSparse):
+    def matrix(self, matrix: SparseMatrix) -> None:
+        like = self.matrix
+        if not isinstance(matrix, SparseMatrix):
             raise TypeError(
-                f"matrix must be a SemiSparse, not {describe(matrix)}. Use jaxsparse.prune or SemiSparse.from_dense."
+                f"matrix must be sparse, like {like}, not {describe(matrix)}. Use jaxsparse.prune or from_dense."
             )
-        if matrix.shape != self.matrix.shape or matrix.pattern.transposed:
+        if matrix.shape != like.shape:
             raise ValueError(
-                f"matrix must have the shape {self.matrix.shape} and be 2:4 along in_features, but got {matrix}. "
-                "Transpose a torch weight with .mT first."
+                f"matrix must have the shape {like.shape}, but got {matrix}. Transpose a torch weight with .mT first."
             )
-        self.kernel.set_value(matrix.astype(self.param_dtype).values)
-        self.pattern.meta.set_value(matrix.pattern.broadcast_to(matrix.shape[:-2]).meta)
+        try:
+            self._store(conform(matrix, like, resize=True))
+        except ValueError as error:
+            raise ValueError(f"the matrix does not fit {type(self).__name__}: {error}") from None
+
+    def _store(self, matrix: SparseMatrix) -> None:
+        variables = jax.tree.leaves((self.kernel, self.pattern), is_leaf=_is_variable)
+        for variable, leaf in zip(variables, jax.tree.leaves(matrix), strict=True):
+            variable.set_value(leaf)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # NNX would take `matrix` for a new static attribute, and refuse its arrays.
@@ -104,10 +122,12 @@ class SemiSparseLinear(nnx.Module):
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         matrix, bias = self.matrix, None if self.bias is None else self.bias.get_value()
-        inputs, values, bias = self.promote_dtype((inputs, matrix.values, bias), dtype=self.dtype)
+        whole = isinstance(matrix, Quantized)
+        values = jnp.zeros((), matrix.dtype) if whole else matrix.values
+        inputs, values, bias = self.promote_dtype((inputs, values, bias), dtype=self.dtype)
         y = matmul(
             inputs,
-            matrix.with_values(values),
+            matrix if whole else matrix.with_values(values),
             bias=bias,
             activation=self.activation,
             precision=self.precision,
@@ -116,17 +136,76 @@ class SemiSparseLinear(nnx.Module):
         return y if out_sharding is None else jax.reshard(y, out_sharding)
 
 
-def sparse_twin(linear: nnx.Linear) -> SemiSparseLinear:
-    """An abstract `SemiSparseLinear` with the settings and annotations of a stock layer, and its very bias."""
-    settings = ("use_bias", "dtype", "param_dtype", "precision", "promote_dtype", "preferred_element_type")
+class SemiSparseLinear(SparseLayer):
+    """`nnx.Linear` with a 2:4 kernel, which starts at a random pattern that training does not change.
+
+    `kernel` is an `nnx.Param` of the stored values and `pattern.meta` a `Pattern`; `matrix` reads and sets both.
+    It takes the keywords of `nnx.Linear`, and these.
+
+    Args:
+        activation: An activation of `jaxsparse.matmul`, to fuse into the product.
+        quantize: int8 or float8_e4m3fn. `pattern` then holds a whole `Quantized`, and `kernel` is None.
+        quantize_activations: Whether a quantised layer has `activations=True`.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxsparse
+        >>> from flax import nnx
+        >>> layer = jaxsparse.nnx.SemiSparseLinear(4, 1, rngs=nnx.Rngs(0))
+        >>> layer.matrix = jaxsparse.prune(jnp.array([[1.0], [2.0], [3.0], [4.0]]))
+        >>> layer(jnp.ones(4)).tolist()
+        [7.0]
+    """
+
+    def __init__(self, in_features: int, out_features: int, *, rngs: nnx.Rngs, **options: Any) -> None:
+        super().__init__(in_features, out_features, random_semi_pattern, rngs=rngs, **options)
+
+
+class BlockSparseLinear(SparseLayer):
+    """`nnx.Linear` with a block-sparse kernel. Its variables and other keywords are those of `SemiSparseLinear`.
+
+    Args:
+        block_shape: The inputs and outputs of a block.
+        sparsity: The fraction of blocks that are not stored.
+        nblocks: The number that are, in place of `sparsity`. Setting `matrix` may change it.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        block_shape: tuple[int, int],
+        sparsity: float | None = None,
+        *,
+        nblocks: int | None = None,
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        def random_pattern(key: jax.Array, shape: tuple[int, int]) -> Any:
+            return random_block_pattern(key, shape, block_shape, sparsity, nblocks, type(self).__name__)
+
+        super().__init__(in_features, out_features, random_pattern, rngs=rngs, **options)
+
+
+_LAYERS = {"semi": SemiSparseLinear, "block": BlockSparseLinear}
+
+
+def sparse_twin(linear: nnx.Linear, matrix: SparseMatrix) -> SparseLayer:
+    """A layer that holds `matrix`, with the settings and annotations of a stock layer, and its very bias."""
+    names = ("use_bias", "dtype", "param_dtype", "precision", "promote_dtype", "preferred_element_type")
+    settings = {name: getattr(linear, name) for name in names} | matrix.pattern.arguments()
+    if "nblocks" in settings:
+        settings["nblocks"] = 0  # a padded matrix may have room for more than a fresh layer could hold
+    if isinstance(matrix, Quantized):
+        settings |= {"quantize": matrix.values.dtype, "quantize_activations": matrix.activations}
     twin = nnx.eval_shape(
-        lambda: SemiSparseLinear(
+        lambda: _LAYERS[matrix.pattern.format](
             linear.in_features,
             linear.out_features,
             rngs=nnx.Rngs(0),
             kernel_metadata=linear.kernel.get_metadata(),
-            **{name: getattr(linear, name) for name in settings},
+            **settings,
         )
     )
     twin.bias = linear.bias
+    twin._store(matrix)
     return twin

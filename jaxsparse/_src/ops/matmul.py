@@ -1,4 +1,4 @@
-"""The public product."""
+"""The public products."""
 
 from typing import Any
 
@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxsparse._src.core.diagnostics import describe
-from jaxsparse._src.core.dot import BACKENDS, dot
 from jaxsparse._src.core.epilogue import ACTIVATIONS
-from jaxsparse._src.core.matrix import SparseMatrix, dense_operand
+from jaxsparse._src.core.matrix import DENSE, SparseMatrix, dense_operand
+from jaxsparse._src.core.pattern import Pattern
+from jaxsparse._src.core.sample import sample
 
 
 def matmul(
@@ -33,7 +34,8 @@ def matmul(
         bias: Broadcasts to the result, whose dtype it does not change. One number per output feature is
             added inside the kernel.
         activation: `"relu"`, `"gelu"` (the tanh form, as in JAX), `"gelu_exact"` or `"silu"`.
-        precision: As in `jnp.matmul`. Our kernels always use every bit of their operands.
+        precision: As in `jnp.matmul`. Our kernels use every bit of their operands, and only the default
+            lets fp8 times fp8 keep shorter sums.
         preferred_element_type: The result's dtype.
         backend: None for the fastest; `"xla"` for the reference; `"native"` for our kernels or an error;
             `"portable"` for those of them that need no more than sm_80 or a baseline CPU.
@@ -52,20 +54,62 @@ def matmul(
         raise TypeError(
             f"matmul needs one sparse operand, but got {describe(a)} and {describe(b)}. Use jnp.matmul."
         )
-    for name, value, choices in (
-        ("activation", activation, tuple(ACTIVATIONS)),
-        ("backend", backend, BACKENDS),
-    ):
-        if value not in choices:
-            raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
-    result_dtype = preferred_element_type
-    return dot(
-        matrix,
+    if activation not in tuple(ACTIVATIONS):
+        raise ValueError(f"activation must be one of {', '.join(map(repr, ACTIVATIONS))}, not {activation!r}")
+    return matrix._dot(
         x,
         None if bias is None else jnp.asarray(bias),
         sparse_first=matrix is a,
         activation=activation,
-        precision=tuple(precision) if isinstance(precision, list) else precision,
-        result_dtype=None if result_dtype is None else jax.dtypes.canonicalize_dtype(result_dtype),
-        backend=backend,
+        **_static(precision, preferred_element_type, backend),
     )
+
+
+def sampled_matmul(
+    a: ArrayLike,
+    b: ArrayLike,
+    pattern: SparseMatrix | Pattern,
+    *,
+    precision: Any = None,
+    preferred_element_type: DTypeLike | None = None,
+    backend: str | None = None,
+) -> SparseMatrix:
+    """The entries of `a @ b` at a pattern (SDDMM). Works under `jit`, `vmap`, `grad` and `jvp`.
+
+    Args:
+        a: Array of shape `[..., rows, depth]`.
+        b: Array of shape `[..., depth, columns]`.
+        pattern: A matrix, whose values are ignored and whose batch dimensions broadcast as in `jnp.matmul`;
+            or a `matrix.pattern`, whose batch dimensions start those of the result.
+        precision: As in `matmul`, like `preferred_element_type` and `backend`.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxsparse
+        >>> diagonal = jaxsparse.BlockSparse.from_dense(jnp.eye(2), (1, 1))
+        >>> jaxsparse.sampled_matmul(jnp.ones((2, 3)), jnp.ones((3, 2)), diagonal).to_dense().tolist()
+        [[3.0, 0.0], [0.0, 3.0]]
+    """
+    if not isinstance(pattern, SparseMatrix | Pattern):
+        raise TypeError(f"sampled_matmul needs a sparse matrix or its pattern, not {describe(pattern)}")
+    for operand in a, b:
+        if not isinstance(operand, DENSE):
+            raise TypeError(f"sampled_matmul multiplies JAX or NumPy arrays, not a {type(operand).__name__}")
+    if isinstance(pattern, SparseMatrix):
+        least, pattern = pattern.shape[:-2], pattern.pattern
+    else:
+        least = (*pattern.batch_shape, *[1] * (max(jnp.ndim(a), jnp.ndim(b)) - 2 - len(pattern.batch_shape)))
+    values = sample(a, b, pattern, least=least, **_static(precision, preferred_element_type, backend))
+    new = values.ndim - pattern.values_ndim - len(least) if pattern.batch_shape else 0
+    with jax.ensure_compile_time_eval():  # so that a constant pattern stays one
+        return (
+            pattern.map_index(lambda leaf: jnp.expand_dims(leaf, range(new))) if new else pattern
+        ).holding(values)
+
+
+def _static(precision: Any, result_dtype: DTypeLike | None, backend: str | None) -> dict[str, Any]:
+    """The options in forms that can be hashed."""
+    return {
+        "precision": tuple(precision) if isinstance(precision, list) else precision,
+        "result_dtype": None if result_dtype is None else jax.dtypes.canonicalize_dtype(result_dtype),
+        "backend": backend,
+    }

@@ -1,6 +1,6 @@
 """Stacking matrices, and keeping their patterns out of an optimizer's way."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
+from jaxsparse._src.ops.quantized import Quantized
 
 Matrix = TypeVar("Matrix", bound=SparseMatrix)
 
@@ -17,8 +18,9 @@ def is_matrix(node: Any) -> bool:
     return isinstance(node, SparseMatrix)
 
 
-def is_pattern(node: Any) -> bool:
-    return isinstance(node, Pattern)
+def is_fixed(node: Any) -> bool:
+    """Whether `split` sets it aside."""
+    return isinstance(node, Pattern | Quantized)
 
 
 def path_name(path: tuple[Any, ...]) -> str:
@@ -26,7 +28,10 @@ def path_name(path: tuple[Any, ...]) -> str:
 
 
 def stack(matrices: Iterable[Matrix]) -> Matrix:
-    """Joins matrices of one format, orientation and shape along a new leading axis, for `scan` or `vmap`."""
+    """Joins matrices of one format, orientation and shape along a new leading axis, for `scan` or `vmap`.
+
+    Those that store less than the largest are padded.
+    """
     matrices = list(matrices)
     if not matrices:
         raise ValueError("stack needs at least one matrix")
@@ -37,6 +42,10 @@ def stack(matrices: Iterable[Matrix]) -> Matrix:
             raise ValueError(
                 f"stack needs one format, orientation and shape, but item 0 is {matrices[0]} and item {i} is {matrix}"
             )
+    if any(isinstance(matrix, Quantized) for matrix in matrices):
+        return cast(Matrix, _stack_quantized(matrices))
+    largest = max(matrix.pattern.values_shape for matrix in matrices)
+    matrices = [cast(Matrix, matrix.pattern.padded(matrix.values, largest)) for matrix in matrices]
     patterns = [matrix.pattern for matrix in matrices]
     if len({pattern.batch_shape for pattern in patterns}) > 1:
         patterns = [pattern.broadcast_to(matrices[0].shape[:-2]) for pattern in patterns]
@@ -44,12 +53,25 @@ def stack(matrices: Iterable[Matrix]) -> Matrix:
     return cast(Matrix, pattern.holding(jnp.stack([matrix.values for matrix in matrices])))
 
 
+def _stack_quantized(matrices: list[Any]) -> Quantized:
+    def kind(q: Any) -> Any:
+        return isinstance(q, Quantized) and (q.values.dtype, q.dtype, q.activations, q.scale.shape)
+
+    for i, matrix in enumerate(matrices):
+        if kind(matrix) != kind(matrices[0]):
+            raise ValueError(
+                f"stack needs matrices quantised alike, but item 0 is {matrices[0]} and item {i} is {matrix}"
+            )
+    return matrices[0].with_matrix(stack(q.matrix for q in matrices), jnp.stack([q.scale for q in matrices]))
+
+
 def split(tree: Any) -> tuple[Any, Any]:
     """Separates what trains from what must not change.
 
     Returns:
         `params`, the tree with each matrix replaced by its values, and `sparsity`, with each pattern at
-        the same path. Dictionaries in `sparsity` omit what holds no pattern; other containers hold None there.
+        the same path. A `Quantized` goes wholly to `sparsity`. Dictionaries omit what the other tree holds;
+        other containers hold None there.
 
     Example:
         >>> import jax.numpy as jnp, jaxsparse
@@ -59,39 +81,67 @@ def split(tree: Any) -> tuple[Any, Any]:
         >>> jaxsparse.merge(params, sparsity)["w"]
         SemiSparse(float32[16,3], nse=24)
     """
-    params = jax.tree.map(lambda leaf: leaf.values if is_matrix(leaf) else leaf, tree, is_leaf=is_matrix)
-    patterns = jax.tree.map(lambda leaf: leaf.pattern if is_matrix(leaf) else None, tree, is_leaf=is_matrix)
-    return params, _without_gaps(patterns)
+
+    def trained(leaf: Any) -> Any:
+        return None if isinstance(leaf, Quantized) else leaf.values if is_matrix(leaf) else leaf
+
+    def fixed(leaf: Any) -> Any:
+        return leaf if isinstance(leaf, Quantized) else leaf.pattern if is_matrix(leaf) else None
+
+    params, sparsity = (jax.tree.map(fn, tree, is_leaf=is_matrix) for fn in (trained, fixed))
+    sparsity = _without_gaps(sparsity, lambda path: True)
+    return _without_gaps(params, lambda path: _holds(sparsity, path)), sparsity
 
 
-def _without_gaps(tree: Any) -> Any:
+def _holds(tree: Any, path: tuple[Any, ...]) -> bool:
+    return not path or (path[0] in tree and _holds(tree[path[0]], path[1:]))
+
+
+def _without_gaps(tree: Any, may_go: Callable[[tuple[Any, ...]], bool], path: tuple[Any, ...] = ()) -> Any:
     if not isinstance(tree, Mapping):
         return tree
     kept = {
-        key: _without_gaps(node) for key, node in tree.items() if jax.tree.leaves(node, is_leaf=is_pattern)
+        key: _without_gaps(node, may_go, (*path, key))
+        for key, node in tree.items()
+        if jax.tree.leaves(node, is_leaf=is_fixed) or not may_go((*path, key))
     }
     return kept if isinstance(tree, dict) else cast(Any, type(tree))(kept)
 
 
+def _with_gaps(params: Any, sparsity: Any) -> Any:
+    """Puts None wherever `params` omits a `Quantized`."""
+    if not isinstance(params, Mapping) or not isinstance(sparsity, Mapping):
+        return params
+    filled = {key: _with_gaps(node, sparsity.get(key)) for key, node in params.items()}
+    for key in sparsity.keys() - params.keys():
+        if any(map(is_matrix, jax.tree.leaves(sparsity[key], is_leaf=is_fixed))):
+            filled[key] = jax.tree.map(lambda _: None, sparsity[key], is_leaf=is_fixed)
+    return filled if isinstance(params, dict) else cast(Any, type(params))(filled)
+
+
 def merge(params: Any, sparsity: Any) -> Any:
     """The inverse of `split`: joins each pattern with the values at its path."""
-    patterns = {
-        path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(sparsity, is_leaf=is_pattern)
-    }
+    patterns = {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(sparsity, is_leaf=is_fixed)}
 
     def join(path: tuple[Any, ...], values: Any) -> Any:
         name = path_name(path)
         if name not in patterns:
             return values
         pattern = patterns.pop(name)
-        if not is_pattern(pattern):
+        if not is_fixed(pattern):
             raise TypeError(f"merge: sparsity holds {describe(pattern)} at {name!r}, where a pattern belongs")
+        if isinstance(pattern, Quantized):
+            if values is not None:
+                raise ValueError(
+                    f"merge: at {name!r}, params holds {describe(values)} and sparsity a whole {pattern}"
+                )
+            return pattern
         try:
             return pattern.holding(values)
         except TypeError as error:
             raise TypeError(f"merge: at {name!r}, {error}") from None
 
-    tree = jax.tree.map_with_path(join, params)
+    tree = jax.tree.map_with_path(join, _with_gaps(params, sparsity), is_leaf=lambda node: node is None)
     if patterns:
         raise ValueError(
             f"merge: params has no values for {', '.join(map(repr, patterns))}. "

@@ -1,44 +1,92 @@
 """Pruning one matrix."""
 
+import functools
+import math
+import numbers
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxsparse._src.block.matrix import as_sizes
+from jaxsparse._src.block.pattern import BlockPattern, grid_of, in_blocks
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import as_matrices
-from jaxsparse._src.semi.matrix import SemiSparse, keep_largest
+from jaxsparse._src.core.pattern import Pattern
+from jaxsparse._src.semi.matrix import keep_largest
 from jaxsparse._src.semi.pattern import SemiPattern
 
 
 def prune(
-    w: ArrayLike, pattern: str = "2:4", amount: float | None = None, *, scores: ArrayLike | None = None
-) -> SemiSparse:
-    """Keeps the two largest of every four consecutive rows, in each column of `w[..., in, out]`.
+    w: ArrayLike,
+    pattern: str | tuple[int, int] = "2:4",
+    amount: float | None = None,
+    *,
+    scores: ArrayLike | None = None,
+) -> Any:
+    """Keeps the largest entries or blocks of `w[..., in, out]`, in each matrix of a batch.
 
-    The earlier row wins a tie, and NaN is always kept. Works under `jit`, `vmap` and `grad`.
+    The earlier one wins a tie, and NaN counts as largest. Works under `jit`, `vmap` and `grad`.
 
     Args:
         w: The dense matrix. For torch's `[out, in]`, use `prune(w.mT).mT`.
-        pattern: `"2:4"`.
-        amount: The fraction dropped, which for 2:4 can only be 0.5.
-        scores: Real numbers shaped like `w`. The highest are kept, in place of the largest magnitudes.
+        pattern: `"2:4"` keeps two of every four consecutive rows in each column, as a `SemiSparse`.
+            A block shape `(h, w)` keeps blocks by their Frobenius norm, as a `BlockSparse`.
+        amount: The fraction dropped. Exactly `round((1 - amount) * count)` blocks stay. For 2:4 it can only be 0.5.
+        scores: Real numbers shaped like `w`, to rank by in place of magnitudes. A block's score is their sum.
 
     Example:
         >>> import jax.numpy as jnp, jaxsparse
-        >>> jaxsparse.prune(jnp.array([[1.0], [-4.0], [2.0], [3.0]])).to_dense().ravel().tolist()
+        >>> w = jnp.array([[1.0], [-4.0], [2.0], [3.0]])
+        >>> jaxsparse.prune(w).to_dense().ravel().tolist()
         [0.0, -4.0, 0.0, 3.0]
+        >>> jaxsparse.prune(w, (2, 1), 0.5).to_dense().ravel().tolist()
+        [1.0, -4.0, 0.0, 0.0]
     """
-    if pattern != "2:4":
-        raise ValueError(f"prune: the pattern must be '2:4', not {pattern!r}")
-    if amount not in (None, 0.5):
-        raise ValueError(f"prune: 2:4 always drops half of the entries, so amount cannot be {amount!r}")
-    w = as_matrices(w, "prune")
-    if scores is None:
-        return keep_largest(w)
-    scores = jnp.asarray(scores)
-    if scores.shape != w.shape or jnp.iscomplexobj(scores):
+    if isinstance(pattern, str) and pattern != "2:4":
         raise ValueError(
-            f"prune: scores must be real and shaped like w, {describe(w)}, not {describe(scores)}"
+            f"prune: the pattern must be '2:4' or a block shape such as (64, 64), not {pattern!r}"
         )
-    kept = SemiPattern.from_scores(jax.lax.stop_gradient(scores))
+    w = as_matrices(w, "prune")
+    if scores is not None:
+        scores = jax.lax.stop_gradient(jnp.asarray(scores))
+        if scores.shape != w.shape or jnp.iscomplexobj(scores):
+            raise ValueError(
+                f"prune: scores must be real and shaped like w, {describe(w)}, not {describe(scores)}"
+            )
+    kept: Pattern
+    if isinstance(pattern, str):
+        if amount not in (None, 0.5):
+            raise ValueError(f"prune: 2:4 always drops half of the entries, so amount cannot be {amount!r}")
+        if scores is None:
+            return keep_largest(w)
+        kept = SemiPattern.from_scores(scores)
+    else:
+        block_shape = as_sizes(pattern, "a block shape", "prune", least=1)
+        count = count_kept(math.prod(grid_of(w.shape, block_shape)), amount, "prune: amount")
+        totals = _block_scores(
+            jax.lax.stop_gradient(w) if scores is None else scores, block_shape, scores is None
+        )
+        kept = BlockPattern.from_scores(totals, count, w.shape[-2:], block_shape)
     return kept.holding(kept.gather(w))
+
+
+def count_kept(count: int, amount: Any, name: str) -> int:
+    if getattr(amount, "shape", None) == () and not isinstance(amount, jax.core.Tracer):
+        amount = amount.item()
+    if not isinstance(amount, numbers.Real) or not 0 <= float(amount) <= 1:
+        raise ValueError(
+            f"{name} is the fraction dropped, a static number from 0 to 1, so cannot be {amount!r}"
+        )
+    return round((1 - float(amount)) * count)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _block_scores(scores: jax.Array, block_shape: tuple[int, int], norms: bool) -> jax.Array:
+    scores = jnp.abs(scores) if jnp.iscomplexobj(scores) else scores
+    scores = scores.astype(scores.dtype if scores.dtype == jnp.float64 else jnp.float32)
+    # Dividing by a power of two is exact, and keeps sums and squares in range.
+    largest = jnp.abs(scores).max((-2, -1), keepdims=True, initial=0, where=jnp.isfinite(scores))
+    scaled = scores * jnp.ldexp(jnp.ones((), scores.dtype), -jnp.frexp(largest)[1].clip(-126, 126))
+    return in_blocks(scaled * scaled if norms else scaled, block_shape).sum((-3, -1))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from jaxsparse._src.core import native
+from jaxsparse._src.core import dtypes, native
 from jaxsparse._src.core.primitive import (
     Aval,
     Dims,
@@ -38,7 +38,7 @@ def expand(values: jax.Array, meta: jax.Array, k: int) -> jax.Array:
 
 def converter(platform: str | None, array: jax.Array) -> ModuleType:
     """Whichever of the custom calls and the reference serves this array."""
-    ours = array.dtype in native.DTYPES and 0 not in array.shape and native.available(platform)
+    ours = array.dtype in dtypes.FLOATS and 0 not in array.shape and native.available(platform)
     return custom_calls if ours else layout
 
 

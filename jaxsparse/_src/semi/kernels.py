@@ -6,8 +6,8 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxsparse._src.core import epilogue, native
-from jaxsparse._src.core.diagnostics import warn_slow
+from jaxsparse._src.core import dtypes, native
+from jaxsparse._src.core.epilogue import Extras
 from jaxsparse._src.core.pattern import Product
 from jaxsparse._src.semi import custom_calls, layout
 from jaxsparse._src.semi.convert import converter
@@ -36,18 +36,23 @@ class SemiKernels:
     product: Product
     platform: str | None
 
-    def matmul(self, x: jax.Array, values: jax.Array, bias: jax.Array | None, transposed: bool) -> jax.Array:
+    def matmul(self, x: jax.Array, values: jax.Array, extras: Extras, transposed: bool) -> jax.Array:
         source, target = self.product.sides(transposed)
         x = jnp.moveaxis(x, source, -1)
+        if extras.x_scale is not None:
+            extras = extras._replace(x_scale=jnp.moveaxis(extras.x_scale, source, -1))
         tokens = math.prod(x.shape[values.ndim - 2 : -1])
-        if self._has_kernel(x.dtype, tokens, transposed):
-            y = self._sparse(x, values, bias, tokens)
+        if self._has_kernel(x.dtype, values.dtype, tokens, transposed):
+            y = self._sparse(x, values, extras, tokens)
         else:
+            if x.dtype == jnp.float8_e4m3fn:
+                x = x.astype(jnp.bfloat16)  # which keeps XLA's sums in float32
+            values = values.astype(x.dtype)
             dense = converter(self.platform, values).expand(values, self.meta, self.k)
             contracted = (x.ndim - 1,), (dense.ndim - 1 if transposed else dense.ndim - 2,)
-            exact = bias is not None or self.product.activation is not None
+            exact = bool(extras.present()) or self.product.activation is not None
             y = self._dense(x, dense, contracted, values.ndim - 2, exact)
-            y = epilogue.finish(y, bias, self.product.activation, self.product.dtype)
+            y = extras.finish(y, -1, self.product.activation, self.product.dtype)
         return jnp.moveaxis(y, -1, target)
 
     def sampled(self, a: jax.Array, b: jax.Array, batch_ndim: int) -> jax.Array:
@@ -65,10 +70,9 @@ class SemiKernels:
         exact: bool,
     ) -> jax.Array:
         """A dense product, left unrounded if `exact`."""
-        sums = epilogue.sum_dtype(a.dtype)
-        if jnp.issubdtype(
-            sums, jnp.integer
-        ):  # XLA's int8 GPU product has given wrong answers on small shapes
+        sums = dtypes.sum_dtype(a.dtype)
+        # XLA's int8 GPU product has given wrong answers on small shapes.
+        if jnp.issubdtype(sums, jnp.integer):
             a, b = a.astype(sums), b.astype(sums)
         # A GPU's GEMM sums in float32 unasked, and rounds for free. A thin product is no GEMM: XLA rounds each term.
         sides = [
@@ -90,7 +94,7 @@ class SemiKernels:
             preferred_element_type=a.dtype if rounded else sums,
         )
 
-    def _has_kernel(self, dtype: jnp.dtype, tokens: int, transposed: bool) -> bool:
+    def _has_kernel(self, dtype: jnp.dtype, values_dtype: jnp.dtype, tokens: int, transposed: bool) -> bool:
         if self.platform is None:
             return False
         if transposed:
@@ -106,7 +110,7 @@ class SemiKernels:
             and native.outruns_portable_kernels()
         ):
             return False
-        if dtype not in native.DTYPES or (
+        if dtype not in dtypes.NATIVE or (
             self.platform == "cuda" and tokens > _SCALAR_TOKENS.get(dtype.itemsize, tokens)
         ):
             self._warn(
@@ -114,30 +118,40 @@ class SemiKernels:
                 "Cast both operands to bfloat16 or float16."
             )
             return False
-        # Only a cotangent asks for a result narrower than its operands.
-        return self.product.dtype in (dtype, epilogue.sum_dtype(dtype))
+        return values_dtype not in dtypes.BYTES or not native.unproven(self.platform, self.product.backend)
 
-    def _sparse(self, x: jax.Array, values: jax.Array, bias: jax.Array | None, tokens: int) -> jax.Array:
+    def _sparse(self, x: jax.Array, values: jax.Array, extras: Extras, tokens: int) -> jax.Array:
         assert self.platform is not None
-        n, meta = values.shape[-1], self.meta
-        if self.platform == "cuda" and (self.k % 8 or n % 8) and self.k * n >= _LARGE:
+        n, meta, product = values.shape[-1], self.meta, self.product
+        if self.platform == "cpu":
+            return custom_calls.matmul("cpu", x, values, meta, extras, product)
+        if x.dtype == jnp.float32 and values.dtype in dtypes.BYTES:
+            self._warn("8-bit values are widened in memory to meet float32. Cast x to bfloat16 or float16.")
+            plain = dataclasses.replace(self, product=product.replace(activation=None, dtype=x.dtype))
+            y = plain._sparse(x, values.astype(x.dtype), Extras(), tokens)
+            return extras.finish(y, -1, product.activation, product.dtype)
+        # Rows are loaded in vectors of 16 bytes.
+        step_k, step_n = (16 if array.dtype in dtypes.BYTES else 8 for array in (x, values))
+        if (self.k % step_k or n % step_n) and self.k * n >= _LARGE:
             self._warn(
-                "a 2:4 matrix with a side that is no multiple of 8 cannot be loaded in whole vectors. "
-                "Pad it to multiples of 8."
+                f"a 2:4 matrix with a side that is no multiple of {step_n} cannot be loaded in whole vectors. "
+                f"Pad it to multiples of {step_n}."
             )
             if tokens >= _PADDING_TOKENS:
-                x, values, meta = (
-                    _pad_to_8(x),
-                    _pad_to_8(layout.clear_padding(values, self.k)),
-                    _pad_to_8(meta),
-                )
-                bias = None if bias is None else _pad_to_8(bias)
-        return custom_calls.matmul(self.platform, x, values, meta, bias, self.product)[..., :n]
+                x, values = _pad(x, step_k), _pad(layout.clear_padding(values, self.k), step_n)
+                meta = _pad(meta, step_n)
+                scale, bias = jax.tree.map(lambda extra: _pad(extra, step_n), (extras.scale, extras.bias))
+                extras = extras._replace(scale=scale, bias=bias)
+        aligned = x.shape[-1] % 16 == 0 and values.shape[-1] % 16 == 0
+        if x.dtype == jnp.float8_e4m3fn and not (
+            aligned and product.allows_fp8_sums and product.backend != "portable" and native.on_hopper()
+        ):
+            x = x.astype(jnp.bfloat16)
+        return custom_calls.matmul("cuda", x, values, meta, extras, product)[..., :n]
 
     def _warn(self, message: str) -> None:
-        if self.platform == "cuda" and not self.product.quiet:
-            warn_slow(f"jaxsparse: {message}")
+        self.product.warn(self.platform, message)
 
 
-def _pad_to_8(array: jax.Array) -> jax.Array:
-    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % 8)])
+def _pad(array: jax.Array, multiple: int) -> jax.Array:
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % multiple)])

@@ -13,6 +13,8 @@ A group stores real rows before padding, so the padding of `values` is always it
 import jax
 import jax.numpy as jnp
 
+from jaxsparse._src.core.dtypes import magnitudes
+
 WORD = 16  # rows that one uint16 of meta describes
 
 
@@ -38,20 +40,6 @@ def in_groups(dense: jax.Array, fill: object = 0) -> jax.Array:
     """`[..., k, n]` as `[..., groups, 4, n]`, padded to whole words."""
     *batch, k, n = dense.shape
     return pad_rows(dense, WORD * words(k), fill).reshape(*batch, 4 * words(k), 4, n)
-
-
-def magnitudes(dense: jax.Array) -> jax.Array:
-    """Keys that order entries by size, with NaN largest, and are 0 only for zeros.
-
-    Floats are compared by their bits, because XLA's comparisons may take a subnormal for zero.
-    """
-    dtype = dense.dtype
-    if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1:
-        return jax.lax.bitcast_convert_type(dense, f"uint{8 * dtype.itemsize}") << 1
-    if jnp.issubdtype(dtype, jnp.inexact):
-        sizes = jnp.abs(dense)
-        return magnitudes(sizes if sizes.dtype.itemsize > 1 else sizes.astype(jnp.float32))
-    return jnp.abs(dense).astype(f"uint{8 * dtype.itemsize}")
 
 
 def positions(meta: jax.Array, ndim: int) -> jax.Array:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxsparse._src.core.diagnostics import describe, first_true, is_traced, poison
+from jaxsparse._src.core.dtypes import magnitudes
 from jaxsparse._src.core.matrix import SparseMatrix, as_matrices
 from jaxsparse._src.semi import convert, layout
 from jaxsparse._src.semi.pattern import SemiPattern, name_group
@@ -77,9 +78,7 @@ def keep_largest(w: jax.Array) -> SemiSparse:
 
 
 def _nonzeros(w: jax.Array) -> jax.Array:
-    return sum(
-        jnp.unstack((layout.in_groups(layout.magnitudes(w)) != 0).astype(jnp.uint8), axis=-2), jnp.uint8(0)
-    )
+    return sum(jnp.unstack((layout.in_groups(magnitudes(w)) != 0).astype(jnp.uint8), axis=-2), jnp.uint8(0))
 
 
 @jax.jit

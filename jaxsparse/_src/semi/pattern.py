@@ -1,7 +1,7 @@
 """The 2:4 pattern."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,7 @@ class SemiPattern(Pattern):
     format = "semi"
     index_names = ("meta",)
     values_ndim = 2
+    shards_like_dense = True
 
     @classmethod
     def from_scores(cls, scores: jax.Array) -> Self:
@@ -109,6 +110,22 @@ class SemiPattern(Pattern):
             array[..., :live, :].reshape(*batch, self.nse) for array in (row, column, values)
         )
         return row, column, values
+
+    def largest(self, sizes: jax.Array, axis: int) -> jax.Array:
+        return (sizes if axis == -2 else self.expand(sizes)).max(axis, keepdims=True, initial=0)
+
+    def arguments(self) -> dict[str, Any]:
+        return {}
+
+    def compress_like(self, dense: jax.Array) -> "SemiSparse":
+        from jaxsparse._src.semi.matrix import SemiSparse  # which imports this module
+
+        return SemiSparse.from_dense(dense, -1 if self.transposed else -2)
+
+    def untransposed(self, values: jax.Array) -> "SemiSparse":
+        if self.transposed:
+            raise ValueError("it is 2:4 along its output, not along its input")
+        return self.holding(values)
 
     def locate(self, leaf: str, index: tuple[int, ...], other: Self) -> str:
         *batch, word, column = index

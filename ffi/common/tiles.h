@@ -2,10 +2,20 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
-#include "semi/cuda_kernels.h"
+#include "common/device.h"
 
-namespace jaxsparse::semi {
+namespace jaxsparse {
+
+// A block's part of y, and how much of k it takes at a time.
+struct TileShape {
+  int features, tokens, depth;
+
+  bool operator==(const TileShape& o) const {
+    return features == o.features && tokens == o.tokens && depth == o.depth;
+  }
+};
 
 template <typename... Tiles>
 struct TileList {
@@ -28,19 +38,13 @@ struct TileList {
   }
 };
 
-// The corner of a block's part of y.
-struct Place {
-  int matrix, token, feature;
-
-  DEVICE int64_t row(const Matmul& p) const { return int64_t{matrix} * p.m + token; }
-};
-
 // Cuts y into tiles and numbers them down bands of tokens, so that blocks that run together
 // read the same weights and few enough tokens to keep them in L2.
 class Grid {
  public:
   Grid() = default;
-  Grid(const Matmul& p, int features, int tokens) : features_(features), tokens_(tokens) {
+  template <typename Product>
+  Grid(const Product& p, int features, int tokens) : features_(features), tokens_(tokens) {
     const int64_t across = ceil_div(p.n, features);
     down_ = ceil_div(p.m, tokens);
     count_ = p.matrices * across * down_;
@@ -53,7 +57,7 @@ class Grid {
 
   int64_t count() const { return count_; }
 
-  DEVICE Place place(int index) const {
+  HOST_DEVICE Place place(int index) const {
     const int tile = index % matrix_, top = tile / band_ * height_.value, within = tile % band_;
     const Divisor height = top + height_.value < down_ ? height_ : last_height_;
     return {index / matrix_, (top + within % height) * tokens_, within / height * features_};
@@ -68,9 +72,4 @@ class Grid {
   int64_t count_;
 };
 
-// The argument of the portable kernels.
-struct TiledMatmul : Matmul {
-  Grid grid;
-};
-
-}  // namespace jaxsparse::semi
+}  // namespace jaxsparse

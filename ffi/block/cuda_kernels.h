@@ -1,0 +1,58 @@
+// The block CUDA kernels, and the plan that says which one runs a product.
+#pragma once
+
+#include "block/layout.h"
+#include "common/tiles.h"
+
+namespace jaxsparse::block {
+
+enum class Kernel {
+  kPersistent,  // Hopper, many tokens
+  kTiled,       // portable tensor cores
+  kGeneral,     // any dtype, block and orientation
+};
+
+// Of a sampled product, a tile's features and tokens are a block's columns and rows, and its depth is tokens.
+struct Plan {
+  Kernel kernel;
+  TileShape tile = {};  // kGeneral picks its own
+};
+
+// The tiles that each kernel is compiled for, from small to large.
+const std::vector<TileShape>& persistent_tiles();  // features here are those of one instruction
+const std::vector<TileShape>& tiled_tiles();
+const std::vector<TileShape>& sampled_tiles();
+
+// The persistent kernel's tiles have this many features in all, and it keeps their order in scratch memory.
+constexpr int kGroupFeatures = 128;
+
+inline int64_t cuda_scratch_bytes(const Matmul& p) {
+  return 4 * (1 + int64_t{p.matrices} * ceil_div(p.n, kGroupFeatures));
+}
+
+cudaError_t matmul_persistent(const Matmul& p, const Plan& plan, const Device& device, void* scratch,
+                              cudaStream_t stream);
+cudaError_t matmul_tiled(const Matmul& p, const Plan& plan, cudaStream_t stream);
+cudaError_t matmul_general(const Matmul& p, cudaStream_t stream);
+cudaError_t sampled_tiled(const Sampled& p, const Plan& plan, cudaStream_t stream);
+cudaError_t sampled_general(const Sampled& p, cudaStream_t stream);
+
+// Every plan that gives the right answer, with the general one first.
+std::vector<Plan> every_plan(const Matmul& p, const Device& device, bool portable);
+std::vector<Plan> every_plan(const Sampled& p);
+
+// Depend on nothing but sizes, alignment and the device, so results repeat bit for bit.
+Plan choose_plan(const Matmul& p, const Device& device, bool portable);
+Plan choose_plan(const Sampled& p);
+
+cudaError_t matmul(const Matmul& p, const Plan& plan, const Device& device, void* scratch,
+                   cudaStream_t stream);
+cudaError_t sampled(const Sampled& p, const Plan& plan, cudaStream_t stream);
+
+// Whether each row of a dense array starts on a multiple of 16 bytes, as TMA and cp.async need.
+inline bool rows_aligned(const void* data, const Extent& extent, DType dtype) {
+  return is_aligned(data, 16) &&
+         (extent.tokens_last ? extent.tokens : extent.features) % (16 / size_of(dtype)) == 0;
+}
+
+}  // namespace jaxsparse::block

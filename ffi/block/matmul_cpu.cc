@@ -1,0 +1,291 @@
+// The block product on the CPU, compiled once per instruction set. Takes any shape and any indices.
+// A task owns a strip of one block column. Threads take tasks as they come free, which evens out long
+// columns.
+#include "block/cpu_kernels.h"
+#include "common/simd_epilogue.h"
+#include "common/simd_inputs.h"
+
+namespace jaxsparse::block {
+namespace {
+
+// What both kernels do alike.
+template <typename T, typename Real>
+class Strips {
+ protected:
+  static constexpr int kWidth = kLanes<Real>;
+
+  struct Strip {
+    int matrix, first, last;  // the blocks of its column
+    int offset, feature;      // of its first feature, in a block and in y
+    int count;
+  };
+
+  explicit Strips(const Matmul& p)
+      : p_(p), values_(static_cast<const T*>(p.values)), total_(p.block_offset(p.matrices, 0)) {}
+
+  Dense input() const { return {p_.x_extent(), p_.x, p_.dtype, p_.matrices}; }
+
+  // Calls fn(strip, part) for strips of up to `features`, and each part below `parts`. Narrow strips go
+  // several to a task, so that two threads do not share each cache line of y.
+  template <typename Fn>
+  void for_each_strip(Workers& workers, int features, int parts, double work, const Fn& fn) const {
+    const int64_t across = ceil_div(least(p_.width, p_.n), features), strips = across * p_.walk.lines;
+    const int64_t run = ceil_div(64, least(p_.width, features)), runs = ceil_div(strips, run);
+    workers.for_each(p_.matrices * runs * parts, work, [&](int64_t task) {
+      const int matrix = task / runs / parts;
+      for (int64_t i = task % runs * run; i < least(strips, (task % runs + 1) * run); ++i) {
+        const int column = i / across, offset = i % across * features;
+        const int count = least(features, p_.live_width(column) - offset);
+        if (count <= 0) continue;
+        fn(Strip{matrix, p_.walk.start(matrix, column), p_.walk.start(matrix, column + 1), offset,
+                 column * p_.width + offset, count},
+           task / runs % parts);
+      }
+    });
+  }
+
+  // The offset in values of the strip's part of its i-th block.
+  int64_t corner(const Strip& strip, int i) const {
+    return p_.block_offset(strip.matrix, p_.walk.stored(strip.matrix, i)) +
+           int64_t{strip.offset} * (p_.depth_last ? p_.depth : 1);
+  }
+
+  // Reads past the end of a block's row, as long as that stays inside values.
+  HOST_DEVICE Simd<Real> load_values(int64_t offset) const {
+    return load<Real>(values_ + offset, total_ - offset);
+  }
+
+  const Matmul& p_;
+  const T* const values_;
+  const int64_t total_;
+};
+
+// Few tokens: the weights' bytes are the cost, and vectors lie along the blocks' rows as they are stored.
+template <typename T, typename Real>
+class FewTokens : Strips<T, Real> {
+  using Base = Strips<T, Real>;
+  using Base::kWidth, Base::p_;
+  using typename Base::Strip;
+  static constexpr int kVectors = 4, kTogether = 3;  // tokens that share one read of a vector
+
+ public:
+  FewTokens(const Matmul& p, void* scratch)
+      : Base(p), x_(aligned<Real>(scratch)), pitch_(round_up(p.k, 16) + 16) {}
+
+  void run(Workers& workers) const {
+    copy_rows(x_, pitch_, this->input(), workers);
+    this->for_each_strip(
+        workers, kVectors * kWidth, 1, double(this->total_) * p_.m, [&](const Strip& strip, int) {
+          for (int token = 0; token < p_.m; token += kTogether) {
+            with_count<kTogether>(p_.m - token, [&](auto tokens) {
+              if (p_.depth_last) return along_depth<tokens>(strip, token);
+              with_count<kVectors>(ceil_div(strip.count, kWidth),
+                                   [&](auto vectors) { along_width<tokens, vectors>(strip, token); });
+            });
+          }
+        });
+  }
+
+ private:
+  const Real* inputs(const Strip& strip, int token, int row) const {
+    return x_ + (int64_t{strip.matrix} * p_.m + token) * pitch_ + row * p_.depth;
+  }
+
+  // A column's blocks are scattered, so each prefetches the next.
+  template <int Tokens, int Vectors>
+  void along_width(const Strip& strip, int token) const {
+    Simd<Real> sums[Tokens][Vectors] = {};
+    for (int i = strip.first; i < strip.last; ++i) {
+      const int row = p_.walk.crossing(strip.matrix, i), depth = p_.live_depth(row);
+      const Real* x = inputs(strip, token, row);
+      int64_t at = this->corner(strip, i);
+      const T* next = this->values_ + (this->corner(strip, least(i + 1, strip.last - 1)) - at);
+      for (int d = 0; d < depth; ++d, at += p_.width) {
+        for (size_t f = 0; f < Vectors * kWidth; f += 64 / sizeof(T)) __builtin_prefetch(next + at + f);
+#pragma GCC unroll 4
+        for (int v = 0; v < Vectors; ++v) {
+          const Simd<Real> w = this->load_values(at + v * kWidth);
+#pragma GCC unroll 4
+          for (int t = 0; t < Tokens; ++t) sums[t][v] += w * x[int64_t{t} * pitch_ + d];
+        }
+      }
+    }
+#pragma GCC unroll 16
+    for (int j = 0; j < Tokens * Vectors; ++j) {
+      const int t = j / Vectors, f = j % Vectors * kWidth;
+      finish<Real>(p_.out, p_.y_extent(), {strip.matrix, token + t, strip.feature + f}, strip.count - f,
+                   sums[t][j % Vectors]);
+    }
+  }
+
+  // Each feature has a vector of partial sums, whose lanes are added at the end.
+  template <int Tokens>
+  void along_depth(const Strip& strip, int token) const {
+    Square<Real> sums[Tokens][kVectors];
+    for (auto& squares : sums) std::memset(squares, 0, ceil_div(strip.count, kWidth) * sizeof squares[0]);
+    for (int i = strip.first; i < strip.last; ++i) {
+      const int row = p_.walk.crossing(strip.matrix, i), depth = p_.live_depth(row),
+                whole = depth / kWidth * kWidth;
+      const Real* x = inputs(strip, token, row);
+      int64_t at = this->corner(strip, i);
+      for (int f = 0; f < strip.count; ++f, at += p_.depth) {
+        Simd<Real> held[Tokens];
+        for (int t = 0; t < Tokens; ++t) held[t] = sums[t][f / kWidth][f % kWidth];
+        for (int d = 0; d < whole; d += kWidth) {
+          const Simd<Real> w = load<Real>(this->values_ + at + d);
+          for (int t = 0; t < Tokens; ++t) held[t] += w * load<Real>(x + int64_t{t} * pitch_ + d);
+        }
+        for (int t = 0; t < Tokens && whole < depth; ++t)
+          held[t] += keep_first<Real>(
+              this->load_values(at + whole) * load<Real>(x + int64_t{t} * pitch_ + whole), depth - whole);
+        for (int t = 0; t < Tokens; ++t) sums[t][f / kWidth][f % kWidth] = held[t];
+      }
+    }
+    for (int t = 0; t < Tokens; ++t) {
+      for (int f = 0; f < strip.count; f += kWidth) {
+        finish<Real>(p_.out, p_.y_extent(), {strip.matrix, token + t, strip.feature + f}, strip.count - f,
+                     sum_each<Real>(sums[t][f / kWidth]));
+      }
+    }
+  }
+
+  Real* const x_;  // [matrix][token][pitch_]
+  const int pitch_;
+};
+
+// Many tokens: arithmetic is the cost. x lies in panels so that a vector holds tokens, which suits every
+// shape of block. A task joins its column's blocks into chunks of one depth, and runs each over its panels.
+template <typename T, typename Real>
+class ManyTokens : Strips<T, Real> {
+  using Base = Strips<T, Real>;
+  using Base::kWidth, Base::p_;
+  using typename Base::Strip;
+  static constexpr int kVectors = 2, kPanel = kVectors * kWidth, kTogether = kVectorBytes == 64 ? 8 : 6;
+  static constexpr int kDepth = 128, kFeatures = 32, kPanels = 128 / kPanel;
+  static_assert(32 % kPanel == 0, "cpu_copy_bytes rounds to 32");
+
+  using Row = Simd<Real>[kVectors];  // one panel's tokens
+
+  struct Chunk {
+    Simd<Real> values[kDepth + kWidth][kFeatures / kWidth];
+    int features[kDepth];  // of x, that each row of values multiplies
+    int depth;
+  };
+
+ public:
+  ManyTokens(const Matmul& p, void* scratch)
+      : Base(p), x_(aligned<Row>(scratch)), panels_(ceil_div(p.m, kPanel)), rows_(round_up(p.k, 16) + 16) {}
+
+  void run(Workers& workers) const {
+    copy_panels(reinterpret_cast<Real*>(x_), rows_, kPanel, this->input(), workers);
+    const double work = (double(this->total_) + double(p_.matrices) * p_.n) * p_.m / kWidth;
+    this->for_each_strip(workers, kFeatures, ceil_div(panels_, kPanels), work,
+                         [&](const Strip& strip, int part) { multiply_strip(strip, part * kPanels); });
+  }
+
+ private:
+  // Appends `depth` rows of a block, from `at` on.
+  void decode(Chunk& chunk, int64_t at, int depth, int count) const {
+    auto* to = chunk.values + chunk.depth;
+    if (!p_.depth_last) {
+      for (int d = 0; d < depth; ++d) {
+        for (int f = 0; f < count; f += kWidth)
+          to[d][f / kWidth] = this->load_values(at + int64_t{d} * p_.width + f);
+      }
+      return;
+    }
+    for (int f = 0; f < count; f += kWidth) {
+      for (int d = 0; d < depth; d += kWidth) {
+        Square<Real> square;
+        for (int i = 0; i < kWidth; ++i)
+          square[i] = this->load_values(at + int64_t{least(f + i, count - 1)} * p_.depth + d);
+        transpose<Real>(square);
+        for (int i = 0; i < kWidth; ++i) to[d + i][f / kWidth] = square[i];
+      }
+    }
+  }
+
+  template <int Features, int Vectors>
+  static void multiply_panel(const Chunk& chunk, int feature, const Row* x, Row* sums) {
+    const Real* values = reinterpret_cast<const Real*>(chunk.values) + feature;
+    Simd<Real> held[Features * Vectors];
+#pragma GCC unroll 16
+    for (int j = 0; j < Features * Vectors; ++j) held[j] = sums[feature + j / Vectors][j % Vectors];
+    for (int d = 0; d < chunk.depth; ++d, values += kFeatures) {
+      const Row& row = x[chunk.features[d]];
+#pragma GCC unroll 16
+      for (int j = 0; j < Features * Vectors; ++j) held[j] += values[j / Vectors] * row[j % Vectors];
+    }
+#pragma GCC unroll 16
+    for (int j = 0; j < Features * Vectors; ++j) sums[feature + j / Vectors][j % Vectors] = held[j];
+  }
+
+  void multiply_chunk(const Chunk& chunk, const Strip& strip, int first_panel, int panels,
+                      Row (*sums)[kFeatures]) const {
+    for (int i = 0; i < panels; ++i) {
+      const Row* x = x_ + (int64_t{strip.matrix} * panels_ + first_panel + i) * rows_;
+      with_count<kVectors>(ceil_div(p_.m - (first_panel + i) * kPanel, kWidth), [&](auto vectors) {
+        // Equal shares, since a small last one would not hide the latency of its additions.
+        for (int f = 0, shares = ceil_div(strip.count, kTogether); shares > 0; --shares) {
+          const int share = ceil_div(strip.count - f, shares);
+          with_count<kTogether>(
+              share, [&](auto features) { multiply_panel<features, vectors>(chunk, f, x, sums[i]); });
+          f += share;
+        }
+      });
+    }
+  }
+
+  void multiply_strip(const Strip& strip, int first_panel) const {
+    const int panels = least(kPanels, panels_ - first_panel);
+    Row sums[kPanels][kFeatures];
+    for (int i = 0; i < panels; ++i) std::memset(sums[i], 0, round_up(strip.count, kWidth) * sizeof(Row));
+    Chunk chunk;
+    chunk.depth = 0;
+    for (int i = strip.first; i < strip.last; ++i) {
+      const int row = p_.walk.crossing(strip.matrix, i), depth = p_.live_depth(row);
+      for (int d = 0; d < depth;) {
+        const int taken = least(depth - d, kDepth - chunk.depth);
+        decode(chunk, this->corner(strip, i) + int64_t{d} * (p_.depth_last ? 1 : p_.width), taken,
+               strip.count);
+        for (int j = 0; j < taken; ++j) chunk.features[chunk.depth++] = row * p_.depth + d++;
+        if (chunk.depth < kDepth && (d < depth || i + 1 < strip.last)) continue;
+        multiply_chunk(chunk, strip, first_panel, panels, sums);
+        chunk.depth = 0;
+      }
+    }
+    const int first = first_panel * kPanel;
+    for (int t = 0; t < least(panels * kPanel, p_.m - first); t += kWidth) {
+      for (int f = 0; f < strip.count; f += kWidth) {
+        Square<Real> square;
+        for (int i = 0; i < kWidth; ++i) square[i] = sums[t / kPanel][f + i][t % kPanel / kWidth];
+        finish_square<Real>(p_.out, p_.y_extent(), {strip.matrix, first + t, strip.feature + f},
+                            strip.count - f, square);
+      }
+    }
+  }
+
+  Row* const x_;  // [matrix][panel][rows_]
+  const int panels_, rows_;
+};
+
+void matmul(const Matmul& p, void* scratch, Workers& workers) {
+  with_sums(p.dtype, [&](auto sum) {
+    using Real = decltype(sum);
+    with_type<Real>(p.values_dtype, [&](auto type) {
+      using T = decltype(type);
+      if (p.m <= kCpuFewTokens) return FewTokens<T, Real>(p, scratch).run(workers);
+      ManyTokens<T, Real>(p, scratch).run(workers);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace jaxsparse::block
+
+template <>
+const jaxsparse::block::CpuMatmul&
+jaxsparse::kernels_for<jaxsparse::block::CpuMatmul, jaxsparse::kCompiledIsa>() {
+  static constexpr block::CpuMatmul kernels = {block::matmul};
+  return kernels;
+}

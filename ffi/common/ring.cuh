@@ -1,0 +1,42 @@
+// The barriers of a ring of stages in shared memory, which TMA fills and warpgroups hand back.
+#pragma once
+
+#include "common/ptx_sm90.cuh"
+
+namespace jaxsparse {
+
+constexpr int kMaxStages = 8;
+constexpr int kBarrierBytes = 2 * 8 * kMaxStages;
+
+// Each thread keeps its own copy, and so its own position in the ring.
+class Ring {
+ public:
+  DEVICE Ring(uint32_t barriers, int stages) : barriers_(barriers), stages_(stages) {}
+
+  // For one thread, before a barrier of the block. Each of `warps` hands every stage back.
+  DEVICE void initialize(int warps) const {
+#pragma unroll 1
+    for (int i = 0; i < stages_; ++i) {
+      ptx::barrier_init(full(i), 1);
+      ptx::barrier_init(empty(i), warps);
+    }
+    ptx::barrier_init_fence();
+  }
+
+  DEVICE int index() const { return index_; }
+  DEVICE uint32_t full(int index) const { return barriers_ + 16 * index; }
+  DEVICE uint32_t empty(int index) const { return barriers_ + 16 * index + 8; }
+  DEVICE void wait_until_full() const { ptx::barrier_wait(full(index_), phase_); }
+  DEVICE void wait_until_empty() const { ptx::barrier_wait(empty(index_), phase_ ^ 1); }
+
+  DEVICE void advance() {
+    if (++index_ == stages_) index_ = 0, phase_ ^= 1;
+  }
+
+ private:
+  const uint32_t barriers_;
+  const int stages_;
+  int index_ = 0, phase_ = 0;
+};
+
+}  // namespace jaxsparse

@@ -1,0 +1,67 @@
+// Which kernel runs a product of 8-bit values, and how. The rules are reasoned from the 16-bit ones, not
+// measured.
+#include <algorithm>
+
+#include "semi/cuda_kernels.h"
+
+namespace jaxsparse::semi {
+namespace {
+
+int64_t count_blocks(const Matmul& p, const Plan& plan) {
+  const int across = round_up(ceil_div(p.n, plan.tile.features), plan.paired ? 2 : 1);
+  return int64_t{p.matrices} * ceil_div(p.m, plan.tile.tokens) * across * plan.split;
+}
+
+// The bytes that pass through the busiest multiprocessor's shared memory, with sums counted as they leave it.
+double estimate(const Matmul& p, const Plan& plan, const Device& device) {
+  const int cluster = plan.paired ? 2 : plan.split, features = plan.tile.features, tokens = plan.tile.tokens;
+  const double waves = ceil_div(count_blocks(p, plan), device.clusters[cluster] * cluster);
+  const int depth = plan.tile.depth / size_of(p.dtype), steps = ceil_div(ceil_div(p.k, depth), plan.split);
+  // Weights come from device memory, which is several times slower than what feeds wgmma.
+  const double step = 4 * 0.625 * features * depth + (1.0 + features / 64) * tokens * plan.tile.depth;
+  const double leaving = features * std::min(tokens, p.m) * (plan.kernel == Kernel::kBytePersistent ? 8 : 16);
+  return waves * (steps * step + leaving * (plan.split > 1 ? 2 : 1)) + 16e3 * (plan.split - 1);
+}
+
+}  // namespace
+
+std::vector<Plan> byte_hopper_plans(const Matmul& p, const Device& device) {
+  constexpr double kBytesInFlight = 6.2e6;
+  std::vector<Plan> plans;
+  for (const TileShape& tile : byte_split_tiles()) {
+    if ((tile.tokens / 2 >= p.m && tile.tokens > 8) || tile.tokens < std::min(p.m, 64)) continue;
+    const int depth = tile.depth / size_of(p.dtype);
+    for (const int split : {1, 2, 3, 4, 6, 8}) {
+      if (split > 1 && (split * depth > p.k || device.clusters[split] == 0)) break;
+      Plan plan = {Kernel::kByteSplit, tile, split};
+      const double in_flight = kBytesInFlight * ceil_div(p.m, tile.tokens) / count_blocks(p, plan);
+      plan.stages = std::clamp(1.5 + in_flight / (0.625 * tile.features * depth), 3.0, 8.0);
+      plans.push_back(plan);
+    }
+  }
+  for (const TileShape& tile : byte_persistent_tiles()) {
+    if (tile.tokens / 2 >= p.m) continue;
+    Plan plan = {Kernel::kBytePersistent, tile};
+    plan.paired =
+        p.n > tile.features && device.clusters[2] > 0 && count_blocks(p, plan) > device.multiprocessors;
+    plans.push_back(plan);
+  }
+  return plans;
+}
+
+Plan choose_byte_plan(const Matmul& p, const Device& device, bool portable) {
+  if (portable || !device.hopper || !rows_aligned(p)) {
+    const auto& tiles = byte_tiled_tiles();
+    const auto useful = std::find_if(tiles.rbegin(), tiles.rend() - 1, [&](const TileShape& tile) {
+      return tile.tokens / 2 < p.m &&
+             count_blocks(p, {Kernel::kByteTiled, tile}) >= 0.4 * device.multiprocessors;
+    });
+    return {Kernel::kByteTiled, *useful};
+  }
+  const std::vector<Plan> plans = byte_hopper_plans(p, device);
+  return *std::min_element(plans.begin(), plans.end(), [&](const Plan& a, const Plan& b) {
+    return estimate(p, a, device) < estimate(p, b, device);
+  });
+}
+
+}  // namespace jaxsparse::semi

@@ -1,0 +1,138 @@
+"""The block products on our kernels, whose custom calls ffi/block/handlers.h lists."""
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxsparse._src.block.reference import Reference
+from jaxsparse._src.core import dtypes, native
+from jaxsparse._src.core.custom_calls import call, in_runs, options
+from jaxsparse._src.core.epilogue import Extras
+from jaxsparse._src.core.pattern import Product
+
+if TYPE_CHECKING:
+    from jaxsparse._src.block.pattern import BlockPattern
+
+# From this many tokens on, Hopper's own kernel pays for a pass over the values that puts them in the form it needs.
+_HOPPER_TOKENS = 512
+# A smaller product takes too little time to deserve a warning.
+_LARGE = 1 << 26
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockKernels:
+    pattern: "BlockPattern"
+    product: Product
+    platform: str
+
+    @classmethod
+    def choose(cls, pattern: "BlockPattern", product: Product, platform: str | None) -> Self | None:
+        return (
+            None
+            if platform is None or native.unproven(platform, product.backend)
+            else cls(pattern, product, platform)
+        )
+
+    def matmul(self, x: jax.Array, values: jax.Array, extras: Extras, transposed: bool) -> jax.Array:
+        if x.dtype not in dtypes.NATIVE:
+            return Reference(self.pattern, self.product).matmul(x, values, extras, transposed)
+        batch, (source, target), depth_last = values.shape[:-3], self.product.sides(transposed), transposed
+        tokens = x.size // x.shape[source] // math.prod(batch)
+        k, n = self.pattern.stored_shape[:: -1 if transposed else 1]
+        # Kernels take tokens that come last only if they are one dimension.
+        in_place = x.ndim == len(batch) + 2
+        if self.platform == "cpu":
+            scratch = native.cpu.block_copy_bytes(math.prod(batch), tokens, k, x.dtype.itemsize, False)
+        else:
+            scratch = 4 * (1 + math.prod(batch) * -(-n // 128))
+            hopper = self._suits_hopper(tokens)
+            if x.dtype == jnp.float8_e4m3fn and not (hopper and self.product.allows_fp8_sums):
+                x = x.astype(jnp.bfloat16)
+            if hopper and x.dtype in dtypes.HALVES:
+                values = values.astype(x.dtype)
+            elif hopper and x.dtype in dtypes.BYTES and not transposed:
+                values, depth_last = values.mT, True
+            in_place &= hopper and x.dtype in dtypes.HALVES
+            self._warn_if_general(x.dtype, tokens)
+
+        moved = jnp.moveaxis(x, source, -1)
+        shape = [*moved.shape[:-1], n]
+        first, second = (in_place and axis == -2 for axis in (source, target))
+        if second:
+            shape[-2:] = n, tokens
+        y = call(
+            "block_matmul",
+            [(shape, dtypes.written(x.dtype, self.product.dtype)), ((scratch,), jnp.uint8)],
+            x if first else moved,
+            values,
+            *self._walk(not transposed, batch),
+            *extras.present(),
+            options=options(self.product, extras),
+            axes=_axes(not transposed, first, second, depth_last),
+        )[0].astype(self.product.dtype)
+        return y if second else jnp.moveaxis(y, -1, target)
+
+    def sampled(self, a: jax.Array, b: jax.Array, batch_ndim: int) -> jax.Array:
+        if a.dtype not in dtypes.NATIVE:
+            return Reference(self.pattern, self.product).sampled(a, b, batch_ndim)
+        if a.dtype == jnp.float8_e4m3fn:
+            a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+        batch, (k, n), axes = a.shape[:batch_ndim], self.pattern.stored_shape, self.product.axes
+        tokens, scratch = a.size // k // math.prod(batch), 1
+        if self.platform == "cpu":
+            scratch = sum(
+                native.cpu.block_copy_bytes(math.prod(batch), tokens, size, a.dtype.itemsize, True)
+                for size in (k, n)
+            )
+        self._warn_if_general(a.dtype if a.dtype in dtypes.HALVES else jnp.dtype(jnp.float32), tokens)
+        if a.ndim != batch_ndim + 2:
+            a, b, axes = jnp.moveaxis(a, axes[0], -1), jnp.moveaxis(b, axes[1], -1), (-1, -1)
+        dtype = a.dtype if a.dtype == self.product.dtype != jnp.int8 else dtypes.sum_dtype(a.dtype)
+        by_column = n >= k  # so that the larger operand passes through the cache once
+        return call(
+            "block_sampled",
+            [((*batch, *self.pattern.values_shape), dtype), ((scratch,), jnp.uint8)],
+            a,
+            b,
+            *self._walk(by_column, batch),
+            portable=self.product.backend == "portable",
+            axes=_axes(by_column, axes[0] == -2, axes[1] == -2),
+        )[0].astype(self.product.dtype)
+
+    def _walk(self, by_column: bool, batch: tuple[int, ...]) -> list[jax.Array]:
+        pattern = self.pattern
+        lists = (pattern.indptr_t, pattern.indices_t) if by_column else (pattern.indptr, pattern.indices)
+        return [in_runs(leaf, 1, batch) for leaf in (*lists, pattern.order_t)]
+
+    def _suits_hopper(self, tokens: int) -> bool:
+        """A guess at `choose_plan` in ffi/block/cuda_plan.cc, which gives the right answer either way."""
+        return (
+            tokens >= _HOPPER_TOKENS
+            and all(side % 32 == 0 for side in self.pattern.block_shape)
+            and all(size % 16 == 0 for size in self.pattern.stored_shape)
+            and (tokens % 8 == 0 or self.product.axes == (-1, -1))
+            and self.product.backend != "portable"
+            and native.on_hopper()
+        )
+
+    def _warn_if_general(self, dtype: jnp.dtype, tokens: int) -> None:
+        if (
+            dtype.itemsize > 2 or any(side % 16 for side in self.pattern.block_shape)
+        ) and tokens * self.pattern.nse >= _LARGE:
+            self.product.warn(
+                self.platform,
+                "this block-sparse product does not use tensor cores. They need bfloat16 or float16, "
+                "and blocks whose sides are multiples of 16.",
+            )
+
+
+def _axes(by_column: bool, first: bool, second: bool, depth_last: bool = False) -> dict[str, bool]:
+    return {
+        "by_column": by_column,
+        "depth_last": depth_last,
+        "first_tokens_last": first,
+        "second_tokens_last": second,
+    }

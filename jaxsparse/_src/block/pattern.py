@@ -1,0 +1,325 @@
+"""The block pattern. A grid of blocks covers the matrix, and those that are stored are listed both ways:
+
+    . a . b      values   a b c d ?      indptr     0 2 2 4      the blocks of each block row
+    . . . .      indices  1 3 0 1 0      indptr_t   0 1 3 3 4    and of each block column
+    c d . .                              indices_t  2 0 2 0 0    their block rows
+                                         order_t    2 0 3 1 4    where in values they lie
+
+Blocks past `indptr[-1]` are padding, and so is the part of a block that hangs over the edge of the matrix.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsparse._src.block.kernels import BlockKernels
+from jaxsparse._src.block.reference import Reference
+from jaxsparse._src.core.compressed import check_lines, lines_of
+from jaxsparse._src.core.diagnostics import describe, first_true, in_matrix
+from jaxsparse._src.core.pattern import Kernels, Pattern, Product
+
+if TYPE_CHECKING:
+    from jaxsparse._src.block.matrix import BlockSparse
+
+
+def grid_of(shape: tuple[int, ...], block_shape: tuple[int, int]) -> tuple[int, int]:
+    return -(-shape[-2] // block_shape[0]), -(-shape[-1] // block_shape[1])
+
+
+def in_blocks(dense: jax.Array, block_shape: tuple[int, int]) -> jax.Array:
+    """`[..., k, n]` as `[..., rows, h, columns, w]`, padded with zeros."""
+    (*batch, k, n), (h, w) = dense.shape, block_shape
+    rows, columns = grid_of(dense.shape, block_shape)
+    padded = jnp.pad(dense, [*[(0, 0)] * len(batch), (0, rows * h - k), (0, columns * w - n)])
+    return padded.reshape(*batch, rows, h, columns, w)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class BlockPattern(Pattern):
+    """Which blocks of a grid are stored; this module's docstring draws it."""
+
+    indices: jax.Array
+    indptr: jax.Array
+    indices_t: jax.Array
+    indptr_t: jax.Array
+    order_t: jax.Array
+    block_shape: tuple[int, int]  # as stored
+    pad: tuple[int, int]  # the rows and columns by which the grid overhangs
+
+    format = "block"
+    index_names = ("indices", "indptr", "indices_t", "indptr_t", "order_t")
+    values_ndim = 3
+
+    @classmethod
+    def from_sorted(
+        cls, rows: jax.Array, columns: jax.Array, shape: tuple[int, ...], block_shape: tuple[int, int]
+    ) -> Self:
+        """Of one matrix. Blocks come in the order of storage, and padding has the row after the last."""
+        height, width = grid_of(shape, block_shape)
+        live = rows < height
+        keys, order = jax.lax.sort_key_val(
+            jnp.where(live, columns, width), jnp.arange(len(rows), dtype=jnp.int32)
+        )
+
+        def starts(lines: jax.Array, count: int) -> jax.Array:
+            return jnp.zeros(count + 1, jnp.int32).at[lines + 1].add(1, mode="drop").cumsum(dtype=jnp.int32)
+
+        return cls(
+            indices=jnp.where(live, columns, 0),
+            indptr=starts(rows, height),
+            indices_t=jnp.where(live, rows[order], 0),
+            indptr_t=starts(keys, width),
+            order_t=order,
+            block_shape=block_shape,
+            pad=(-shape[0] % block_shape[0], -shape[1] % block_shape[1]),
+        )
+
+    @classmethod
+    def from_grid(
+        cls, stored: jax.Array, nblocks: int, shape: tuple[int, ...], block_shape: tuple[int, int]
+    ) -> Self:
+        """The first `nblocks` blocks that are True in `stored[..., rows, columns]`."""
+        check_size(nblocks, block_shape)
+        return _from_grid(stored, nblocks, shape, block_shape)
+
+    @classmethod
+    def from_scores(
+        cls, scores: jax.Array, nblocks: int, shape: tuple[int, ...], block_shape: tuple[int, int]
+    ) -> Self:
+        """The blocks with the highest `scores[..., rows, columns]`. NaN is highest, and the earlier wins a tie."""
+        return cls.from_grid(_highest(scores, nblocks), nblocks, shape, block_shape)
+
+    @property
+    def nblocks(self) -> int:
+        return self.indices.shape[-1]
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.indptr.shape[-1] - 1, self.indptr_t.shape[-1] - 1
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.indices.shape[:-1]
+
+    @property
+    def stored_shape(self) -> tuple[int, int]:
+        (rows, columns), (h, w) = self.grid, self.block_shape
+        return rows * h - self.pad[0], columns * w - self.pad[1]
+
+    @property
+    def values_shape(self) -> tuple[int, ...]:
+        return self.nblocks, *self.block_shape
+
+    @property
+    def nse(self) -> int:
+        return math.prod(self.values_shape)
+
+    @property
+    def density(self) -> float:
+        return min(1.0, self.nblocks / max(1, math.prod(self.grid)))
+
+    def problem(self) -> str | None:
+        leaves = {name: getattr(self, name) for name in self.index_names}
+        for name, leaf in leaves.items():
+            if getattr(leaf, "dtype", None) != jnp.int32:
+                return (
+                    f"{name} must be int32, not {describe(leaf)}. Casting or optimising every leaf of a tree "
+                    "destroys its patterns: use astype on the matrix, or jaxsparse.split on the tree."
+                )
+        if (
+            any(leaf.ndim < 1 or leaf.shape[:-1] != self.batch_shape for leaf in leaves.values())
+            or not self.indices.shape == self.indices_t.shape == self.order_t.shape
+            or min(self.stored_shape) < 0
+        ):
+            return "its leaves need the same batch dimensions, and one index and one order for each block"
+        return None
+
+    def validate(self) -> None:
+        names = ("block row", "block column")[:: -1 if self.transposed else 1]
+        indptr, indices = np.asarray(self.indptr), np.asarray(self.indices)
+        check_lines(indptr, indices, self.grid[1], names, "the block pattern is corrupt", ordered=True)
+        with jax.ensure_compile_time_eval():
+            expected = _rebuilt(self)
+        for name in "indptr_t", "indices_t", "order_t":
+            differs = np.asarray(getattr(self, name)) != np.asarray(getattr(expected, name))
+            if name != "indptr_t":
+                differs &= np.arange(self.nblocks) < indptr[..., -1:]
+            if differs.any():
+                *batch, at = first_true(differs)
+                raise ValueError(
+                    f"the block pattern is corrupt: {name}[{at}]{in_matrix(batch)} disagrees with indices and indptr"
+                )
+
+    def live(self, ndim: int) -> jax.Array:
+        index = jnp.arange(self.nblocks, dtype=jnp.int32).reshape(*[1] * len(self.batch_shape), self.nblocks)
+        live = (index < self.indptr[..., -1:])[..., None, None]
+        at_edge = index >= self.indptr[..., -2:-1] if self.pad[0] else None, self.indices == self.grid[1] - 1
+        for axis, (edge, side, pad) in enumerate(zip(at_edge, self.block_shape, self.pad, strict=True)):
+            if edge is not None and pad:
+                inside = jnp.expand_dims(
+                    jnp.arange(side) < side - pad, (*range(index.ndim), index.ndim + 1 - axis)
+                )
+                live = live & (inside | ~edge[..., None, None])
+        return jnp.expand_dims(live, range(index.ndim - 1, ndim - 3))
+
+    def places(self) -> tuple[jax.Array, jax.Array]:
+        """Of one matrix: each block's row and column in the grid. Padding lies past the end of both."""
+        rows = lines_of(self.indptr, self.nblocks)
+        return rows, jnp.where(rows < self.grid[0], self.indices, self.grid[1])
+
+    def cleared(self, values: jax.Array) -> jax.Array:
+        """With zeros as padding."""
+        return jnp.where(self.live(values.ndim), values, jnp.zeros((), values.dtype))
+
+    @jax.jit
+    def expand(self, values: jax.Array) -> jax.Array:
+        (k, n), (h, w) = self.stored_shape, self.block_shape
+
+        def expand(pattern: BlockPattern, values: jax.Array) -> jax.Array:
+            numbers = jnp.arange(self.nblocks, dtype=jnp.int32)
+            table = (
+                jnp.full(self.grid, self.nblocks, jnp.int32).at[pattern.places()].set(numbers, mode="drop")
+            )
+            blocks = values.at[table].get(mode="fill", fill_value=0)
+            return blocks.swapaxes(1, 2).reshape(self.grid[0] * h, self.grid[1] * w)[:k, :n]
+
+        if 0 in (self.nblocks, k, n):
+            return jnp.zeros((*values.shape[:-3], k, n), values.dtype)
+        return self.over_batch(expand, values.ndim - 3, values)
+
+    @jax.jit
+    def gather(self, dense: jax.Array) -> jax.Array:
+        whole = [size > 1 for size in dense.shape[-2:]]
+        h, w = (side if kept else 1 for side, kept in zip(self.block_shape, whole, strict=True))
+
+        def gather(pattern: BlockPattern, dense: jax.Array) -> jax.Array:
+            rows, columns = (at * kept for at, kept in zip(pattern.places(), map(int, whole), strict=True))
+            blocks = in_blocks(dense, (h, w)).at[rows, :, columns].get(mode="clip")
+            return pattern.cleared(jnp.broadcast_to(blocks, self.values_shape))
+
+        if 0 in (self.nblocks, *self.stored_shape):
+            return jnp.zeros((*dense.shape[:-2], *self.values_shape), dense.dtype)
+        return self.over_batch(gather, dense.ndim - 2, dense)
+
+    @jax.jit
+    def entries(self, values: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        def entries(pattern: BlockPattern, values: jax.Array) -> tuple[jax.Array, ...]:
+            positions = []
+            for axis, at in enumerate(pattern.places()):
+                at = jnp.where(at < self.grid[axis], at, at[:1])  # padding repeats the first block
+                within = jax.lax.broadcasted_iota(jnp.int32, values.shape, 1 + axis)
+                last = max(0, self.stored_shape[axis] - 1)
+                positions.append(jnp.minimum(at[:, None, None] * self.block_shape[axis] + within, last))
+            return tuple(array.ravel() for array in (*positions, pattern.cleared(values)))
+
+        return self.over_batch(entries, values.ndim - 3, values)
+
+    def largest(self, sizes: jax.Array, axis: int) -> jax.Array:
+        kept = axis + 3 & 1  # the axis of the matrix that remains
+
+        def largest(pattern: BlockPattern, sizes: jax.Array) -> jax.Array:
+            lines = jnp.zeros((self.grid[kept], self.block_shape[kept]), sizes.dtype)
+            lines = lines.at[pattern.places()[kept]].max(sizes.max(axis), mode="drop")
+            return jnp.expand_dims(lines.ravel()[: self.stored_shape[kept]], axis)
+
+        return self.over_batch(largest, sizes.ndim - 3, sizes)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"block_shape": self.block_shape[:: -1 if self.transposed else 1], "nblocks": self.nblocks}
+
+    def compress_like(self, dense: jax.Array) -> "BlockSparse":
+        from jaxsparse._src.block.matrix import BlockSparse  # which imports this module
+
+        if self.transposed:
+            return BlockSparse.from_dense(dense.mT, self.block_shape, self.nblocks).mT
+        return BlockSparse.from_dense(dense, self.block_shape, self.nblocks)
+
+    def padded(self, values: jax.Array, values_shape: tuple[int, ...]) -> "BlockSparse":
+        def lengthen(array: jax.Array, axis: int) -> jax.Array:
+            widths = [(0, 0)] * array.ndim
+            widths[axis] = (0, values_shape[0] - self.nblocks)
+            return jnp.pad(array, widths)
+
+        with jax.ensure_compile_time_eval():
+            indices, indices_t, order = (
+                lengthen(leaf, -1) for leaf in (self.indices, self.indices_t, self.order_t)
+            )
+            index = jax.lax.broadcasted_iota(jnp.int32, order.shape, order.ndim - 1)
+            order = jnp.where(index < self.nblocks, order, index)
+        return dataclasses.replace(self, indices=indices, indices_t=indices_t, order_t=order).holding(
+            lengthen(values, -3)
+        )
+
+    def untransposed(self, values: jax.Array) -> "BlockSparse":
+        if not self.transposed:
+            return self.holding(values)
+        pattern = BlockPattern(
+            indices=self.indices_t,
+            indptr=self.indptr_t,
+            indices_t=self.indices,
+            indptr_t=self.indptr,
+            order_t=jnp.argsort(self.order_t).astype(jnp.int32),
+            block_shape=self.block_shape[::-1],
+            pad=self.pad[::-1],
+        )
+        moved = self.over_batch(
+            lambda pattern, values: jnp.asarray(values)[pattern.order_t].mT, values.ndim - 3, values
+        )
+        return pattern.holding(moved)
+
+    def locate(self, leaf: str, index: tuple[int, ...], other: Self) -> str:
+        batch = index[:-1]
+
+        def blocks(pattern: BlockPattern) -> set[tuple[int, ...]]:
+            indptr, indices = (np.asarray(leaf)[batch] for leaf in (pattern.indptr, pattern.indices))
+            rows = np.searchsorted(indptr[1:], np.arange(min(indptr[-1], self.nblocks)), side="right")
+            return set(zip(rows.tolist(), indices.tolist(), strict=False))
+
+        if changed := blocks(self) ^ blocks(other):
+            return f"block {min(changed)[:: -1 if self.transposed else 1]}{in_matrix(batch)}"
+        return f"{leaf}[{index[-1]}]{in_matrix(batch)}"
+
+    def kernels(self, product: Product, platform: str | None) -> Kernels:
+        return BlockKernels.choose(self, product, platform) or Reference(self, product)
+
+    def holding(self, values: jax.Array) -> "BlockSparse":
+        from jaxsparse._src.block.matrix import BlockSparse  # which imports this module
+
+        return BlockSparse(values, self)
+
+
+def check_size(nblocks: int, block_shape: tuple[int, int]) -> None:
+    if nblocks * math.prod(block_shape) >= 2**31:
+        raise ValueError(
+            f"a matrix may store fewer than 2^31 entries, so not {nblocks} blocks of {block_shape}"
+        )
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _from_grid(stored: jax.Array, nblocks: int, shape: tuple[int, ...], block_shape: tuple[int, int]) -> Any:
+    if stored.ndim > 2:
+        return jax.vmap(lambda stored: _from_grid(stored, nblocks, shape, block_shape))(stored)
+    if stored.size == 0 or nblocks == 0:
+        rows = columns = jnp.full(nblocks, stored.shape[0])
+    else:
+        rows, columns = jnp.nonzero(stored, size=nblocks, fill_value=stored.shape)
+    return BlockPattern.from_sorted(rows.astype(jnp.int32), columns.astype(jnp.int32), shape, block_shape)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _highest(scores: jax.Array, count: int) -> jax.Array:
+    flat = scores.reshape(*scores.shape[:-2], math.prod(scores.shape[-2:]))
+    return (jnp.argsort(jnp.argsort(flat, descending=True, stable=True)) < count).reshape(scores.shape)
+
+
+@jax.jit
+def _rebuilt(pattern: BlockPattern) -> BlockPattern:
+    """With the lists by column derived anew."""
+    if pattern.batch_shape:
+        return jax.vmap(_rebuilt)(pattern)
+    return BlockPattern.from_sorted(*pattern.places(), pattern.stored_shape, pattern.block_shape)

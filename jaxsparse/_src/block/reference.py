@@ -1,0 +1,90 @@
+"""The block products as plain XLA. These define what the kernels must give, and never build the dense matrix."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsparse._src.core.dtypes import sum_dtype
+from jaxsparse._src.core.epilogue import Extras
+from jaxsparse._src.core.pattern import Product
+
+if TYPE_CHECKING:
+    from jaxsparse._src.block.pattern import BlockPattern
+
+# Blocks go in chunks. The slices of the dense arrays that one gathers are no larger than this, or than those arrays.
+_CHUNK_ELEMENTS = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    pattern: "BlockPattern"
+    product: Product
+
+    def matmul(self, x: jax.Array, values: jax.Array, extras: Extras, transposed: bool) -> jax.Array:
+        (source, target), inner, outer = self.product.sides(transposed), int(transposed), int(not transposed)
+
+        def multiply(pattern: "BlockPattern", x: jax.Array, values: jax.Array) -> jax.Array:
+            slices, places = self._slices(x, source, inner), pattern.places()
+            values = pattern.cleared(values)
+
+            def add(sums: jax.Array, chunk: Any) -> tuple[jax.Array, None]:
+                reads, writes, blocks = chunk
+                terms = self._dot(
+                    "btd,bwd->btw" if transposed else "btd,bdw->btw", _take(slices, reads), blocks
+                )
+                return sums.at[writes].add(terms, mode="drop"), None
+
+            tokens, size = slices.shape[1], pattern.stored_shape[outer]
+            zeros = jnp.zeros((pattern.grid[outer], tokens, pattern.block_shape[outer]), sum_dtype(x.dtype))
+            chunks = self._chunks(tokens, (places[inner], places[outer]), values)
+            y = jax.lax.scan(add, zeros, chunks)[0].swapaxes(0, 1).reshape(tokens, -1)[:, :size]
+            return jnp.moveaxis(y.reshape(*jnp.moveaxis(x, source, -1).shape[:-1], size), -1, target)
+
+        sums = self.pattern.over_batch(multiply, values.ndim - 3, x, values)
+        return extras.finish(sums, target, self.product.activation, self.product.dtype)
+
+    def sampled(self, a: jax.Array, b: jax.Array, batch_ndim: int) -> jax.Array:
+        def sample(pattern: "BlockPattern", a: jax.Array, b: jax.Array) -> jax.Array:
+            a, b = self._slices(a, self.product.axes[0], 0), self._slices(b, self.product.axes[1], 1)
+            blocks = jax.lax.map(
+                lambda at: self._dot("bth,btw->bhw", _take(a, at[0]), _take(b, at[1])).astype(
+                    self.product.dtype
+                ),
+                self._chunks(a.shape[1], pattern.places()),
+            )
+            return pattern.cleared(blocks.reshape(-1, *pattern.block_shape)[: pattern.nblocks])
+
+        return self.pattern.over_batch(sample, batch_ndim, a, b)
+
+    def _slices(self, dense: jax.Array, axis: int, side: int) -> jax.Array:
+        """`[lines, tokens, features of a block]`, for features that run along this side of the matrix."""
+        rows = jnp.moveaxis(dense, axis, -1).reshape(-1, dense.shape[axis])
+        padded = jnp.pad(rows, ((0, 0), (0, self.pattern.pad[side])))
+        return padded.reshape(len(rows), -1, self.pattern.block_shape[side]).swapaxes(0, 1)
+
+    def _chunks(
+        self, tokens: int, places: tuple[jax.Array, jax.Array], *values: jax.Array
+    ) -> list[jax.Array]:
+        """Cuts arrays of blocks into `[chunks, blocks, ...]`. The last is filled up with padding."""
+        pattern = self.pattern
+        most = max(sum(pattern.stored_shape), _CHUNK_ELEMENTS // tokens) // sum(pattern.block_shape)
+        count = -(-pattern.nblocks // max(1, most))
+        size = -(-pattern.nblocks // count)
+
+        def cut(array: jax.Array, fill: int) -> jax.Array:
+            widths = [(0, count * size - pattern.nblocks), *[(0, 0)] * (array.ndim - 1)]
+            padded = jnp.pad(array, widths, constant_values=jnp.asarray(fill, array.dtype))
+            return padded.reshape(count, size, *array.shape[1:])
+
+        return [*(cut(at, max(pattern.grid)) for at in places), *(cut(array, 0) for array in values)]
+
+    def _dot(self, formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        """Widens first: XLA's narrow GPU products round each term of a thin one, and have got int8 wrong."""
+        sums = sum_dtype(a.dtype)
+        return jnp.einsum(formula, a.astype(sums), b.astype(sums), precision=self.product.precision)
+
+
+def _take(slices: jax.Array, lines: jax.Array) -> jax.Array:
+    return slices.at[lines].get(mode="clip")

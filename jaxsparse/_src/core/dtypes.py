@@ -1,0 +1,45 @@
+"""The dtypes that our kernels take and give, and how entries compare."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+HALVES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
+FLOATS = (*HALVES, jnp.dtype(jnp.float32), jnp.dtype(jnp.float64))
+BYTES = (jnp.dtype(jnp.int8), jnp.dtype(jnp.float8_e4m3fn))
+NATIVE = FLOATS + BYTES
+
+
+def sum_dtype(dtype: Any) -> jnp.dtype:
+    """The dtype that sums of `dtype` are kept in."""
+    dtype = jnp.dtype(dtype)
+    if dtype.itemsize >= 4 or dtype == jnp.bool_:
+        return dtype
+    if jnp.issubdtype(dtype, jnp.floating):
+        return jnp.dtype(jnp.float32)
+    return jnp.dtype(jnp.int32 if jnp.issubdtype(dtype, jnp.signedinteger) else jnp.uint32)
+
+
+def weight_only(x: jnp.dtype, values: jnp.dtype) -> bool:
+    """Whether kernels read these values as they are, and widen them on chip to meet x."""
+    return values in BYTES and x in FLOATS[:3]
+
+
+def written(x: jnp.dtype, wanted: jnp.dtype) -> jnp.dtype:
+    """The dtype in which a kernel writes a product of `x` that is wanted in another. Sums need no rounding."""
+    return wanted if (wanted in FLOATS[:3] if x in BYTES else wanted == x) else sum_dtype(x)
+
+
+def magnitudes(dense: jax.Array) -> jax.Array:
+    """Keys that order entries by size, with NaN largest, and are 0 only for zeros.
+
+    Floats are compared by their bits, because XLA's comparisons may take a subnormal for zero.
+    """
+    dtype = dense.dtype
+    if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1:
+        return jax.lax.bitcast_convert_type(dense, f"uint{8 * dtype.itemsize}") << 1
+    if jnp.issubdtype(dtype, jnp.inexact):
+        sizes = jnp.abs(dense)
+        return magnitudes(sizes if sizes.dtype.itemsize > 1 else sizes.astype(jnp.float32))
+    return jnp.abs(dense).astype(f"uint{8 * dtype.itemsize}")

@@ -1,0 +1,44 @@
+"""Fits a weight to the kernel of a layer."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxsparse._src.core.matrix import SparseMatrix
+from jaxsparse._src.ops.quantized import Quantized, quantize
+
+
+def as_kernel(matrix: SparseMatrix) -> SparseMatrix:
+    """The same matrix as layers store it: not transposed, and with a pattern for each matrix of a stack."""
+    if isinstance(matrix, Quantized):
+        return matrix.with_matrix(as_kernel(matrix.matrix))
+    matrix = matrix.pattern.untransposed(matrix.values)
+    return matrix.pattern.broadcast_to(matrix.shape[:-2]).holding(matrix.values)
+
+
+def conform(weight: Any, like: SparseMatrix, resize: bool = False) -> SparseMatrix:
+    """A dense or sparse weight in the format, dtype and quantisation of `like`, which may be abstract.
+
+    Its leaves get the sizes of `like`'s, unless `resize`. Raises `ValueError` with the reason why it does not fit.
+    """
+    matrix = as_kernel(weight) if isinstance(weight, SparseMatrix) else like.pattern.compress_like(weight)
+    if not matrix.pattern.is_like(like.pattern):
+        raise ValueError(f"it is {matrix}, in another format or block shape than {like}")
+    if isinstance(matrix, Quantized) and not (
+        isinstance(like, Quantized)
+        and matrix.values.dtype == like.values.dtype
+        and matrix.scale.shape[-2] == 1
+    ):
+        matrix = matrix.astype(jnp.promote_types(like.dtype, jnp.float32)).dequantize()
+    if isinstance(like, Quantized) and not isinstance(matrix, Quantized):
+        matrix = quantize(matrix, like.values.dtype)
+    stored = matrix.matrix if isinstance(matrix, Quantized) else matrix
+    if not resize:
+        if stored.nse > like.nse:
+            raise ValueError(f"it is {stored}, which stores more than {like} has room for")
+        stored = stored.pattern.padded(stored.values, like.pattern.values_shape)
+    if isinstance(like, Quantized) and isinstance(matrix, Quantized):
+        return like.with_matrix(
+            stored, jnp.broadcast_to(matrix.scale, (*stored.shape[:-2], 1, stored.shape[-1]))
+        )
+    return stored.astype(like.dtype)

@@ -1,0 +1,84 @@
+// Runs every 2:4 plan, not only the one that would be chosen, on shapes at the seams, with junk in all
+// padding.
+#include "semi_case.cuh"
+
+using namespace jaxsparse;
+using namespace jaxsparse::semi;
+
+std::vector<Plan> every_plan(const Matmul& p, const Device& device) {
+  std::vector<Plan> plans = portable_plans(p);
+  if (size_of(p.dtype) > 2 || !device.hopper || !rows_aligned(p)) return plans;
+  const bool bytes = size_of(p.values_dtype) == 1;
+  for (const TileShape& tile : bytes ? byte_split_tiles() : split_tiles()) {
+    for (const int split : {1, 2, 3, 8})
+      plans.push_back({bytes ? Kernel::kByteSplit : Kernel::kSplit, tile, split, 3 + split % 2});
+  }
+  for (const TileShape& tile : bytes ? byte_persistent_tiles() : persistent_tiles()) {
+    for (const bool paired : {false, true})
+      plans.push_back({bytes ? Kernel::kBytePersistent : Kernel::kPersistent, tile, 1, 0, paired});
+  }
+  return plans;
+}
+
+// Expands the weight and packs it again, then gathers it at the new pattern. The product must not change.
+unsigned check_conversions(const Matmul& p, const Operands& operands, const Weight& weight,
+                           const Device& device) {
+  Matmul repacked = p;
+  repacked.sharers = Divisor(1);
+  const Weight packed = random_weight(repacked, p.dtype);
+  const Buffer dense = allocate(p.dense_offset(p.matrices) * size_of(p.dtype));
+  const auto run = [&](const Shape& shape, Conversion conversion, const Weight& w) {
+    MUST(convert({shape, conversion, size_of(p.dtype), dense.get(), w.values.get(),
+                  static_cast<uint16_t*>(w.meta.get())},
+                 nullptr));
+  };
+  run(p, Conversion::kExpand, weight);
+  unsigned wrong = 0;
+  for (const Conversion conversion : {Conversion::kPack, Conversion::kGather}) {
+    MUST(cudaMemset(packed.values.get(), 0xFF, p.values_offset(p.matrices) * size_of(p.dtype)));
+    run(packed.in(repacked), conversion, packed);
+    operands.spoil_results();
+    MUST(matmul(repacked, choose_plan(repacked, device, false), device, nullptr));
+    wrong += wrong_results(p);
+  }
+  return wrong;
+}
+
+int main(int argc, char** argv) {
+  Tally tally(argc, argv);
+  const Device device = crowded_device();
+  const struct {
+    int matrices, sharers, m, k, n;
+  } problems[] = {
+      {1, 1, 1, 8, 8},      {1, 1, 1, 16, 16},     {1, 1, 7, 1032, 72},   {1, 1, 17, 2128, 272},
+      {4, 2, 33, 208, 144}, {1, 1, 200, 144, 528}, {1, 1, 130, 776, 520}, {2, 1, 391, 1680, 304},
+      {1, 1, 1, 1, 1},      {3, 3, 5, 1027, 67},   {2, 1, 140, 333, 131}, {1, 1, 20, 130, 64},
+  };
+  using D = DType;
+  const std::pair<D, D> dtypes[] = {
+      {D::kBF16, D::kBF16}, {D::kF16, D::kF16}, {D::kF32, D::kF32}, {D::kF64, D::kF64}, {D::kBF16, D::kI8},
+      {D::kF16, D::kI8},    {D::kBF16, D::kF8}, {D::kF16, D::kF8},  {D::kI8, D::kI8},   {D::kF8, D::kF8}};
+  for (const auto& [matrices, sharers, m, k, n] : problems) {
+    if (kEmulated && 1.0 * matrices * m * k * n > 2e7) continue;
+    for (const auto& [dtype, values_dtype] : dtypes) {
+      Matmul p = {{matrices, Divisor(sharers), k, n}, m};
+      const Weight weight = random_weight(p, values_dtype),
+                   corrupt = random_weight(p, values_dtype, /*corrupt=*/true);
+      for (const Kind& kind : kinds_of(dtype, values_dtype, m)) {
+        const Operands operands(p, kind);
+        if (!kind.bias && size_of(values_dtype) > 1 && (!kEmulated || tally.wants_next()))
+          tally.record(check_conversions(weight.in(p), operands, weight, device),
+                       "conversions of " + kind.describe());
+        for (const Plan& plan : every_plan(weight.in(p), device)) {
+          if (!tally.wants_next()) continue;
+          MUST(matmul(corrupt.in(p), plan, device, nullptr));  // may give anything, inside its buffers
+          operands.spoil_results();
+          MUST(matmul(weight.in(p), plan, device, nullptr));
+          tally.record(wrong_results(p), describe(plan) + " on " + kind.describe());
+        }
+      }
+    }
+    tally.report(format("%d x [%d, %d] @ [%d, %d]", matrices, m, k, k, n));
+  }
+  return tally.status();
+}

@@ -1,0 +1,75 @@
+// Random 2:4 weights, and the answer to a product with one.
+#pragma once
+
+#include "semi/cuda_kernels.h"
+#include "support.cuh"
+
+namespace jaxsparse::semi {
+
+struct Weight {
+  Buffer values, meta;
+
+  const Matmul& in(Matmul& p) const {
+    p.values = values.get(), p.meta = static_cast<uint16_t*>(meta.get());
+    return p;
+  }
+};
+
+inline Weight random_weight(const Shape& shape, DType dtype, bool corrupt = false) {
+  const int64_t words = shape.meta_offset(shape.matrices), live = int64_t{shape.live_rows()} * shape.n;
+  const Weight weight = {
+      random_numbers(dtype, shape.values_offset(shape.matrices), live, shape.values_offset(1)),
+      allocate(2 * words)};
+  for_each(words,
+           [=, meta = static_cast<uint16_t*>(weight.meta.get()), seed = new_seed()] __device__(int64_t i) {
+             uint32_t r = scramble(seed + i), word = 0;
+             for (int group = 0; group < 4; ++group, r /= 6)
+               word |= (0xEDC984 >> r % 6 * 4 & 15) << 4 * group;
+             meta[i] = corrupt ? r : word;
+           });
+  return weight;
+}
+
+// Among every stride-th result.
+inline unsigned wrong_results(const Matmul& p, int64_t stride = 1) {
+  return count_wrong(int64_t{p.matrices} * p.m * p.n, stride, [=] __device__(int64_t i) -> bool {
+    const Place at = {int(i / p.n / p.m), int(i / p.n % p.m), int(i % p.n)};
+    Exact exact;
+    for (int64_t j = 0; j < p.live_rows(); ++j) {
+      const int column =
+          j / 2 * 4 + position(p.meta[p.meta_offset(at.matrix) + j / 8 * p.n + at.feature], j % 8);
+      if (column >= p.k) continue;
+      exact.add(read(p.x, p.dtype, at.row(p) * p.k + column) *
+                read(p.values, p.values_dtype, p.values_offset(at.matrix) + j * p.n + at.feature));
+    }
+    return exact.differs(p.out, {p.m, p.n}, at);
+  });
+}
+
+inline std::vector<Plan> portable_plans(const Matmul& p) {
+  std::vector<Plan> plans;
+  if (size_of(p.values_dtype) == 1) {
+    for (const TileShape& tile : byte_tiled_tiles()) {
+      if (p.dtype != DType::kF8) plans.push_back({Kernel::kByteTiled, tile});
+    }
+    return plans;
+  }
+  const bool half = size_of(p.dtype) == 2;
+  for (const TileShape& tile : half ? stream_tiles() : scalar_tiles()) {
+    for (const int warps : {1, 4, 8, 16})
+      plans.push_back({half ? Kernel::kStream : Kernel::kScalar, tile, warps});
+  }
+  if (half) {
+    for (const TileShape& tile : tiled_tiles()) plans.push_back({Kernel::kTiled, tile});
+  }
+  return plans;
+}
+
+inline std::string describe(const Plan& plan) {
+  constexpr const char* kKernels[] = {"split",  "persistent", "stream",          "tiled",
+                                      "scalar", "byte split", "byte persistent", "byte tiled"};
+  return format("%s,%d,%d,%d,%d,%d,%d", kKernels[int(plan.kernel)], plan.tile.features, plan.tile.tokens,
+                plan.tile.depth, plan.split, plan.stages, plan.paired);
+}
+
+}  // namespace jaxsparse::semi
