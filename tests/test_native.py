@@ -1,11 +1,13 @@
-"""Which code a product lowers to, what it says when that is slow, and the handlers' own checks."""
+"""Which code a product lowers to, and what it says when that is slow."""
 
+import functools
+import itertools
+import re
 import types
 import warnings
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from helpers import assert_product, normal, semi
 
@@ -16,10 +18,18 @@ from jaxsparse._src.core import diagnostics, native
 on_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 
 
-def lower(fn, platform, m=4, k=32, n=16, dtype="bfloat16"):
+def blocks(side=16):
+    return lambda w: jaxsparse.prune(w, (side, side), 0.5)
+
+
+def in_8_bits(make, **options):
+    return lambda w: jaxsparse.quantize(make(w), jnp.int8, **options)
+
+
+def lower(fn, platform, m=4, k=32, n=16, dtype="bfloat16", make=jaxsparse.prune):
     """The custom calls of fn(x, w) on a platform, and the warnings raised on the way."""
     jax.clear_caches()
-    w = jax.eval_shape(jaxsparse.prune, jax.ShapeDtypeStruct((k, n), dtype))
+    w = jax.eval_shape(make, jax.ShapeDtypeStruct((k, n), dtype))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         text = (
@@ -28,7 +38,8 @@ def lower(fn, platform, m=4, k=32, n=16, dtype="bfloat16"):
             .lower(lowering_platforms=(platform,))
             .as_text()
         )
-    calls = [name for name in ("matmul", "expand", "gather") if f"custom_call @jaxsparse_semi_{name}" in text]
+    found = re.findall(r"custom_call @jaxsparse_[a-z]+_(\w+)", text)
+    calls = [name for name in ("matmul", "sampled", "expand", "gather") if name in found]
     return calls, [str(w.message) for w in caught if w.category is SparseEfficiencyWarning]
 
 
@@ -41,10 +52,12 @@ def a_usable_gpu(monkeypatch):
     jax.clear_caches()
 
 
-def train(x, w):
-    return jax.grad(lambda x, v: (matmul(x, w.with_values(v), activation="relu") ** 2).sum(), (0, 1))(
-        x, w.values
-    )
+def train(x, w, backend=None):
+    loss = lambda x, v: (matmul(x, w.with_values(v), activation="relu", backend=backend) ** 2).sum()
+    return jax.grad(loss, (0, 1))(x, w.values)
+
+
+natively = functools.partial(matmul, backend="native")
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
@@ -54,9 +67,28 @@ def test_our_platforms_get_our_kernels(platform):
     assert lower(lambda x, w: matmul(x, w, backend="xla"), platform) == ([], [])
 
 
+@pytest.mark.parametrize(("platform", "backend"), [("cpu", None), ("cuda", "native")])
+def test_blocks_and_8_bit_values_have_kernels(platform, backend):
+    assert lower(functools.partial(train, backend=backend), platform, make=blocks()) == (
+        ["matmul", "sampled"],
+        [],
+    )
+    for make, activations in itertools.product([jaxsparse.prune, blocks()], [False, True]):
+        make = in_8_bits(make, activations=activations)
+        assert lower(functools.partial(matmul, backend=backend), platform, make=make) == (["matmul"], [])
+
+
+@pytest.mark.parametrize("make", [blocks(), in_8_bits(blocks()), in_8_bits(jaxsparse.prune)])
+def test_kernels_that_no_gpu_has_run_are_not_the_default(make):
+    calls, (message,) = lower(matmul, "cuda", make=make)
+    assert "matmul" not in calls and "yet to be checked on hardware" in message
+
+
 @pytest.mark.parametrize("platform", ["tpu", "rocm"])
 def test_other_platforms_get_the_reference(platform):
     assert lower(train, platform) == ([], [])
+    assert lower(train, platform, make=blocks()) == ([], [])
+    assert lower(matmul, platform, make=in_8_bits(jaxsparse.prune, activations=True)) == ([], [])
     with pytest.raises(RuntimeError, match="only for CPUs and CUDA"):
         lower(lambda x, w: matmul(x, w, backend="native"), platform)
 
@@ -67,6 +99,14 @@ def test_other_platforms_get_the_reference(platform):
         (lambda x, w: x @ w.T, {"n": 32}, ["expand"], "axis that is summed over"),
         (matmul, {"m": 512, "dtype": "float32"}, ["expand"], "Cast both operands"),
         (matmul, {"k": 4096, "n": 4097}, ["matmul"], "multiples of 8"),
+        (natively, {"m": 512, "k": 512, "n": 512, "make": blocks(8)}, ["matmul"], "multiples of 16"),
+        (
+            natively,
+            {"m": 512, "k": 512, "n": 512, "make": blocks(), "dtype": "float32"},
+            ["matmul"],
+            "bfloat16",
+        ),
+        (natively, {"make": in_8_bits(jaxsparse.prune), "dtype": "float32"}, ["matmul"], "widened in memory"),
     ],
 )
 def test_a_slow_gpu_product_says_so_once(fn, sizes, calls, advice):
@@ -115,70 +155,3 @@ def test_offsets_past_32_bits(backend):
     tail = normal((9, 264), "bfloat16")
     last = jax.jit(lambda tail: matmul(jnp.pad(tail, ((m - 9, 0), (0, 0))), w, backend=backend)[-9:])
     assert_product(last(tail), tail, dense)
-
-
-def zeros(*shape, dtype="float32"):
-    return np.zeros(shape, dtype)
-
-
-def options(activation=0, scales=0):
-    return {"activation": np.int32(activation), "scales": np.int32(scales), "portable": False}
-
-
-GOOD = {
-    "x": zeros(2, 16),
-    "values": zeros(8, 4),
-    "meta": zeros(1, 4, dtype="uint16"),
-    "y": zeros(2, 4),
-    "activation": 0,
-}
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"x": zeros(2, 17)}, r"17 rows needs values\[..., 16, n\].*got values\[8,4\]"),
-        ({"x": zeros(2, 16, dtype="float16")}, "one dtype"),
-        ({"x": zeros(2, 0)}, "empty"),
-        ({"meta": zeros(1, 4)}, "meta must be uint16"),
-        ({"meta": zeros(1, 5, dtype="uint16")}, "needs values"),
-        ({"meta": zeros(2, 1, 4, dtype="uint16")}, "number of patterns"),
-        ({"values": zeros(3, 8, 4)}, "same number of rows"),
-        ({"y": zeros(3, 4)}, "y must have"),
-        ({"y": zeros(2, 4, dtype="float16")}, "result must have"),
-        ({"bias": zeros(3)}, "one number per feature"),
-        ({"activation": 9}, "unknown activation"),
-        ({"scales": 1}, "after scales that suit"),
-        ({"scales": 1, "bias": zeros(4)}, "after scales that suit"),
-        ({"scales": 1, "bias": zeros(5), "values": zeros(8, 4, dtype="int8")}, "one per feature or token"),
-    ],
-)
-def test_the_product_handler_returns_errors(change, message):
-    given = GOOD | change
-    results = [given["y"], *[zeros(1 << 16, dtype="uint8")] * (jax.default_backend() == "cpu")]
-    operands = [given[name] for name in ("x", "values", "meta", "bias") if name in given]
-    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
-        call = jax.ffi.ffi_call("jaxsparse_semi_matmul", results)
-        jax.block_until_ready(call(*operands, options=options(given["activation"], given.get("scales", 0))))
-
-
-def test_the_cpu_handler_checks_its_scratch():
-    call = jax.ffi.ffi_call("jaxsparse_semi_matmul", [GOOD["y"], zeros(8, dtype="uint8")])
-    with (
-        jax.default_device(jax.devices("cpu")[0]),
-        pytest.raises(jax.errors.JaxRuntimeError, match="bytes of scratch"),
-    ):
-        jax.block_until_ready(call(GOOD["x"], GOOD["values"], GOOD["meta"], options=options()))
-
-
-@pytest.mark.parametrize(
-    ("name", "operands", "results", "message"),
-    [
-        ("expand", [GOOD["values"], GOOD["meta"]], [zeros(16, 5)], "as many matrices and columns"),
-        ("gather", [zeros(16, 4, dtype="float16"), GOOD["meta"]], [GOOD["values"]], "one dtype"),
-        ("pack", [zeros(2, 16, 4)], [zeros(2, 8, 4), GOOD["meta"]], "one pattern for each"),
-    ],
-)
-def test_the_conversion_handlers_return_errors(name, operands, results, message):
-    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
-        jax.block_until_ready(jax.ffi.ffi_call(f"jaxsparse_semi_{name}", results)(*operands))

@@ -38,7 +38,8 @@ __global__ void for_each_kernel(int64_t count, Fn fn) {
 
 template <typename Fn>
 void for_each(int64_t count, Fn fn) {
-  for_each_kernel<<<std::min<int64_t>(2048, count / 64 + 1), 64> > >(count, fn);
+  const int blocks = std::min<int64_t>(2048, count / 64 + 1);
+  for_each_kernel<<<blocks, 64>>>(count, fn);
 }
 #endif
 

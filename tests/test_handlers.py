@@ -1,0 +1,125 @@
+"""The handlers' own checks, on custom calls that Python would never make."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxsparse  # noqa: F401, which registers them
+
+
+def zeros(*shape, dtype="float32"):
+    return np.zeros(shape, dtype)
+
+
+def options(activation=0, scales=0):
+    return {"activation": np.int32(activation), "scales": np.int32(scales), "portable": False}
+
+
+GOOD = {
+    "x": zeros(2, 16),
+    "values": zeros(8, 4),
+    "meta": zeros(1, 4, dtype="uint16"),
+    "y": zeros(2, 4),
+    "activation": 0,
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": zeros(2, 17)}, r"17 rows needs values\[..., 16, n\].*got values\[8,4\]"),
+        ({"x": zeros(2, 16, dtype="float16")}, "one dtype"),
+        ({"x": zeros(2, 0)}, "empty"),
+        ({"meta": zeros(1, 4)}, "meta must be uint16"),
+        ({"meta": zeros(1, 5, dtype="uint16")}, "needs values"),
+        ({"meta": zeros(2, 1, 4, dtype="uint16")}, "number of patterns"),
+        ({"values": zeros(3, 8, 4)}, "same number of rows"),
+        ({"y": zeros(3, 4)}, "y must have"),
+        ({"y": zeros(2, 4, dtype="float16")}, "result must have"),
+        ({"bias": zeros(3)}, "one number per feature"),
+        ({"activation": 9}, "unknown activation"),
+        ({"scales": 1}, "after scales that suit"),
+        ({"scales": 1, "bias": zeros(4)}, "after scales that suit"),
+        ({"scales": 1, "bias": zeros(5), "values": zeros(8, 4, dtype="int8")}, "one per feature or token"),
+    ],
+)
+def test_the_semi_product_handler_returns_errors(change, message):
+    given = GOOD | change
+    results = [given["y"], *[zeros(1 << 16, dtype="uint8")] * (jax.default_backend() == "cpu")]
+    operands = [given[name] for name in ("x", "values", "meta", "bias") if name in given]
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        call = jax.ffi.ffi_call("jaxsparse_semi_matmul", results)
+        jax.block_until_ready(call(*operands, options=options(given["activation"], given.get("scales", 0))))
+
+
+def test_the_cpu_handler_checks_its_scratch():
+    call = jax.ffi.ffi_call("jaxsparse_semi_matmul", [GOOD["y"], zeros(8, dtype="uint8")])
+    with (
+        jax.default_device(jax.devices("cpu")[0]),
+        pytest.raises(jax.errors.JaxRuntimeError, match="bytes of scratch"),
+    ):
+        jax.block_until_ready(call(GOOD["x"], GOOD["values"], GOOD["meta"], options=options()))
+
+
+@pytest.mark.parametrize(
+    ("name", "operands", "results", "message"),
+    [
+        ("expand", [GOOD["values"], GOOD["meta"]], [zeros(16, 5)], "as many matrices and columns"),
+        ("gather", [zeros(16, 4, dtype="float16"), GOOD["meta"]], [GOOD["values"]], "one dtype"),
+        ("pack", [zeros(2, 16, 4)], [zeros(2, 8, 4), GOOD["meta"]], "one pattern for each"),
+    ],
+)
+def test_the_conversion_handlers_return_errors(name, operands, results, message):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        jax.block_until_ready(jax.ffi.ffi_call(f"jaxsparse_semi_{name}", results)(*operands))
+
+
+# [2, 6] @ [6, 8], with 3 blocks of 2 x 4 listed by column.
+BLOCKS = {
+    "first": zeros(2, 6),
+    "second": zeros(2, 8),
+    "values": zeros(3, 2, 4),
+    "indptr": zeros(3, dtype="int32"),
+    "indices": zeros(3, dtype="int32"),
+    "order": zeros(3, dtype="int32"),
+    "scratch": zeros(1 << 16, dtype="uint8"),
+}
+
+
+def call_on_blocks(name, change):
+    given = BLOCKS | change
+    axes = {"by_column": True, "depth_last": False, "first_tokens_last": False, "second_tokens_last": False}
+    operand, result = ("values", "second") if name == "matmul" else ("second", "values")
+    call = jax.ffi.ffi_call(f"jaxsparse_block_{name}", [given[result], given["scratch"]])
+    settings = {"options": options()} if name == "matmul" else {"portable": False}
+    return call(
+        *(given[key] for key in ("first", operand, "indptr", "indices", "order")), axes=axes, **settings
+    )[0]
+
+
+@pytest.mark.parametrize("name", ["matmul", "sampled"])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"first": zeros(0, 6)}, "empty"),
+        ({"first": zeros(3, 6)}, "same tokens"),
+        ({"first": zeros(2, 6, dtype="float16")}, "one dtype"),
+        ({"second": zeros(2, 9)}, r"indptr must have 4 entries.*indptr\[3\]"),
+        ({"values": zeros(6, 4)}, "values must be"),
+        ({"values": zeros(3, 3, 2, 4)}, "same number of tokens"),
+        ({"indices": zeros(2, dtype="int32")}, "one entry for each block"),
+        ({"order": zeros(2, 3, dtype="int32")}, "one entry for each block"),
+        ({"indptr": zeros(3)}, "must be int32"),
+        ({name: zeros(2, 3, dtype="int32") for name in ("indptr", "indices", "order")}, "number of patterns"),
+    ],
+)
+def test_the_block_handlers_return_errors(name, change, message):
+    assert not np.any(call_on_blocks(name, {}))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        jax.block_until_ready(call_on_blocks(name, change))
+
+
+@pytest.mark.parametrize("name", ["matmul", "sampled"][: 2 if jax.default_backend() == "cpu" else 1])
+def test_the_block_handlers_check_their_scratch(name):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="bytes of scratch"):
+        jax.block_until_ready(call_on_blocks(name, {"scratch": zeros(1, dtype="uint8")}))
