@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet
 CXX_FILES := $(shell find ffi tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 RESULTS := build/results.jsonl
+SANITIZER := compute-sanitizer --error-exitcode 1 --tool
 
 # JAX's CUDA plugin, for the newest CUDA that the driver runs.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]+')
@@ -13,7 +14,7 @@ PLUGIN := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo '[cuda13]' || ech
 # The tests of .pt files skip without torch. TORCH= leaves it out.
 TORCH ?= torch==2.13.0
 
-.PHONY: quickstart test lint format cuda-tools test-cuda bench
+.PHONY: quickstart test lint format cuda-tools test-cuda test-emulated bench
 
 quickstart: $(VENV)/.built
 	$(BIN)/python examples/quickstart.py
@@ -32,24 +33,31 @@ format: $(VENV)/.lint
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-# Compiles all CUDA code, with or without a GPU: a wheel, check_plans and time_plans in build/cuda.
+# Compiles all CUDA code, with or without a GPU: a wheel, time_plans and the checks, in build/cuda.
 cuda-tools: $(BIN)/pip
 	rm -rf build/cuda
 	JAXSPARSE_CUDA=1 $(BIN)/pip wheel --quiet --no-deps --wheel-dir build/cuda \
 	    -Cbuild-dir=build/cuda -Ccmake.define.JAXSPARSE_CUDA_TOOLS=ON .
 
 test-cuda: cuda-tools
-	build/cuda/check_plans
-	for tool in memcheck initcheck synccheck; do \
-	    compute-sanitizer --tool $$tool --error-exitcode 1 build/cuda/check_plans || exit; done
-	compute-sanitizer --tool racecheck --error-exitcode 1 build/cuda/check_plans 41
+	for check in build/cuda/check_semi build/cuda/check_block; do \
+	    $$check && $(SANITIZER) memcheck $$check && $(SANITIZER) initcheck $$check 7 && \
+	    $(SANITIZER) synccheck $$check 7 && $(SANITIZER) racecheck $$check 101 || exit; done
+
+# The same checks on the CPU, which is slow enough to take a sample of them.
+test-emulated: cuda-tools
+	build/cuda/emulated_check_semi $(or $(EVERY),41)
+	build/cuda/emulated_check_block $(or $(EVERY),17)
 
 bench: $(VENV)/.bench
 	rm -f $(RESULTS)
 	$(BIN)/python benchmarks/semi.py cpu --out $(RESULTS)
+	$(BIN)/python benchmarks/block.py cpu --out $(RESULTS)
 ifneq ($(DRIVER),)
 	$(PIP) torch
 	$(BIN)/python benchmarks/semi.py product portable training float32 --out $(RESULTS)
+	$(BIN)/python benchmarks/block.py product decode skewed training int8 --out $(RESULTS)
+	$(BIN)/python benchmarks/quantized.py weights both --out $(RESULTS)
 	$(BIN)/python benchmarks/llama_8b.py --out $(RESULTS)
 endif
 	$(BIN)/python benchmarks/report.py $(RESULTS) --plot build/speedup.svg

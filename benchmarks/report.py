@@ -1,4 +1,4 @@
-"""Turns the results of semi.py and llama_8b.py into the tables of docs/performance.md, and its plot."""
+"""Turns the results of the benchmarks into the tables of docs/performance.md, and its plot."""
 
 import argparse
 import itertools
@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 Row = dict[str, Any]
+SPARSE_PEERS = {"cusparselt": "cuSPARSELt", "triton": "Triton"}
 RANGES = [(1, 16), (32, 512), (1024, 8192)]
 
 
 def dense(row: Row) -> float:
     """The time of the fastest dense form."""
-    return min(time for name, time in row["us"].items() if name not in ("ours", "cusparselt"))
+    return min(time for name, time in row["us"].items() if not name.startswith(("ours", *SPARSE_PEERS)))
 
 
 def gain(row: Row) -> float:
@@ -39,39 +40,43 @@ def summary(ratios: Sequence[float]) -> str:
     return f"{statistics.geometric_mean(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def cell(row: Row) -> str:
-    sparse_peer = [row["us"]["cusparselt"]] if row["section"] == "product" else []
-    return " / ".join(map(number, [row["us"]["ours"], dense(row), *sparse_peer])) + f" (**{gain(row):.2f}x**)"
+def cell(row: Row, columns: Sequence[str]) -> str:
+    times = row["us"] | {"dense": dense(row)}
+    return " / ".join(number(times[name]) for name in columns) + f" (**{gain(row):.2f}x**)"
 
 
-def print_section(name: str, rows: list[Row]) -> None:
-    print(
-        f"## {name}: {rows[0]['device']}, jax {rows[0]['jax']}, spread up to {max(r['spread'] for r in rows):.0%}\n"
-    )
-    if name == "llama":
-        header = ["work", *rows[0]["us"], "gain", "bytes"]
-        lines = [
-            [r["work"], *(f"{t / 1e3:.2f}" for t in r["us"].values()), f"{gain(r):.2f}x", r["bytes"]]
-            for r in rows
+def print_model(rows: list[Row]) -> None:
+    lines = [
+        [r["work"], *(f"{t / 1e3:.2f}" for t in r["us"].values()), f"{gain(r):.2f}x", r["bytes"]]
+        for r in rows
+    ]
+    table(["work", *rows[0]["us"], "gain", "bytes"], lines)
+
+
+def print_products(rows: list[Row]) -> None:
+    peers = [name for name in SPARSE_PEERS if name in rows[0]["us"]]
+    groups = {f"{low} to {high}": [r for r in rows if low <= r["m"] <= high] for low, high in RANGES}
+    lines = [
+        [
+            tokens,
+            summary(list(map(gain, group))),
+            *(summary([r["us"][peer] / r["us"]["ours"] for r in group]) for peer in peers),
         ]
-        return table(header, lines)
-    print(f"Over dense: {summary(list(map(gain, rows)))}\n")
-    if name == "product":
-        groups = {f"{low} to {high}": [r for r in rows if low <= r["m"] <= high] for low, high in RANGES}
-        lines = [
-            [
-                tokens,
-                summary(list(map(gain, group))),
-                summary([r["us"]["cusparselt"] / r["us"]["ours"] for r in group]),
-            ]
-            for tokens, group in groups.items()
-            if group
-        ]
-        table(["tokens", "over dense", "over cuSPARSELt"], lines)
-    shapes, cells = list(dict.fromkeys(map(shape, rows))), {(r["m"], shape(r)): cell(r) for r in rows}
+        for tokens, group in groups.items()
+        if group
+    ]
+    table(["tokens", "over dense", *(f"over {SPARSE_PEERS[peer]}" for peer in peers)], lines)
+
+    columns = [*(name for name in rows[0]["us"] if name.startswith("ours")), "dense", *peers]
+    print(" / ".join(SPARSE_PEERS.get(name, name) for name in columns), "and our gain over dense:\n")
+    keys = ["case", "m"] if "case" in rows[0] else ["m"]
+    cells: dict[tuple[Any, ...], dict[str, str]] = {}
+    for row in rows:
+        cells.setdefault(tuple(row[key] for key in keys), {})[shape(row)] = cell(row, columns)
+    shapes = list(dict.fromkeys(map(shape, rows)))
     table(
-        ["tokens", *shapes],
-        ([m, *(cells.get((m, s), "") for s in shapes)] for m in sorted({r["m"] for r in rows})),
+        [*keys[:-1], "tokens", *shapes],
+        ([*key, *(line.get(s, "") for s in shapes)] for key, line in cells.items()),
     )
 
 
@@ -113,9 +118,11 @@ def main() -> None:
         row = json.loads(line)
         sections.setdefault(row["section"], []).append(row)
     for name, rows in sections.items():
-        print_section(name, rows)
-    if args.plot and "product" in sections:
-        plot(sections["product"], args.plot)
+        spread = max(row["spread"] for row in rows)
+        print(f"## {name}: {rows[0]['device']}, jax {rows[0]['jax']}, spread up to {spread:.0%}\n")
+        (print_model if name == "llama" else print_products)(rows)
+    if args.plot and "2:4 product" in sections:
+        plot(sections["2:4 product"], args.plot)
 
 
 if __name__ == "__main__":

@@ -1,27 +1,34 @@
-"""cuBLAS and cuSPARSELt, reached through torch and replayed as CUDA graphs."""
+"""cuBLAS, cuSPARSELt and torch's Triton BSR kernel, reached through torch and replayed as CUDA graphs."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
+from cases import Form
+from torch.sparse._triton_ops import bsr_dense_addmm
+from triton.runtime.errors import OutOfResources
+from triton.testing import do_bench_cudagraph
 
 torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False  # we sum in float32 too
 
 
 class Graph:
-    """Calls `fn(w)` on each of `weights` in turn, `rounds` times over."""
+    """Calls `fn(x, w)` on each of `weights` in turn, `rounds` times over."""
 
     def __init__(
-        self, fn: Callable[[torch.Tensor], torch.Tensor], weights: Sequence[torch.Tensor], rounds: int
+        self, fn: Callable[[Any, Any], torch.Tensor], x: Any, weights: Sequence[Any], rounds: int
     ) -> None:
-        self.fn, self.weights, self.rounds, self.calls = fn, weights, rounds, rounds * len(weights)
+        self.operands, self.rounds, self.calls = (x, weights), rounds, rounds * len(weights)
+        self.wait()
         with torch.cuda.stream(_stream()):
-            fn(weights[0])
+            fn(x, weights[0])
             self.graph = torch.cuda.CUDAGraph()
             self.graph.capture_begin(capture_error_mode="thread_local")
-            self.results = [fn(w) for w in weights]
+            self.results = [fn(x, w) for w in weights]
             self.graph.capture_end()
         self.wait()
 
@@ -41,30 +48,100 @@ def _stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-class Peers:
-    """The same dense `[k, n]` weights in each form that a peer may like best."""
+def _tensor(array: jax.Array) -> torch.Tensor:
+    return torch.from_dlpack(array.block_until_ready())
+
+
+def _padded(x: jax.Array, multiple: int, dtype: torch.dtype) -> torch.Tensor:
+    """The transpose of x, with zeros for the tokens up to a multiple."""
+    return torch.nn.functional.pad(_tensor(x), (0, 0, 0, -len(x) % multiple)).to(dtype).T
+
+
+class Cublas:
+    """Dense `[k, n]` weights, stored either way."""
 
     def __init__(self, weights: Sequence[jax.Array]) -> None:
-        self.in_by_out = [torch.from_dlpack(w.block_until_ready()) for w in weights]
+        self.in_by_out = list(map(_tensor, weights))
         self.out_by_in = [w.T.contiguous() for w in self.in_by_out]
-        self.compressed = [torch._cslt_compress(w) for w in self.out_by_in]
 
-    def programs(self, inputs: jax.Array, order: Sequence[int], rounds: int) -> dict[str, Graph]:
-        x = torch.from_dlpack(inputs.block_until_ready())
-        padded = torch.nn.functional.pad(x, (0, 0, 0, -len(x) % 8)).T  # cuSPARSELt takes multiples of 8
-        algorithm, split, mode, *_ = torch._C._cusparselt.mm_search(
-            self.compressed[0], padded, None, None, None, False
-        )
-        torch.cuda.synchronize()
-
-        def cusparselt(w: torch.Tensor) -> torch.Tensor:
-            return torch._cslt_sparse_mm(w, padded, alg_id=algorithm, split_k=split, split_k_mode=mode).T[
-                : len(x)
-            ]
-
-        forms = {
-            "cublas": (lambda w: x @ w, self.in_by_out),
-            "cublas_t": (lambda w: x @ w.T, self.out_by_in),
-            "cusparselt": (cusparselt, self.compressed),
+    def forms(self, x: jax.Array) -> dict[str, Form]:
+        return {
+            "cublas": Form(torch.matmul, _tensor(x), self.in_by_out, Graph),
+            "cublas_t": Form(torch.nn.functional.linear, _tensor(x), self.out_by_in, Graph),
         }
-        return {name: Graph(fn, [weights[i] for i in order], rounds) for name, (fn, weights) in forms.items()}
+
+
+class Cusparselt:
+    """Dense `[k, n]` weights that are 2:4, on the algorithm that cuSPARSELt's search picks. Results are bfloat16."""
+
+    def __init__(self, weights: Sequence[jax.Array], dtype: str = "bfloat16") -> None:
+        self.dtype = getattr(torch, dtype)
+        self.weights = [torch._cslt_compress(_tensor(w).T.contiguous().to(self.dtype)) for w in weights]
+
+    def forms(self, x: jax.Array) -> dict[str, Form]:
+        narrow = self.dtype.itemsize == 1
+        columns, out = _padded(x, 16 if narrow else 8, self.dtype), torch.bfloat16 if narrow else None
+        algorithm, split, mode, *_ = torch._C._cusparselt.mm_search(
+            self.weights[0], columns, None, None, out, False
+        )
+
+        def product(columns: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+            y = torch._cslt_sparse_mm(
+                w, columns, out_dtype=out, alg_id=algorithm, split_k=split, split_k_mode=mode
+            )
+            return y.T[: len(x)]
+
+        return {"cusparselt": Form(product, columns, self.weights, Graph)}
+
+
+class TritonBsr:
+    """Our block matrices as torch's, with the kernel's settings, the layout of x and the result's dtype searched."""
+
+    def __init__(self, weights: Sequence[Any]) -> None:
+        self.weights = [
+            torch.sparse_bsr_tensor(
+                *map(_tensor, (w.indptr_t, w.indices_t, w.values[w.order_t].mT)),
+                w.shape[::-1],
+                check_invariants=True,
+            )
+            for w in weights
+        ]
+
+    def forms(self, x: jax.Array) -> dict[str, Form]:
+        columns = _padded(x, 16, self.weights[0].dtype)
+        layouts, tokens = [columns, columns.contiguous()], columns.shape[1]
+
+        def form(layout: int, out: torch.dtype, **meta: int) -> Form:
+            def product(columns: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+                y = columns.new_empty((w.shape[0], tokens), dtype=out)
+                return bsr_dense_addmm(y, w, columns, beta=0, out=y, meta=meta).T[: len(x)]
+
+            return Form(product, layouts[layout], self.weights, Graph)
+
+        def cost(settings: dict[str, Any]) -> float:
+            fn, columns, weights, _ = form(**settings)
+            try:
+                return do_bench_cudagraph(lambda: [fn(columns, w) for w in weights[:8]], rep=3)
+            except OutOfResources:
+                return math.inf
+
+        choices: dict[str, list[Any]] = {
+            "SPLIT_N": [tokens // width for width in (128, 256, 64, 32, 16) if tokens % width == 0][:3],
+            "num_stages": [3, 1, 2, 4, 5],
+            "num_warps": [4, 8, 2],
+            "GROUP_SIZE_ROW": [4, 1, 16],
+            "layout": [0, 1],
+            "out": [torch.bfloat16, torch.int32][: 2 if columns.dtype == torch.int8 else 1],
+        }
+        return {"triton": form(**_descend(cost, choices))}
+
+
+def _descend(cost: Callable[[dict[str, Any]], float], choices: dict[str, list[Any]]) -> dict[str, Any]:
+    """From the first choices, changes one setting at a time until no change lowers the cost."""
+    known = functools.cache(lambda values: cost(dict(zip(choices, values, strict=True))))
+    best, before = {name: values[0] for name, values in choices.items()}, None
+    while best != before:
+        before = best
+        for name, values in choices.items():
+            best = min((best | {name: value} for value in values), key=lambda s: known(tuple(s.values())))
+    return best

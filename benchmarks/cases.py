@@ -1,0 +1,95 @@
+"""What the benchmarks of single products share: their operands' rotation, the comparison and the command line."""
+
+import argparse
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves room for torch
+
+import jax
+from timing import JitLoop, check, measure, record
+
+import jaxsparse
+
+ROTATED_BYTES = 250e6  # of each form's weights: several times any cache
+Row = dict[str, Any]
+
+
+class Form(NamedTuple):
+    """One way to compute a product: `fn(x, w)` on each of `weights` in turn."""
+
+    fn: Callable[[Any, Any], Any]
+    x: Any
+    weights: Sequence[Any]
+    program: Callable[..., Any] = JitLoop
+
+
+class Section(NamedTuple):
+    shapes: Sequence[str]  # in x out
+    tokens: Sequence[int]
+
+
+def enough(make: Callable[[int], Any]) -> list[Any]:
+    """`make(0)`, `make(1)` and so on, until they outgrow the caches."""
+    first = make(0)
+    return [first, *map(make, range(1, min(64, max(4, round(ROTATED_BYTES / first.nbytes)))))]
+
+
+def forward_and_backward(operands: tuple[jax.Array, jax.Array], w: Any) -> tuple[jax.Array, ...]:
+    x, cotangent = operands
+    values, sparsity = jaxsparse.split(w)
+    y, pull = jax.vjp(lambda x, values: x @ jaxsparse.merge(values, sparsity), x, values)
+    return y, *pull(cotangent)
+
+
+def _program(form: Form, m: int, k: int, n: int) -> Any:
+    """A launch takes a few milliseconds. At few tokens a round is long enough to hide the loop itself."""
+    fn, x, weights, program = form
+    if jax.default_backend() == "cpu":
+        return program(fn, x, weights, 1)
+    weights = [*weights] * (24 // len(weights) + 1 if m <= 512 else 1)
+    return program(fn, x, weights, max(1, round(1.5e12 / (len(weights) * max(m, 250) * k * n))))
+
+
+def compare(cases: Mapping[int, Mapping[str, Form]], k: int, n: int, tolerance: float) -> Iterator[Row]:
+    """Times the forms of each count of tokens, and checks their answers against that of "xla"."""
+    in_jax = [(m, name) for m in cases for name, form in cases[m].items() if form.program is JitLoop]
+    with ThreadPoolExecutor() as pool:  # compiling takes longer than timing
+        programs = pool.map(lambda key: _program(cases[key[0]][key[1]], key[0], k, n), in_jax)
+        compiled = dict(zip(in_jax, programs, strict=True))
+    for m, forms in cases.items():
+        programs = {name: compiled.pop((m, name), None) or _program(forms[name], m, k, n) for name in forms}
+        training = forms["xla"].fn is forward_and_backward
+        times = measure(programs, 21 if training else 7, rest=0.02 if m > 128 else 0)
+        expected = jax.tree.leaves(programs["xla"].result())
+        if training:
+            expected[2] = forms["ours"].weights[0].pattern.gather(expected[2])
+        for name in programs.keys() - {"xla"}:
+            for result, answer in zip(jax.tree.leaves(programs[name].result()), expected, strict=True):
+                check(f"{name} at {m} x {k} x {n}", result, answer, tolerance)
+        yield {"m": m, "k": k, "n": n, **times}
+
+
+def main(
+    about: str,
+    prefix: str,
+    sections: Mapping[str, Section],
+    run: Callable[[str, int, int, Sequence[int]], Iterator[Row]],
+) -> None:
+    parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("sections", nargs="+", choices=sections)
+    parser.add_argument("--shapes", nargs="+", metavar="INxOUT")
+    parser.add_argument("--tokens", nargs="+", type=int)
+    parser.add_argument("--out", type=Path, help="a JSON-lines file to append to, for report.py")
+    args = parser.parse_args()
+    if "cpu" in args.sections and len(args.sections) > 1:
+        parser.error("run the cpu section on its own")
+    jax.config.update("jax_platforms", "cpu" if "cpu" in args.sections else "cuda")
+    for name in args.sections:
+        for shape in args.shapes or sections[name].shapes:
+            k, n = map(int, shape.split("x"))
+            for row in run(name, k, n, args.tokens or sections[name].tokens):
+                record(args.out, section=f"{prefix} {name}", **row)
