@@ -36,7 +36,7 @@ endfunction()
 add_module(_cpu ffi/cpu_module.cc ffi/semi/handlers.cc ffi/semi/cpu_handlers.cc
            ffi/block/handlers.cc ffi/block/cpu_handlers.cc)
 if(JAXSPARSE_SANITIZE)
-  set(SANITIZE -g -fsanitize=address,undefined -fno-sanitize-recover=all)
+  set(SANITIZE -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   target_compile_options(_cpu PRIVATE ${SANITIZE})
   target_link_options(_cpu PRIVATE ${SANITIZE})
 endif()
