@@ -76,10 +76,10 @@ set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
 include_directories(SYSTEM ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-local-memory-usage>")
 
 set(HOPPER_KERNELS ffi/semi/matmul_persistent_sm90.cu ffi/semi/matmul_split_sm90.cu ffi/semi/matmul_bytes_sm90.cu
-    ffi/block/matmul_persistent_sm90.cu)
+    ffi/block/matmul_persistent_sm90.cu ffi/block/matmul_split_sm90.cu ffi/block/sampled_runs_sm90.cu)
 set(PORTABLE_KERNELS ffi/semi/cuda_plan.cc ffi/semi/cuda_byte_plan.cc ffi/semi/convert_sm80.cu
     ffi/semi/matmul_scalar_sm80.cu ffi/semi/matmul_stream_sm80.cu ffi/semi/matmul_tiled_sm80.cu
     ffi/semi/matmul_bytes_sm80.cu ffi/block/cuda_plan.cc ffi/block/general_sm80.cu ffi/block/matmul_tiled_sm80.cu

@@ -71,7 +71,7 @@ def run_blocks(section: str, k: int, n: int, tokens: Sequence[int], side: int, z
                 name: Form(forward_and_backward, (x, cotangent), weights)
                 for name, weights in [("ours", sparse), ("xla", dense)]
             }
-        product, extra = functools.partial(jaxsparse.matmul, backend="native"), {}
+        product, extra = jaxsparse.matmul, {}
         if section == "int8":
             x = as_codes(x, jnp.int8).at[:, 0].set(127).astype(dtype)  # which quantises exactly
             extra = {"ours, rows already int8": Form(product, x.astype(jnp.int8), sparse)}

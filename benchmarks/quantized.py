@@ -3,7 +3,6 @@
 python benchmarks/quantized.py weights both    with 8-bit weights and bfloat16 rows; with both operands in 8 bits
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -38,7 +37,7 @@ def run_dtype(section: str, k: int, n: int, tokens: Sequence[int], dtype: Any) -
         x = jax.random.normal(jax.random.key(m), (m, k), jnp.bfloat16)
         rows = as_codes(x, dtype) if section == "both" else x
         x = rows.astype(x.dtype)
-        ours = Form(functools.partial(jaxsparse.matmul, backend="native"), rows, sparse)
+        ours = Form(jaxsparse.matmul, rows, sparse)
         theirs = {name: form for peer in peers for name, form in peer.forms(x).items()}
         return {"ours": ours, "xla": Form(jnp.matmul, x, dense), **theirs}
 

@@ -119,8 +119,9 @@ void time_block(const Request& r, const Device& device) {
     return std::vector<Plan>(plans.begin() + (plans.size() > 1), plans.end());
   };
   if (r.product == "sampled")
-    return r.time(samples, without_general(every_plan(samples[0])), choose_plan(samples[0]), sampled);
-  r.time(jobs, without_general(every_plan(p, device, false)), choose_plan(p, device, false),
+    return r.time(samples, without_general(every_plan(samples[0], device)),
+                  choose_plan(samples[0], device, false), sampled);
+  r.time(jobs, without_general(every_plan(p, device)), choose_plan(p, device, false),
          [&](const Matmul& job, const Plan& plan, cudaStream_t stream) {
            return matmul(job, plan, device, scratch.get(), stream);
          });

@@ -1,6 +1,5 @@
 """Which code a product lowers to, and what it says when that is slow."""
 
-import functools
 import itertools
 import re
 import types
@@ -52,12 +51,9 @@ def a_usable_gpu(monkeypatch):
     jax.clear_caches()
 
 
-def train(x, w, backend=None):
-    loss = lambda x, v: (matmul(x, w.with_values(v), activation="relu", backend=backend) ** 2).sum()
+def train(x, w):
+    loss = lambda x, v: (matmul(x, w.with_values(v), activation="relu") ** 2).sum()
     return jax.grad(loss, (0, 1))(x, w.values)
-
-
-natively = functools.partial(matmul, backend="native")
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
@@ -67,21 +63,11 @@ def test_our_platforms_get_our_kernels(platform):
     assert lower(lambda x, w: matmul(x, w, backend="xla"), platform) == ([], [])
 
 
-@pytest.mark.parametrize(("platform", "backend"), [("cpu", None), ("cuda", "native")])
-def test_blocks_and_8_bit_values_have_kernels(platform, backend):
-    assert lower(functools.partial(train, backend=backend), platform, make=blocks()) == (
-        ["matmul", "sampled"],
-        [],
-    )
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_blocks_and_8_bit_values_have_kernels(platform):
+    assert lower(train, platform, make=blocks()) == (["matmul", "sampled"], [])
     for make, activations in itertools.product([jaxsparse.prune, blocks()], [False, True]):
-        make = in_8_bits(make, activations=activations)
-        assert lower(functools.partial(matmul, backend=backend), platform, make=make) == (["matmul"], [])
-
-
-@pytest.mark.parametrize("make", [blocks(), in_8_bits(blocks()), in_8_bits(jaxsparse.prune)])
-def test_kernels_that_no_gpu_has_run_are_not_the_default(make):
-    calls, (message,) = lower(matmul, "cuda", make=make)
-    assert "matmul" not in calls and "yet to be checked on hardware" in message
+        assert lower(matmul, platform, make=in_8_bits(make, activations=activations)) == (["matmul"], [])
 
 
 @pytest.mark.parametrize("platform", ["tpu", "rocm"])
@@ -99,14 +85,14 @@ def test_other_platforms_get_the_reference(platform):
         (lambda x, w: x @ w.T, {"n": 32}, ["expand"], "axis that is summed over"),
         (matmul, {"m": 512, "dtype": "float32"}, ["expand"], "Cast both operands"),
         (matmul, {"k": 4096, "n": 4097}, ["matmul"], "multiples of 8"),
-        (natively, {"m": 512, "k": 512, "n": 512, "make": blocks(8)}, ["matmul"], "multiples of 16"),
+        (matmul, {"m": 512, "k": 512, "n": 512, "make": blocks(8)}, ["matmul"], "multiples of 16"),
         (
-            natively,
+            matmul,
             {"m": 512, "k": 512, "n": 512, "make": blocks(), "dtype": "float32"},
             ["matmul"],
             "bfloat16",
         ),
-        (natively, {"make": in_8_bits(jaxsparse.prune), "dtype": "float32"}, ["matmul"], "widened in memory"),
+        (matmul, {"make": in_8_bits(jaxsparse.prune), "dtype": "float32"}, ["matmul"], "widened in memory"),
     ],
 )
 def test_a_slow_gpu_product_says_so_once(fn, sizes, calls, advice):

@@ -13,8 +13,10 @@ struct Cuda {
     return to_error(matmul(p, choose_plan(p, device, portable), device, scratch.untyped_data(), stream));
   }
 
-  static ffi::Error run(cudaStream_t stream, const Sampled& p, bool, ffi::AnyBuffer) {
-    return to_error(sampled(p, choose_plan(p), stream));
+  static ffi::Error run(cudaStream_t stream, const Sampled& p, bool portable, ffi::AnyBuffer) {
+    Device device;
+    JAXSPARSE_CHECK(to_error(current_device(&device)));
+    return to_error(sampled(p, choose_plan(p, device, portable), stream));
   }
 };
 

@@ -8,22 +8,30 @@ namespace jaxsparse::block {
 
 enum class Kernel {
   kPersistent,  // Hopper, many tokens
+  kSplit,       // Hopper, few and middling tokens
+  kRuns,        // Hopper, the sampled product
   kTiled,       // portable tensor cores
   kGeneral,     // any dtype, block and orientation
 };
 
-// Of a sampled product, a tile's features and tokens are a block's columns and rows, and its depth is tokens.
+// Of a sampled product, a tile's features and tokens are the columns and rows of all its squares side by
+// side, and its depth is tokens.
 struct Plan {
   Kernel kernel;
   TileShape tile = {};  // kGeneral picks its own
+  int split = 1;        // the blocks of a cluster, among which kSplit divides a strip
+  int stages = 0;       // of kSplit's pipeline
+  bool paired = false;  // two blocks of kPersistent on the same features load their values once for both
 };
 
 // The tiles that each kernel is compiled for, from small to large.
-const std::vector<TileShape>& persistent_tiles();  // features here are those of one instruction
+const std::vector<TileShape>& persistent_tiles();
+const std::vector<TileShape>& split_tiles();
+const std::vector<TileShape>& run_tiles();
 const std::vector<TileShape>& tiled_tiles();
 const std::vector<TileShape>& sampled_tiles();
 
-// The persistent kernel's tiles have this many features in all, and it keeps their order in scratch memory.
+// The persistent kernel's tiles have this many features, and it keeps their order in scratch memory.
 constexpr int kGroupFeatures = 128;
 
 inline int64_t cuda_scratch_bytes(const Matmul& p) {
@@ -32,18 +40,20 @@ inline int64_t cuda_scratch_bytes(const Matmul& p) {
 
 cudaError_t matmul_persistent(const Matmul& p, const Plan& plan, const Device& device, void* scratch,
                               cudaStream_t stream);
+cudaError_t matmul_split(const Matmul& p, const Plan& plan, cudaStream_t stream);
+cudaError_t sampled_runs(const Sampled& p, const Plan& plan, cudaStream_t stream);
 cudaError_t matmul_tiled(const Matmul& p, const Plan& plan, cudaStream_t stream);
 cudaError_t matmul_general(const Matmul& p, cudaStream_t stream);
 cudaError_t sampled_tiled(const Sampled& p, const Plan& plan, cudaStream_t stream);
 cudaError_t sampled_general(const Sampled& p, cudaStream_t stream);
 
-// Every plan that gives the right answer, with the general one first.
-std::vector<Plan> every_plan(const Matmul& p, const Device& device, bool portable);
-std::vector<Plan> every_plan(const Sampled& p);
+// The plans to check and time, with the general one first.
+std::vector<Plan> every_plan(const Matmul& p, const Device& device);
+std::vector<Plan> every_plan(const Sampled& p, const Device& device);
 
 // Depend on nothing but sizes, alignment and the device, so results repeat bit for bit.
 Plan choose_plan(const Matmul& p, const Device& device, bool portable);
-Plan choose_plan(const Sampled& p);
+Plan choose_plan(const Sampled& p, const Device& device, bool portable);
 
 cudaError_t matmul(const Matmul& p, const Plan& plan, const Device& device, void* scratch,
                    cudaStream_t stream);

@@ -1,326 +1,331 @@
-// The block product on Hopper for many tokens, where bringing x from L2 is the cost.
-// A tile is 256 tokens by a group of 128 features: one to four strips, each of one block column. The
-// producer's warp merges their lists, so a slice of x that several strips need arrives once. One block per
-// multiprocessor takes tiles as it comes free, the longest first, which evens out columns of very different
-// lengths.
+// The block product on Hopper for many tokens, where bringing operands from L2 is the cost.
+// A tile's features are two or four strips, each of one block column. Their lists are merged, so a slice of x
+// that several strips need arrives once, and a pair of blocks on different tokens loads its values once.
+// Values pass through registers, where they are turned or widened, or are zeros for a strip that has none.
 #include <algorithm>
 #include <climits>
 
 #include "block/cuda_kernels.h"
-#include "common/ring.cuh"
-#include "common/scaled_epilogue.cuh"
+#include "block/fragments.cuh"
+#include "block/strip_maps.h"
+#include "block/tile_queue.cuh"
+#include "common/slab_epilogue.cuh"
 #include "common/wgmma.cuh"
 
 namespace jaxsparse::block {
 namespace {
 
-template <int Features, int Depth>
-struct Strip {
-  static constexpr int kFeatures = Features, kTokens = 256, kDepth = Depth;
+// Each of two warpgroups owns a slab of 64 features. Values come in squares of Side, a strip's width.
+template <int Side>
+struct StripTile {
+  static constexpr int kFeatures = kGroupFeatures, kTokens = 256, kDepth = Side, kStrips = kFeatures / Side;
 };
 
-using Tiles = TileList<Strip<32, 32>, Strip<64, 64>, Strip<128, 64>>;
+using Tiles = TileList<StripTile<32>, StripTile<64>>;
 
-// What the producer tells the warpgroups about a stage.
-struct Notice {
-  static constexpr int kLast = 1 << 8, kStop = 1 << 9;
+// What the warpgroups are told about a stage.
+struct alignas(16) Notice {
+  static constexpr int kLast = 1 << 4, kStop = 1 << 5;
 
   Place at;
-  int flags;  // a bit for each strip that has values in it; kLast ends a tile, and kStop the kernel
+  unsigned flags;  // a bit for each strip that has a square in it; kLast ends a tile, and kStop the kernel
 };
 
-// A stage is x in four slabs of 64 tokens, two for each warpgroup, then room for each strip's values.
-// After the ring, each warp has a buffer that turns its sums into runs of y.
+// Shared memory starts with this, and the stages follow.
+struct Front {
+  SlabScratch scratch[2];
+  Notice notices[kMaxStages];
+  uint64_t barriers[2 * kMaxStages];
+  TileQueue::Shared queue;
+
+  DEVICE static Front& get() { return *reinterpret_cast<Front*>(ptx::shared_memory()); }
+};
+
+struct PersistentMatmul : QueuedMatmul {
+  StripMaps maps;
+  Divisor block_width, squares;  // the last counts a block's depth
+  int square_bytes;
+};
+
+// A stage is a slice of x, then room for a square of each strip.
 template <typename T, typename Tile>
-struct Layout {
-  static constexpr int kStrips = kGroupFeatures / Tile::kFeatures, kRow = Tile::kDepth * sizeof(T);
-  static constexpr int kSlab = 64 * kRow, kValues = 4 * kSlab, kStrip = Tile::kFeatures * kRow;
-  static constexpr int kPanel =
-      std::min(Tile::kFeatures, 64);  // features in a row of values that runs across the depth
-  static constexpr int kStage = kValues + kStrips * kStrip, kPitch = 40, kBuffer = 16 * kPitch * 4;
-  static constexpr int kRest = 8 * kBuffer + kMaxStages * sizeof(Notice) + kBarrierBytes;
-  static constexpr int kStages = std::min(kMaxStages, (kHopperShared - kRest) / kStage);
-  static constexpr int kBuffers = kStages * kStage, kNotices = kBuffers + 8 * kBuffer;
-  static constexpr int kBarriers = kNotices + kMaxStages * sizeof(Notice), kShared = kBuffers + kRest;
+struct Stages {
+  static constexpr int kRow = Tile::kDepth * sizeof(T), kSlice = Tile::kTokens * kRow,
+                       kSquare = Tile::kDepth * kRow;
+  static constexpr int kPanel = Tile::kDepth * 128;  // 64 tokens of a slice whose tokens come last
+  static constexpr int kFirst = round_up(sizeof(Front), 1024), kStage = kSlice + Tile::kStrips * kSquare;
+  static constexpr int kCount = std::min(kMaxStages, (kHopperShared - kFirst) / kStage);
+  static constexpr int kShared = kFirst + kCount * kStage;
 
-  using Sums = Sum<T>[2][kStrips][Tile::kFeatures / 2];
+  const PersistentMatmul& p;
+  Ring ring = {ptx::shared_address(Front::get().barriers), kCount};
 
-  DEVICE static Notice& notice(const Ring& ring) {
-    return reinterpret_cast<Notice*>(ptx::shared_memory() + kNotices)[ring.index()];
+  DEVICE Notice& notice() const { return Front::get().notices[ring.index()]; }
+  DEVICE uint32_t slice() const {
+    return ptx::shared_address(ptx::shared_memory()) + kFirst + ring.index() * kStage;
   }
-  DEVICE static uint32_t stage(const Ring& ring) {
-    return ptx::shared_address(ptx::shared_memory()) + ring.index() * kStage;
-  }
+  DEVICE uint32_t square(int strip) const { return slice() + kSlice + strip * kSquare; }
 };
 
-struct Schedule : Matmul {
-  int groups;
-  int* taken;  // the tiles handed out beyond each block's first, followed by each matrix's groups from long
-               // to short
-};
+// What the strips' lists have in 32 consecutive block rows, as a warp holds it.
+template <int Strips>
+struct Window {
+  int first;              // block row
+  unsigned rows[Strips];  // a bit for each block
+  int stored[Strips];     // lane j has the place in values of the j-th block
 
-struct PersistentMatmul : Schedule {
-  CUtensorMap x_map, values_map, edge_map;  // the last reads the overhang of the last block row as zeros
-  Grid grid;
-  int tiles;
-  Divisor block_width;
-};
-
-// A counting sort of one matrix's groups. Groups of about one length may come in any order, which no result
-// sees.
-__global__ void __launch_bounds__(256) block_sort_groups(const Schedule p) {
-  int* const starts = reinterpret_cast<int*>(ptx::shared_memory());
-  const int matrix = blockIdx.x;
-  const float per_block = 32.0f * p.walk.lines / p.walk.blocks;  // the mean falls into bucket 32 from the end
-  const auto bucket = [&](int group) {
-    const int first = group * kGroupFeatures / p.width,
-              last = (min(p.n, (group + 1) * kGroupFeatures) - 1) / p.width + 1;
-    const int blocks = max(0, p.walk.start(matrix, last) - p.walk.start(matrix, first));
-    return 255 - int(fminf(255, per_block * blocks / (last - first)));
-  };
-  if (matrix == 0 && threadIdx.x == 0) *p.taken = 0;
-  starts[threadIdx.x] = 0;
-  __syncthreads();
-  for (int group = threadIdx.x; group < p.groups; group += 256) atomicAdd(starts + bucket(group), 1);
-  __syncthreads();
-  int before = 0;
-  for (int i = 0; i < threadIdx.x; ++i) before += starts[i];
-  __syncthreads();
-  starts[threadIdx.x] = before;
-  __syncthreads();
-  for (int group = threadIdx.x; group < p.groups; group += 256)
-    p.taken[1 + int64_t{matrix} * p.groups + atomicAdd(starts + bucket(group), 1)] = group;
-}
-
-// For one thread: fills the current stage with depths from d on of block row `row`.
-template <typename T, typename Tile>
-DEVICE void load_stage(const PersistentMatmul& p, const Ring& ring, Notice notice, int row, int d,
-                       const int (&blocks)[Layout<T, Tile>::kStrips],
-                       const int (&offsets)[Layout<T, Tile>::kStrips]) {
-  using L = Layout<T, Tile>;
-  const uint32_t to = L::stage(ring), barrier = ring.full(ring.index());
-  const int strips = __popc(notice.flags % Notice::kLast), input = row * p.depth + d;
-  L::notice(ring) = notice;
-  if (strips == 0) return ptx::barrier_arrive(barrier);
-  ptx::barrier_expect(barrier, L::kValues + strips * L::kStrip);
-  const Place at = notice.at;
-  if (p.x_tokens_last) {
+  // Reads each list from next[s] on, which it moves past the window. One at least must not have ended.
+  DEVICE Window(const Walk& walk, int matrix, int (&next)[Strips], const int (&end)[Strips]) {
+    int own[Strips], lowest = INT_MAX;
 #pragma unroll
-    for (int slab = 0; slab < 4; ++slab)
-      ptx::load_box(to + slab * L::kSlab, p.x_map, {at.token + 64 * slab, input, at.matrix}, barrier,
-                    ptx::kEvictNormal);
-  } else {
-    ptx::load_box(to, p.x_map, {input, at.token, at.matrix}, barrier, ptx::kEvictNormal);
-  }
-  const CUtensorMap& map = row == p.walk.crossing_lines - 1 ? p.edge_map : p.values_map;
+    for (int s = 0; s < Strips; ++s) {
+      const int i = min(next[s] + int(threadIdx.x % 32), walk.blocks - 1);
+      own[s] = walk.crossing(matrix, i), stored[s] = walk.stored(matrix, i);
+    }
 #pragma unroll
-  for (int s = 0; s < L::kStrips; ++s) {
-    if (!(notice.flags >> s & 1)) continue;
-    const uint32_t values = to + L::kValues + s * L::kStrip;
-    if (p.depth_last) {
-      ptx::load_box(values, map, {d, offsets[s], blocks[s]}, barrier, ptx::kEvictNormal);
-    } else {
+    for (int s = 0; s < Strips; ++s) {
+      if (next[s] + int(threadIdx.x % 32) >= end[s]) own[s] = INT_MAX;
+      lowest = min(lowest, own[s]);
+    }
+    first = __reduce_min_sync(~0u, lowest);
 #pragma unroll
-      for (int f = 0; f < Tile::kFeatures; f += L::kPanel)
-        ptx::load_box(values + f * L::kRow, map, {offsets[s] + f, d, blocks[s]}, barrier, ptx::kEvictNormal);
+    for (int s = 0; s < Strips; ++s) {
+      rows[s] = __reduce_or_sync(~0u, own[s] - first < 32 ? 1u << (own[s] - first) : 0);
+      next[s] += __popc(rows[s]);
     }
   }
-}
+};
 
-// For the producer's warp. Lane s follows the list of strip s.
+// For each of four warps. One alone could not start the loads fast enough, so all follow the lists, and each
+// fills every fourth stage.
 template <typename T, typename Tile>
-DEVICE void produce(const PersistentMatmul& p, Ring& ring, Place at) {
-  constexpr int kStrips = Layout<T, Tile>::kStrips, kNone = INT_MAX;
-  const int lane = threadIdx.x % 32, feature = at.feature + lane * Tile::kFeatures;
-  int i = 0, end = 0, offsets[kStrips], blocks[kStrips];
-  if (lane < kStrips && feature < p.n)
-    i = p.walk.start(at.matrix, feature / p.block_width),
-    end = p.walk.start(at.matrix, feature / p.block_width + 1);
-#pragma unroll
-  for (int s = 0; s < kStrips; ++s) offsets[s] = (at.feature + s * Tile::kFeatures) % p.block_width;
+class Producer : Stages<T, Tile> {
+  using Base = Stages<T, Tile>;
+  using Base::p, Base::ring;
+  static constexpr int kWarps = 4, kStrips = Tile::kStrips;
+  static_assert(Base::kCount >= kWarps);  // or a warp could be two phases ahead of a barrier
 
-  int mine, stored = 0;
-  const auto lowest_row = [&] {
-    mine = kNone;
-    if (i < end) mine = p.walk.crossing(at.matrix, i), stored = p.walk.stored(at.matrix, i);
-    return __reduce_min_sync(~0u, mine);
-  };
-  int row = lowest_row();
-  do {  // a tile with no blocks still gets its notice
-    const bool used = mine == row && row != kNone;
-    const int strips = __ballot_sync(~0u, used), depth = row == kNone ? 1 : p.live_depth(row);
-#pragma unroll
-    for (int s = 0; s < kStrips; ++s) blocks[s] = at.matrix * p.walk.blocks + __shfl_sync(~0u, stored, s);
-    i += used;
-    const int next = lowest_row();
-    for (int d = 0; d < depth; d += Tile::kDepth, ring.advance()) {
-      const bool last = next == kNone && d + Tile::kDepth >= depth;
-      ring.wait_until_empty();
-      __syncwarp();  // so that no lane falls a whole phase behind the barrier
-      if (ptx::elect_one())
-        load_stage<T, Tile>(p, ring, {at, strips | last * Notice::kLast}, strips ? row : 0, d, blocks,
-                            offsets);
-    }
-    row = next;
-  } while (row != kNone);
-}
-
-// For a warpgroup: multiplies the stages of one tile, and returns its last notice.
-template <typename T, typename Tile, bool TokensLast, bool DepthLast>
-DEVICE Notice consume(Ring& ring, typename Layout<T, Tile>::Sums& sums, int group) {
-  using L = Layout<T, Tile>;
-  while (true) {
-    ring.wait_until_full();
-    const Notice notice = L::notice(ring);
-    const int strips = __shfl_sync(~0u, notice.flags, 0);
-    const uint32_t x = L::stage(ring) + 2 * group * L::kSlab, values = L::stage(ring) + L::kValues;
-#pragma unroll
-    for (int s = 0; s < L::kStrips; ++s) {
-      if (!(strips >> s & 1)) continue;
-      ptx::wgmma_fence();
-#pragma unroll
-      for (int j = 0; j < 2 * L::kRow / 32; ++j) {
-        const int slab = j % 2, step = j / 2;  // of 32 bytes along a row, or of 16 rows
-        const uint32_t a = x + slab * L::kSlab, b = values + s * L::kStrip;
-        ptx::wgmma<TokensLast, !DepthLast>(
-            T{}, sums[slab][s],
-            TokensLast ? ptx::operand(a + step * 16 * 128) : ptx::operand(a + step * 32, L::kRow),
-            DepthLast ? ptx::operand(b + step * 32, L::kRow)
-                      : ptx::operand(b + step * 32 * L::kPanel, 2 * L::kPanel, L::kPanel * L::kRow));
-      }
-      ptx::wgmma_commit();
-      ptx::wgmma_wait<0>();
-    }
-    if (threadIdx.x % 32 == 0) ptx::barrier_arrive(ring.empty(ring.index()));
-    ring.advance();
-    if (strips >= Notice::kLast) return notice;
+ public:
+  DEVICE Producer(const PersistentMatmul& matmul, int warp) : Base{matmul}, turn_(warp) {
+    ring.advance(warp);
   }
-}
 
-// For a warp: finishes its 16 tokens of both slabs, 32 features at a time.
-template <typename T, typename Tile>
-DEVICE void finish_sums(const PersistentMatmul& p, Place at, const typename Layout<T, Tile>::Sums& sums) {
-  using L = Layout<T, Tile>;
-  using S = Sum<T>;
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, q = lane / 4, t = lane % 4;
-  S* const buffer = reinterpret_cast<S*>(ptx::shared_memory() + L::kBuffers + warp * L::kBuffer);
+  DEVICE void load_tile(TileQueue& queue) {
+    const Place at = queue.place(Tile::kTokens);
+    int next[kStrips], end[kStrips];
+#pragma unroll
+    for (int s = 0; s < kStrips; ++s) {
+      const int feature = at.feature + s * Tile::kDepth, column = min(feature, p.n - 1) / p.block_width;
+      next[s] = p.walk.start(at.matrix, column), end[s] = p.walk.start(at.matrix, column + (feature < p.n));
+    }
+    const auto remaining = [&] {
+      bool any = false;
+#pragma unroll
+      for (int s = 0; s < kStrips; ++s) any |= next[s] < end[s];
+      return __ballot_sync(~0u, any) != 0;
+    };
+    bool more = remaining();
+    if (!more) queue.request(), take_turns(1, [&](int) { announce({at, Notice::kLast}); });
+    while (more) {
+      const Window<kStrips> window(p.walk, at.matrix, next, end);
+      more = remaining();
+      if (!more) queue.request();
+      load_window(at, window, !more);
+    }
+  }
+
+  // A block must outlive its partner's last signal to it, so every stage is awaited once more.
+  DEVICE void stop() {
+    take_turns(1, [&](int) { announce({{}, Notice::kStop}); });
+    if (p.pair == 2) take_turns(Base::kCount, [&](int) { ring.wait_until_empty(); });
+  }
+
+ private:
+  // Passes `count` stages, and calls fill(step) on this warp's.
+  template <typename Fill>
+  DEVICE void take_turns(int count, Fill fill) {
 #pragma unroll 1
-  for (int chunk = 0; chunk < 8; ++chunk) {
-    // The loop stays rolled, so that the epilogue's code is there once. Registers still need constant
-    // indices.
+    for (; turn_ < count; turn_ += kWarps, ring.advance(kWarps)) fill(turn_);
+    turn_ -= count;
+  }
+
+  // A stage with no operands.
+  DEVICE void announce(Notice notice) const {
+    if (!ptx::elect_one()) return;
+    ring.wait_until_empty();
+    this->notice() = notice;
+    ptx::barrier_arrive(ring.full(ring.index()));
+  }
+
+  DEVICE void load_window(Place at, const Window<kStrips>& window, bool last) {
+    unsigned used = 0;
 #pragma unroll
-    for (int c = 0; c < 8; ++c) {
-      if (c != chunk) continue;
-      const S* from = &sums[c / 4][c % 4 * 32 / Tile::kFeatures][c % 4 * 32 % Tile::kFeatures / 2];
+    for (const unsigned rows : window.rows) used |= rows;
+    const int rank = __popc(used & ((2u << threadIdx.x % 32) - 1)) - 1,
+              count = __popc(used) * p.squares.value;
+    take_turns(count, [&](int step) {
+      const int row = __ffs(__ballot_sync(~0u, rank == step / p.squares)) - 1;
+      unsigned flags = last && step == count - 1 ? Notice::kLast : 0;
+      int stored[kStrips];
 #pragma unroll
-      for (int i = 0; i < 8; ++i)
-        *reinterpret_cast<Vector<S, 2>*>(buffer + (q + i % 2 * 8) * L::kPitch + i / 2 * 8 +
-                                         2 * t) = {{from[2 * i], from[2 * i + 1]}};
-    }
-    __syncwarp();
-    const int token = at.token + warp / 4 * 128 + chunk / 4 * 64 + warp % 4 * 16,
-              feature = at.feature + chunk % 4 * 32;
-    S runs[16];
-    if (p.y_tokens_last) {
+      for (int s = 0; s < kStrips; ++s) {
+        flags |= (window.rows[s] >> row & 1) << s;
+        stored[s] = __shfl_sync(~0u, window.stored[s], __popc(window.rows[s] & ((1u << row) - 1)));
+      }
+      if (ptx::elect_one())
+        load_stage({at, flags}, window.first + row, step % p.squares * Tile::kDepth, stored);
+    });
+  }
+
+  // For one thread: depths from d on of block row `row`. The blocks of a pair each load every other strip.
+  DEVICE void load_stage(Notice notice, int row, int d, const int (&stored)[kStrips]) const {
+    const Place at = notice.at;
+    const uint32_t barrier = ring.full(ring.index());
+    const int input = row * p.depth + d;
+    ring.wait_until_empty();
+    this->notice() = notice;
+    ptx::barrier_expect(barrier, Base::kSlice + __popc(notice.flags % Notice::kLast) * p.square_bytes);
+    if (p.x_tokens_last) {
 #pragma unroll
-      for (int i = 0; i < 16; ++i)
-        runs[i] = buffer[(lane % 2 * 8 + i % 8) * L::kPitch + lane / 2 + i / 8 * 16];
+      for (int i = 0; i < Tile::kTokens / 64; ++i)
+        ptx::load_box(this->slice() + i * Base::kPanel, p.maps.x, {at.token + 64 * i, input, at.matrix},
+                      barrier, ptx::kEvictNormal);
     } else {
+      ptx::load_box(this->slice(), p.maps.x, {input, at.token, at.matrix}, barrier, ptx::kEvictNormal);
+    }
+    const unsigned own = notice.flags & (p.pair == 2 ? 0b0101 << blockIdx.x % 2 : 0b1111);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const auto quad =
-            *reinterpret_cast<const Vector<S, 4>*>(buffer + (q + i / 2 * 8) * L::kPitch + 8 * t + i % 2 * 4);
-#pragma unroll
-        for (int j = 0; j < 4; ++j) runs[4 * i + j] = quad.at[j];
+    for (int s = 0; s < kStrips; ++s) {
+      if (!(own >> s & 1)) continue;
+      const int feature = (at.feature + s * Tile::kDepth) % p.block_width;
+      const ptx::Corner corner = {p.depth_last ? d : feature, p.depth_last ? feature : d,
+                                  at.matrix * p.walk.blocks + stored[s]};
+      if (p.pair == 2) {
+        ptx::multicast_box(this->square(s), p.maps.of_row(p, row), corner, barrier, /*ranks=*/0b11);
+      } else {
+        ptx::load_box(this->square(s), p.maps.of_row(p, row), corner, barrier, ptx::kEvictNormal);
       }
     }
-    __syncwarp();
-    const int along = p.y_tokens_last ? token + lane % 2 * 8 : feature + 8 * t;
-    const int across = p.y_tokens_last ? feature + lane / 2 : token + q, apart = p.y_tokens_last ? 16 : 8;
-    finish_runs<2, 8>(
-        p.out, p.y_extent(), at.matrix, along, p.y_tokens_last ? p.m : p.n,
-        [&](int r) { return across + r * apart; }, runs);
   }
-}
+
+  int turn_;  // the stages until this warp's next
+};
+
+// For a warpgroup.
+template <typename T, typename Tile>
+class Consumer : Stages<T, Tile> {
+  using Base = Stages<T, Tile>;
+  using Base::p, Base::ring;
+  static constexpr int kSide = Tile::kDepth, kSteps = Base::kRow / 32;
+
+ public:
+  using Sums = Sum<T>[Tile::kTokens / 2];
+
+  DEVICE Consumer(const PersistentMatmul& matmul, int warp) : Base{matmul}, warp_(warp) {}
+
+  // Multiplies the stages of one tile and finds its place, or returns false if there are no more.
+  DEVICE bool multiply_tile(Sums& sums, Place& at) {
+    if constexpr (sizeof(T) == 2) {
+      const bool widened = size_of(p.values_dtype) == 1;
+      if (p.x_tokens_last) return widened ? follow<true, true>(sums, at) : follow<true, false>(sums, at);
+      if (widened) return follow<false, true>(sums, at);
+    }
+    return follow<false, false>(sums, at);
+  }
+
+ private:
+  template <bool TokensLast, bool Widened>
+  DEVICE bool follow(Sums& sums, Place& at) {
+    while (true) {
+      ring.wait_until_full();
+      const unsigned flags = this->notice().flags;
+      if (flags >> (warp_ / 4 * Tile::kStrips / 2) & (kSide == 64 ? 0b1 : 0b11))
+        multiply<TokensLast, Widened>(sums, flags);
+      if (flags >= Notice::kLast) {
+        at = this->notice().at;
+        return release(), flags & Notice::kLast;
+      }
+      release();
+    }
+  }
+
+  template <bool TokensLast, bool Widened>
+  DEVICE void multiply(Sums& sums, unsigned flags) const {
+    const unsigned strip = warp_ * 16 / kSide;
+    const uint64_t x =
+        TokensLast ? ptx::operand(this->slice(), 128, Base::kPanel) : ptx::operand(this->slice(), Base::kRow);
+    uint32_t a[kSteps][4] = {};
+    if (kSide == 64 || flags >> strip & 1)
+      load_features<T, kSide, Widened>(a, this->square(strip), warp_ * 16 % kSide, p.depth_last,
+                                       p.values_dtype == DType::kF8);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step)
+      ptx::wgmma<TokensLast>(T{}, sums, a[step], x + step * (TokensLast ? 16 * 128 : 32) / 16);
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+  }
+
+  DEVICE void release() {
+    const int lane = threadIdx.x % 32;
+    __syncwarp();  // every lane has read the notice
+    if (lane == 0) ptx::barrier_arrive(ring.empty(ring.index()));
+    if (lane == 1 && p.pair == 2) ptx::barrier_arrive_in(ring.empty(ring.index()), ~blockIdx.x % 2);
+    ring.advance();
+  }
+
+  const unsigned warp_;
+};
 
 template <typename T, typename Tile>
 __global__ void __launch_bounds__(384, 1)
     block_matmul_persistent(const __grid_constant__ PersistentMatmul p) {
-  using L = Layout<T, Tile>;
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;
-  Ring ring(ptx::shared_address(ptx::shared_memory()) + L::kBarriers, L::kStages);
+  Front& front = Front::get();
   if (warp == 8 && ptx::elect_one()) {
-    ptx::prefetch_map(p.x_map), ptx::prefetch_map(p.values_map), ptx::prefetch_map(p.edge_map);
-    ring.initialize(8);
+    ptx::prefetch_map(p.maps.x), ptx::prefetch_map(p.maps.values), ptx::prefetch_map(p.maps.edge);
+    Stages<T, Tile>{p}.ring.initialize(8 * p.pair);
+    TileQueue(p, front.queue).initialize();
   }
   __syncthreads();
+  if (p.pair == 2) ptx::cluster_sync();
 
   if (group == 2) {
     ptx::shrink_registers<72>();
-    if (warp != 8) return;
-    for (int tile = blockIdx.x; tile < p.tiles;) {
-      Place at = p.grid.place(tile);
-      at.feature = p.taken[1 + int64_t{at.matrix} * p.groups + at.feature / kGroupFeatures] * kGroupFeatures;
-      produce<T, Tile>(p, ring, at);
-      if (threadIdx.x % 32 == 0) tile = gridDim.x + atomicAdd(p.taken, 1);
-      tile = __shfl_sync(~0u, tile, 0);
-    }
-    ring.wait_until_empty();
-    __syncwarp();
-    if (ptx::elect_one()) load_stage<T, Tile>(p, ring, {{}, Notice::kStop}, 0, 0, {}, {});
+    Producer<T, Tile> producer(p, warp % 4);
+    ptx::wait_for_prerequisite();
+    for (TileQueue queue(p, front.queue); !queue.done(); queue.advance(1 + group)) producer.load_tile(queue);
+    producer.stop();
   } else {
     ptx::grow_registers<216>();
+    Consumer<T, Tile> consumer(p, warp);
     while (true) {
-      typename L::Sums sums = {};
-      const auto pin = [&] {
-#pragma unroll
-        for (int i = 0; i < 2 * L::kStrips; ++i) ptx::pin(sums[i % 2][i / 2]);
-      };
-      pin();
-      Notice notice;
-      if constexpr (sizeof(T) == 1) {
-        notice = consume<T, Tile, false, true>(ring, sums, group);
-      } else if (p.x_tokens_last) {
-        notice = p.depth_last ? consume<T, Tile, true, true>(ring, sums, group)
-                              : consume<T, Tile, true, false>(ring, sums, group);
-      } else {
-        notice = p.depth_last ? consume<T, Tile, false, true>(ring, sums, group)
-                              : consume<T, Tile, false, false>(ring, sums, group);
-      }
-      pin();
-      if (notice.flags == Notice::kStop) return;
-      finish_sums<T, Tile>(p, notice.at, sums);
+      typename Consumer<T, Tile>::Sums sums[1] = {};
+      Place at;
+      ptx::pin(sums[0]);
+      if (!consumer.multiply_tile(sums[0], at)) return;
+      ptx::pin(sums[0]);
+      at.feature += group * 64;
+      SlabEpilogue<T, 1, Tile::kTokens>(p.out, p.y_extent(), at, front.scratch[group], 1 + group)
+          .finish(sums, /*paired=*/sizeof(T) == 1 || size_of(p.values_dtype) == 1);
+      __syncwarp();  // which lets the compiler keep the ring in uniform registers
     }
   }
 }
 
 template <typename T, typename Tile>
-cudaError_t run(const Matmul& matmul, const Device& device, void* scratch, cudaStream_t stream) {
-  using L = Layout<T, Tile>;
+cudaError_t run(const Matmul& matmul, const Plan& plan, const Device& device, void* scratch,
+                cudaStream_t stream) {
   PersistentMatmul p;
-  static_cast<Schedule&>(p) = {matmul, ceil_div(matmul.n, kGroupFeatures), static_cast<int*>(scratch)};
-  p.grid = Grid(p, kGroupFeatures, Tile::kTokens), p.block_width = Divisor(p.width);
-  if (p.grid.count() > kMaxDimension) return cudaErrorInvalidConfiguration;
-  p.tiles = p.grid.count();
+  JAXSPARSE_TRY(p.prepare(matmul, Tile::kTokens, plan.paired, device, scratch));
+  JAXSPARSE_TRY(p.maps.describe(p, Tile::kDepth, Tile::kTokens));
+  p.block_width = Divisor(p.width), p.squares = Divisor(p.depth / Tile::kDepth);
+  p.square_bytes = Tile::kDepth * Tile::kDepth * size_of(p.values_dtype);
 
-  constexpr int kSize = sizeof(T);
-  JAXSPARSE_TRY(
-      p.x_tokens_last
-          ? make_map(&p.x_map, {p.x, kSize, p.matrices, p.k, p.m, p.k, p.m}, Tile::kDepth)
-          : make_map(&p.x_map, {p.x, kSize, p.matrices, p.m, p.k, p.m, p.k}, Tile::kTokens, L::kRow));
-  const auto describe_values = [&](CUtensorMap* map, int depth) {
-    const int blocks = p.matrices * p.walk.blocks;
-    return p.depth_last ? make_map(map, {p.values, kSize, blocks, p.width, p.depth, p.width, depth},
-                                   Tile::kFeatures, L::kRow)
-                        : make_map(map, {p.values, kSize, blocks, p.depth, p.width, depth, p.width},
-                                   Tile::kDepth, kSize * L::kPanel);
-  };
-  JAXSPARSE_TRY(describe_values(&p.values_map, p.depth));
-  JAXSPARSE_TRY(describe_values(&p.edge_map, p.live_depth(p.walk.crossing_lines - 1)));
-
-  JAXSPARSE_TRY(launch<Schedule>(block_sort_groups, {stream, p.matrices, 256, 256 * 4}, p));
+  JAXSPARSE_TRY(launch<QueuedMatmul>(block_sort_groups, {stream, p.matrices, 256, 256 * 4}, p));
+  const int blocks = std::min(p.tiles, device.clusters[p.pair]) * p.pair;
   return launch(block_matmul_persistent<T, Tile>,
-                {stream, std::min(p.tiles, device.clusters[1]), 384, L::kShared, kHopperShared}, p);
+                {stream, blocks, 384, Stages<T, Tile>::kShared, kHopperShared, p.pair, /*early=*/true}, p);
 }
 
 }  // namespace
@@ -330,8 +335,9 @@ const std::vector<TileShape>& persistent_tiles() { return Tiles::shapes(); }
 cudaError_t matmul_persistent(const Matmul& p, const Plan& plan, const Device& device, void* scratch,
                               cudaStream_t stream) {
   return Tiles::with(plan.tile, [&](auto tile) {
-    return with_narrow(
-        p.dtype, [&](auto type) { return run<decltype(type), decltype(tile)>(p, device, scratch, stream); });
+    return with_narrow(p.dtype, [&](auto type) {
+      return run<decltype(type), decltype(tile)>(p, plan, device, scratch, stream);
+    });
   });
 }
 

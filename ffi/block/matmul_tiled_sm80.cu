@@ -6,7 +6,6 @@
 
 #include "block/cuda_kernels.h"
 #include "block/fragments.cuh"
-#include "common/bytes.cuh"
 #include "common/copy.cuh"
 #include "common/scaled_epilogue.cuh"
 
@@ -72,7 +71,8 @@ struct Stage {
       if constexpr (sizeof(T) == 1) {
         b[j / 2][j % 2] = *reinterpret_cast<const uint32_t*>(x + (8 * j + q) * kXPitch + 4 * t);
       } else if (j % 2 == 0) {
-        load_square(b[j / 2], ptx::shared_address(x) + 8 * j * kXPitch, kXPitch, /*along_depth=*/true);
+        load_square(b[j / 2], Pitched{ptx::shared_address(x) + 8 * j * kXPitch, kXPitch},
+                    /*along_depth=*/true);
       }
     }
 #pragma unroll
@@ -81,10 +81,13 @@ struct Stage {
       const char* corner =
           stage + kValues + 16 * (depth_last ? i : s) * pitch + 16 * (depth_last ? s : i) * sizeof(W);
       uint32_t a[4];
+      const Pitched square = {ptx::shared_address(corner), pitch};
       if constexpr (sizeof(W) == 2) {
-        load_square(a, ptx::shared_address(corner), pitch, depth_last);
+        load_square(a, square, depth_last);
+      } else if constexpr (sizeof(T) == 2) {
+        load_widened_square<T>(a, square, depth_last, fp8);
       } else {
-        load_bytes(a, corner, depth_last, fp8);
+        load_byte_square(a[0], a[1], square, depth_last);
       }
 #pragma unroll
       for (int j = 0; j < Tile::kWarpTokens / 8; ++j) {
@@ -94,34 +97,6 @@ struct Stage {
           ptx::mma<T>(sums[i][j], a, b[j / 2][j % 2], b[j / 2][j % 2 + 2]);
         }
       }
-    }
-  }
-
- private:
-  // A square of 8-bit values with its features paired, as bytes.cuh has them.
-  DEVICE static void load_bytes(uint32_t (&a)[4], const char* corner, bool depth_last, bool fp8) {
-    const int lane = threadIdx.x % 32, t = lane % 4;
-    const char *even = corner + lane / 4 * 2 * kFeaturePitch, *odd = even + kFeaturePitch;
-    uint32_t words[2];
-    if constexpr (sizeof(T) == 1) {
-      if (depth_last) {
-        a[0] = reinterpret_cast<const uint32_t*>(even)[t], a[1] = reinterpret_cast<const uint32_t*>(odd)[t];
-      } else {
-        ptx::load_matrices_transposed(
-            words, ptx::shared_address(corner) + interleaved_depth(lane % 16) * kDepthPitch);
-        deinterleave(words[0], words[1], a[0], a[1]);
-      }
-    } else {
-      if (depth_last) {
-#pragma unroll
-        for (int i = 0; i < 2; ++i)
-          words[i] = __byte_perm(reinterpret_cast<const uint16_t*>(even)[4 * i + t],
-                                 reinterpret_cast<const uint16_t*>(odd)[4 * i + t], 0x5140);
-      } else {
-        ptx::load_matrices_transposed(words, ptx::shared_address(corner) + lane % 16 * kDepthPitch);
-      }
-      widen<T>(words[0], fp8, a[0], a[1]);
-      widen<T>(words[1], fp8, a[2], a[3]);
     }
   }
 };
@@ -194,8 +169,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 2) block_matmul_tiled(const Ti
   for (int i = 0; i < Tile::kFeatures / 16; ++i) {
 #pragma unroll
     for (int j = 0; j < Tile::kWarpTokens / 8; ++j)
-      tile.template put_fragment</*Paired=*/sizeof(W) == 1>(part * Tile::kTokens + token + 8 * j, 16 * i,
-                                                            sums[i][j]);
+      tile.put_fragment(part * Tile::kTokens + token + 8 * j, 16 * i, sums[i][j], /*paired=*/sizeof(W) == 1);
   }
   __syncthreads();
   finish_tile(tile, p.out, p.y_extent(), at, at.feature + features, Tile::kTokens, Tile::kParts);

@@ -55,8 +55,10 @@ DEVICE void load_squares(uint32_t (&to)[Count][4], uint32_t operand, bool tokens
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       const int first = feature + 16 * i;
-      load_square(to[i], operand + (along_depth ? first * pitch + 2 * token : token * pitch + 2 * first),
-                  pitch, along_depth);
+      load_square(
+          to[i],
+          Pitched{operand + (along_depth ? first * pitch + 2 * token : token * pitch + 2 * first), pitch},
+          along_depth);
     }
   };
   tokens_last ? load(true) : load(false);

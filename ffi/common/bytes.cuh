@@ -23,10 +23,11 @@ DEVICE void widen(uint32_t word, bool fp8, uint32_t& even, uint32_t& odd) {
     // value.
     const uint32_t bytes = word >> 8 * feature;
     if constexpr (std::is_same_v<T, f16>) {
-      const uint32_t plus_1152 = (bytes & 0x00FF00FF) ^ 0x64806480;
+      const uint32_t plus_1152 = ptx::and_xor(bytes, 0x00FF00FF, 0x64806480);
       return bit_cast<uint32_t>(__hsub2(bit_cast<__half2>(plus_1152), bit_cast<__half2>(0x64806480)));
     } else {  // which has room for seven bits, so the sign goes into what is subtracted: 128, or 256
-      const uint32_t low = (bytes & 0x007F007F) | 0x43004300, sign = (bytes & 0x00800080) | 0x43004300;
+      const uint32_t low = ptx::and_xor(bytes, 0x007F007F, 0x43004300),
+                     sign = ptx::and_xor(bytes, 0x00800080, 0x43004300);
       return bit_cast<uint32_t>(__hsub2(bit_cast<__nv_bfloat162>(low), bit_cast<__nv_bfloat162>(sign)));
     }
   };

@@ -75,10 +75,14 @@ cudaError_t launch(const void* kernel, const Launch& config, const void* argumen
     JAXSPARSE_TRY(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, config.shared_limit));
   }
-  cudaLaunchAttribute cluster = cluster_of(config.cluster);
-  const cudaLaunchConfig_t full = {
-      dim3(config.blocks), dim3(config.threads), size_t(config.shared), config.stream, &cluster,
-      config.cluster > 1};
+  cudaLaunchAttribute attributes[2];
+  cudaLaunchConfig_t full = {dim3(config.blocks), dim3(config.threads), size_t(config.shared),
+                             config.stream,       attributes,           0};
+  if (config.cluster > 1) attributes[full.numAttrs++] = cluster_of(config.cluster);
+  if (config.early) {
+    attributes[full.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[full.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
   void* arguments[] = {const_cast<void*>(argument)};
   return cudaLaunchKernelExC(&full, kernel, arguments);
 }

@@ -42,6 +42,7 @@ struct Launch {
   int shared = 0;
   int shared_limit = kPortableShared;  // the same in every launch of a kernel, since threads launch at once
   int cluster = 1;
+  bool early = false;  // may start while the kernel before it runs: see ptx::launch_dependents
 };
 
 cudaError_t launch(const void* kernel, const Launch& config, const void* argument);

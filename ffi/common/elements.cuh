@@ -42,6 +42,12 @@ auto with_narrow(DType dtype, Fn fn) {
   return dtype == DType::kI8 ? fn(int8_t{}) : dtype == DType::kF8 ? fn(f8{}) : with_half(dtype, fn);
 }
 
+// Calls fn with a flag as a constant.
+template <typename Fn>
+DEVICE void with_flag(bool flag, Fn fn) {
+  flag ? fn(std::true_type()) : fn(std::false_type());
+}
+
 // Rounds two floats to T, `low` in the low half.
 template <typename T>
 DEVICE uint32_t round_pair(float low, float high) {

@@ -53,14 +53,13 @@ struct SumTile {
     return reinterpret_cast<Vector<Real, 4>&>(at(token, feature));
   }
 
-  // Takes this lane's part of the 16 x 8 fragment whose corner is at (feature, token). If Paired, its rows q
-  // and q + 8 are features 2q and 2q + 1, as bytes.cuh loads them.
-  template <bool Paired = false>
-  DEVICE void put_fragment(int token, int feature, const Real* fragment) const {
+  // Takes this lane's part of the 16 x 8 fragment whose corner is at (feature, token). If `paired`, its rows
+  // q and q + 8 are features 2q and 2q + 1, as bytes.cuh loads them.
+  DEVICE void put_fragment(int token, int feature, const Real* fragment, bool paired = false) const {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      at(token + lane % 4 * 2 + i % 2, feature + (Paired ? lane / 4 * 2 + i / 2 : lane / 4 + i / 2 * 8)) =
+      at(token + lane % 4 * 2 + i % 2, feature + (paired ? lane / 4 * 2 + i / 2 : lane / 4 + i / 2 * 8)) =
           fragment[i];
   }
 

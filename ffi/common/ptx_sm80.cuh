@@ -14,6 +14,17 @@ DEVICE char* shared_memory() {
 
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+template <typename E>
+DEVICE E load_shared(uint32_t address) {
+  return *static_cast<const E*>(__cvta_shared_to_generic(address));
+}
+
+// (x & mask) ^ bits in one instruction, where the compiler takes two if both are constants.
+DEVICE uint32_t and_xor(uint32_t x, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(x) : "r"(mask), "r"(bits));
+  return x;
+}
+
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Starts to fill 16 bytes of shared memory: the first `bytes` from `from`, and the rest with zeros.

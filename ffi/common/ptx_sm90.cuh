@@ -31,6 +31,26 @@ DEVICE bool elect_one() {
   return elected;
 }
 
+// threadIdx.x, read where this stands. What follows from it is then not computed before a loop, to occupy
+// registers that the sums need.
+DEVICE unsigned thread_here() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
+DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// A store to global memory that costs no branch.
+DEVICE void store_if(bool wanted, void* to, const Vector<uint32_t, 4>& v) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+                   int(wanted)),
+               "l"(to), "r"(v.at[0]), "r"(v.at[1]), "r"(v.at[2]), "r"(v.at[3]));
+}
+
 // Meets the cluster, and orders no memory.
 DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
@@ -64,6 +84,14 @@ DEVICE void barrier_arrive_in(uint32_t barrier, int rank) {
 // Arrives, and makes the phase wait for this many bytes from TMA too.
 DEVICE void barrier_expect(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// Writes a word in block `rank`, whose barrier expects those four bytes.
+DEVICE void send(uint32_t address, int word, uint32_t barrier, int rank) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                   in_block(address, rank)),
+               "r"(word), "r"(in_block(barrier, rank))
                : "memory");
 }
 
@@ -114,12 +142,24 @@ DEVICE void store_wait() {
 // Orders this thread's ordinary accesses to shared memory with those of TMA and wgmma.
 DEVICE void async_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// The inverse of load_matrices_transposed.
-DEVICE void store_matrices_transposed(uint32_t row, const uint32_t (&from)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
-               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
-               : "memory");
+// The inverse of load_matrices, or of load_matrices_transposed.
+template <bool Transposed>
+DEVICE void store_matrices(uint32_t row, const uint32_t (&from)[4]) {
+#define JAXSPARSE_STORE_MATRICES(HOW)                                                                \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" HOW ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), \
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])                                \
+               : "memory")
+  if constexpr (Transposed) {
+    JAXSPARSE_STORE_MATRICES(".trans");
+  } else {
+    JAXSPARSE_STORE_MATRICES("");
+  }
+#undef JAXSPARSE_STORE_MATRICES
 }
+
+// Lets the next kernel start, if it was launched `early`. That one must wait before it touches global memory.
+DEVICE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void wait_for_prerequisite() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 template <int Registers>
 DEVICE void shrink_registers() {

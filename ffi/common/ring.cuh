@@ -24,13 +24,15 @@ class Ring {
   }
 
   DEVICE int index() const { return index_; }
+  DEVICE int phase() const { return phase_; }
   DEVICE uint32_t full(int index) const { return barriers_ + 16 * index; }
   DEVICE uint32_t empty(int index) const { return barriers_ + 16 * index + 8; }
   DEVICE void wait_until_full() const { ptx::barrier_wait(full(index_), phase_); }
   DEVICE void wait_until_empty() const { ptx::barrier_wait(empty(index_), phase_ ^ 1); }
 
-  DEVICE void advance() {
-    if (++index_ == stages_) index_ = 0, phase_ ^= 1;
+  // By no more than a whole round.
+  DEVICE void advance(int stages = 1) {
+    if ((index_ += stages) >= stages_) index_ -= stages_, phase_ ^= 1;
   }
 
  private:

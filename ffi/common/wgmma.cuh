@@ -127,7 +127,29 @@ JAXSPARSE_WGMMA(256)
   JAXSPARSE_WGMMA_DENSE(f16, N, float, "+f", "k16.f32.f16.f16", "1, 1, 1", JAXSPARSE_WITH)                  \
   JAXSPARSE_WGMMA_DENSE(f8, N, float, "+f", "k32.f32.e4m3.e4m3", "1, 1, 1", JAXSPARSE_WITHOUT)              \
   JAXSPARSE_WGMMA_DENSE(int8_t, N, int32_t, "+r", "k32.s32.s8.s8", "1", JAXSPARSE_WITHOUT)
-JAXSPARSE_DENSE(32) JAXSPARSE_DENSE(64) JAXSPARSE_DENSE(128)
+JAXSPARSE_DENSE(32) JAXSPARSE_DENSE(64)
+
+// The same with a from registers, laid out as for mma, which must not change until it has finished.
+#define JAXSPARSE_WGMMA_DENSE_HELD(T, N, SUM, C, FORM, REST, FLAGS)                                         \
+  template <bool AcrossB>                                                                                   \
+  DEVICE void wgmma(T, SUM (&d)[N / 2], uint32_t (&a)[4], uint64_t b) {                                     \
+    static_assert(sizeof(T) == 2 || !AcrossB);                                                              \
+    int spare = 0;                                                                                          \
+    if constexpr (!AcrossB) { JAXSPARSE_DENSE_HELD_ASM(N, C, FORM, REST FLAGS(", 0")); }                    \
+    if constexpr (AcrossB) { JAXSPARSE_DENSE_HELD_ASM(N, C, FORM, REST FLAGS(", 1")); }                     \
+  }
+#define JAXSPARSE_DENSE_HELD_ASM(N, C, FORM, REST)                                                          \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N FORM " {" JAXSPARSE_NAMES_##N "},"                    \
+               " {%0, %1, %2, %3}, %4, " REST ";"                                                           \
+               : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), "+r"(spare), JAXSPARSE_SUMS_##N(C))
+
+#define JAXSPARSE_DENSE_HELD(N)                                                                             \
+  JAXSPARSE_WGMMA_DENSE_HELD(bf16, N, float, "+f", "k16.f32.bf16.bf16", "1, 1, 1", JAXSPARSE_WITH)          \
+  JAXSPARSE_WGMMA_DENSE_HELD(f16, N, float, "+f", "k16.f32.f16.f16", "1, 1, 1", JAXSPARSE_WITH)             \
+  JAXSPARSE_WGMMA_DENSE_HELD(f8, N, float, "+f", "k32.f32.e4m3.e4m3", "1, 1, 1", JAXSPARSE_WITHOUT)         \
+  JAXSPARSE_WGMMA_DENSE_HELD(int8_t, N, int32_t, "+r", "k32.s32.s8.s8", "1", JAXSPARSE_WITHOUT)
+JAXSPARSE_DENSE_HELD(16) JAXSPARSE_DENSE_HELD(32) JAXSPARSE_DENSE_HELD(64)
+JAXSPARSE_DENSE_HELD(128) JAXSPARSE_DENSE_HELD(256)
 // clang-format on
 
 }  // namespace jaxsparse::ptx

@@ -1,5 +1,5 @@
-// Which kernel runs a product of 8-bit values, and how. The rules are reasoned from the 16-bit ones, not
-// measured.
+// Which kernel runs a product of 8-bit values, and how. The constants are fitted to the output of
+// benchmarks/time_plans.cu on an H100, over five weight shapes and 1 to 4096 tokens.
 #include <algorithm>
 
 #include "semi/cuda_kernels.h"
@@ -35,7 +35,7 @@ std::vector<Plan> byte_hopper_plans(const Matmul& p, const Device& device) {
       if (split > 1 && (split * depth > p.k || device.clusters[split] == 0)) break;
       Plan plan = {Kernel::kByteSplit, tile, split};
       const double in_flight = kBytesInFlight * ceil_div(p.m, tile.tokens) / count_blocks(p, plan);
-      plan.stages = std::clamp(1.5 + in_flight / (0.625 * tile.features * depth), 3.0, 8.0);
+      plan.stages = std::clamp(1.5 + in_flight / (0.625 * tile.features * depth), 3.0, 6.0);
       plans.push_back(plan);
     }
   }

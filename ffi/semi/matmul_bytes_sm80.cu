@@ -98,8 +98,8 @@ __global__ void __launch_bounds__(Tile::kThreads) semi_matmul_byte_tiled(const B
   const SumTile<Sum<T>, Tile::kFeatures> tile = {reinterpret_cast<Sum<T>*>(shared)};
 #pragma unroll
   for (int j = 0; j < 2 * kTokenFragments; ++j)
-    tile.template put_fragment</*Paired=*/true>(part * Tile::kTokens + j / 2 * 8, feature + j % 2 * 16,
-                                                sums[j % 2][j / 2]);
+    tile.put_fragment(part * Tile::kTokens + j / 2 * 8, feature + j % 2 * 16, sums[j % 2][j / 2],
+                      /*paired=*/true);
   __syncthreads();
   finish_tile(tile, p.out, {p.m, p.n}, at, p.n, Tile::kTokens, Tile::kParts);
 }

@@ -3,7 +3,9 @@
 // registers either way. The two kernels divide the work as their 16-bit namesakes do. Needs rows_aligned.
 #include <algorithm>
 
+#include "common/cluster_sum.cuh"
 #include "common/scaled_epilogue.cuh"
+#include "common/slab_epilogue.cuh"
 #include "semi/byte_fragments.cuh"
 #include "semi/pipeline_sm90.cuh"
 
@@ -29,7 +31,11 @@ struct ByteTile {
   static constexpr int kSlabValues = kDepth / 2 * 64, kSlabMeta = kDepth / 16 * 128, kChunkX = kTokens * 128;
   static constexpr int kX = kAllSlabs * kSlabValues, kMeta = kX + kChunks * kChunkX;
   static constexpr int kLoaded = kMeta + kAllSlabs * kSlabMeta, kStage = round_up(kLoaded, 1024);
-  static constexpr int kMostStages = std::min(kMaxStages, (kHopperShared - kBarrierBytes) / kStage);
+
+  // Beside so many other bytes.
+  static constexpr int most_stages(int beside) {
+    return std::min(kMaxStages, (kHopperShared - kBarrierBytes - beside) / kStage);
+  }
 
   using Sums = Sum<T>[kSlabs][kTokens / 2];
 };
@@ -69,13 +75,12 @@ class BytePipeline : public Pipeline<T, Tile, MayPair> {
   DEVICE void issue(Sum<T> (&sums)[Tile::kTokens / 2], ByteFragments<T>& a, int slab, int chunk) const {
     const int warp = threadIdx.x / 32 % 4, depth = chunk * a.kDepth;
     const uint32_t values = this->stage() + slab / 2 * 2 * Tile::kSlabValues + slab % 2 * 64 + warp * 16;
-    const int meta = ring_.index() * Tile::kStage + Tile::kMeta + slab * Tile::kSlabMeta + warp * 32;
+    const uint32_t meta = this->stage() + Tile::kMeta + slab * Tile::kSlabMeta + warp * 32;
     a.load(
         this->p_.values_dtype == DType::kF8,
         [&](int row) { return ptx::swizzle(values + (depth / 2 + row) * 128); },
         [&](int word, int q) {
-          return *reinterpret_cast<const uint32_t*>(ptx::shared_memory() +
-                                                    ptx::swizzle(meta + (depth / 16 + word) * 128 + 4 * q));
+          return ptx::load_shared<uint32_t>(ptx::swizzle(meta + (depth / 16 + word) * 128 + 4 * q));
         });
     const uint64_t x = ptx::operand(this->stage() + Tile::kX + chunk * Tile::kChunkX);
     ptx::wgmma_fence();
@@ -131,18 +136,7 @@ __global__ void __launch_bounds__(256 + 32) semi_matmul_byte_split(const __grid_
   if (split > 1) ptx::cluster_sync_shared();
 #pragma unroll 1
   for (int i = part; warp < 8 && 8 * i < min(Tile::kTokens, p.m - at.token); i += split) {
-    Quad total = mine[i * 256];
-    if (split > 1) {
-      Vector<float, 4> loaded[kMaxCluster] = {};
-#pragma unroll
-      for (int owner = 0; owner < kMaxCluster; ++owner) {
-        if (owner < split)
-          loaded[owner] = ptx::load_remote(ptx::in_block(ptx::shared_address(mine + i * 256), owner));
-      }
-      total = {};
-#pragma unroll
-      for (int j = 0; j < 4 * kMaxCluster; ++j) total.at[j % 4] += bit_cast<Sum<T>>(loaded[j / 4].at[j % 4]);
-    }
+    const Quad total = sum_over_cluster(mine[i * 256], split);
     finish_slab(p, {at.matrix, at.token + 8 * i, at.feature + warp / 4 * 64}, total.at);
   }
   if (split > 1) ptx::cluster_sync();  // shared memory goes with its block
@@ -152,13 +146,17 @@ struct PersistentMatmul : HopperMatmul {
   int tiles;
 };
 
+// Shared memory holds the epilogue's scratch, the stages and the barriers.
+constexpr int kFirstStage = 2 * sizeof(SlabScratch);
+
 template <typename T, typename Tile>
 __global__ void __launch_bounds__(384, 1)
     semi_matmul_byte_persistent(const __grid_constant__ PersistentMatmul p) {
   const uint32_t base = ptx::shared_address(ptx::shared_memory());
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4, shift = p.pair - 1;
   const int first = blockIdx.x >> shift, stride = gridDim.x >> shift, steps = ceil_div(p.k, Tile::kDepth);
-  BytePipeline<T, Tile, /*MayPair=*/true> pipeline(p, base, base + Tile::kMostStages * Tile::kStage);
+  BytePipeline<T, Tile, /*MayPair=*/true> pipeline(p, base + kFirstStage,
+                                                   base + kHopperShared - kBarrierBytes);
 
   pipeline.start(warp);
   if (group == Tile::kGroups) {
@@ -172,10 +170,11 @@ __global__ void __launch_bounds__(384, 1)
     for (int tile = first; tile < p.tiles; tile += stride) {
       typename Tile::Sums sums;
       pipeline.consume(sums, group, steps);
-      const Place at = pipeline.place(tile);
-#pragma unroll
-      for (int slab = 0; slab < Tile::kSlabs; ++slab)
-        finish_slab(p, {at.matrix, at.token, at.feature + (group * Tile::kSlabs + slab) * 64}, sums[slab]);
+      Place at = pipeline.place(tile);
+      at.feature += group * Tile::kSlabs * 64;
+      SlabScratch& scratch = reinterpret_cast<SlabScratch*>(ptx::shared_memory())[group];
+      SlabEpilogue<T, Tile::kSlabs, Tile::kTokens>(p.out, {p.m, p.n}, at, scratch, 1 + group)
+          .finish(sums, /*paired=*/true);
     }
   }
 }
@@ -184,7 +183,7 @@ template <typename T, typename Tile>
 cudaError_t run_split(const Matmul& matmul, const Plan& plan, cudaStream_t stream) {
   SplitMatmul p;
   // A stage is handed back only once the next has arrived, so it takes two.
-  JAXSPARSE_TRY(p.prepare<Tile>(matmul, /*paired=*/false, std::clamp(plan.stages, 2, Tile::kMostStages)));
+  JAXSPARSE_TRY(p.prepare<Tile>(matmul, /*paired=*/false, std::clamp(plan.stages, 2, Tile::most_stages(0))));
   p.split = Divisor(plan.split);
   p.barriers = std::max(p.stages * Tile::kStage, Tile::kFeatures * Tile::kTokens * 4);
   return launch(
@@ -197,12 +196,12 @@ template <typename T, typename Tile>
 cudaError_t run_persistent(const Matmul& matmul, const Plan& plan, const Device& device,
                            cudaStream_t stream) {
   PersistentMatmul p;
-  JAXSPARSE_TRY(p.prepare<Tile>(matmul, plan.paired, Tile::kMostStages));
+  JAXSPARSE_TRY(p.prepare<Tile>(matmul, plan.paired, Tile::most_stages(kFirstStage)));
   if (p.grid.count() > kMaxDimension) return cudaErrorInvalidConfiguration;
   p.tiles = p.grid.count();
   const int blocks = std::min(p.tiles, device.clusters[p.pair]) * p.pair;
   return launch(semi_matmul_byte_persistent<T, Tile>,
-                {stream, blocks, 384, p.stages * Tile::kStage + kBarrierBytes, kHopperShared, p.pair}, p);
+                {stream, blocks, 384, kHopperShared, kHopperShared, p.pair}, p);
 }
 
 }  // namespace

@@ -81,7 +81,7 @@ DEVICE void store_half(const PersistentMatmul& p, Place at, const typename Tile:
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         pairs[i] = round_pair<T>(sums[slab][token / 2 + 2 * i], sums[slab][token / 2 + 2 * i + 1]);
-      ptx::store_matrices_transposed(to + slab * 16 * 128 + row, pairs);
+      ptx::store_matrices</*Transposed=*/true>(to + slab * 16 * 128 + row, pairs);
     }
     ptx::async_fence();
     if (warp == 0 && ptx::elect_one())

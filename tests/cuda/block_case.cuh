@@ -118,9 +118,9 @@ inline unsigned wrong_results(const Sampled& p, int64_t stride = 1) {
 }
 
 inline std::string describe(const Plan& plan) {
-  constexpr const char* kKernels[] = {"persistent", "tiled", "general"};
-  return format("%s,%d,%d,%d", kKernels[int(plan.kernel)], plan.tile.features, plan.tile.tokens,
-                plan.tile.depth);
+  constexpr const char* kKernels[] = {"persistent", "split", "runs", "tiled", "general"};
+  return format("%s,%d,%d,%d,%d,%d,%d", kKernels[int(plan.kernel)], plan.tile.features, plan.tile.tokens,
+                plan.tile.depth, plan.split, plan.stages, plan.paired);
 }
 
 }  // namespace jaxsparse::block

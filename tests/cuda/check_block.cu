@@ -18,7 +18,7 @@ void check_matmul(const Problem& s, const Kind& kind, int flags, const Device& d
   p.walk = pattern.walk;
   const Buffer values = random_values(p), scratch = allocate(cuda_scratch_bytes(p));
   p.values = values.get();
-  for (const Plan& plan : every_plan(p, device, /*portable=*/false)) {
+  for (const Plan& plan : every_plan(p, device)) {
     if (!tally.wants_next()) continue;
     const Pattern corrupt = corrupted(p.walk, s.matrices / s.sharers);
     Matmul spoiled = p;
@@ -30,7 +30,7 @@ void check_matmul(const Problem& s, const Kind& kind, int flags, const Device& d
   }
 }
 
-void check_sampled(const Problem& s, DType dtype, int flags, Tally& tally) {
+void check_sampled(const Problem& s, DType dtype, int flags, const Device& device, Tally& tally) {
   const bool by_column = flags % 3 == 0, wide = flags % 2 || dtype == DType::kI8;
   const int rows = ceil_div(s.k, s.depth), columns = ceil_div(s.n, s.width);
   const Pattern pattern = random_pattern(s.matrices / s.sharers, s.sharers, by_column ? columns : rows,
@@ -43,7 +43,7 @@ void check_sampled(const Problem& s, DType dtype, int flags, Tally& tally) {
   const Sampled p = {
       s.matrices,      s.m,   s.k,    s.n,     s.depth, s.width,      by_column,   bool(flags & 1),
       bool(flags & 2), dtype, result, a.get(), b.get(), values.get(), pattern.walk};
-  for (const Plan& plan : every_plan(p)) {
+  for (const Plan& plan : every_plan(p, device)) {
     if (!tally.wants_next()) continue;
     const Pattern corrupt = corrupted(p.walk, s.matrices / s.sharers);
     Sampled spoiled = p;
@@ -60,11 +60,11 @@ int main(int argc, char** argv) {
   Tally tally(argc, argv);
   const Device device = crowded_device();
   const Problem problems[] = {
-      {1, 1, 1, 1, 1, 1, 1},           {2, 1, 5, 37, 21, 2, 3},      {1, 1, 150, 70, 150, 5, 70},
-      {1, 1, 3, 700, 9, 300, 4},       {1, 1, 1, 16, 16, 16, 16},    {4, 2, 19, 147, 101, 48, 16},
-      {1, 1, 9, 4400, 48, 32, 16},     {2, 2, 40, 176, 208, 32, 32}, {1, 1, 264, 208, 328, 64, 64},
-      {1, 1, 131, 272, 395, 128, 128}, {2, 1, 72, 80, 400, 64, 192}, {2, 1, 1096, 1104, 904, 64, 128},
-      {1, 1, 2320, 592, 1000, 32, 96},
+      {1, 1, 1, 1, 1, 1, 1},           {2, 1, 5, 37, 21, 2, 3},       {1, 1, 150, 70, 150, 5, 70},
+      {1, 1, 3, 700, 9, 300, 4},       {1, 1, 1, 16, 16, 16, 16},     {4, 2, 19, 147, 101, 48, 16},
+      {1, 1, 9, 4400, 48, 32, 16},     {2, 2, 40, 176, 208, 32, 32},  {1, 1, 264, 208, 328, 64, 64},
+      {1, 1, 131, 272, 395, 128, 128}, {2, 1, 72, 80, 400, 64, 192},  {2, 1, 1096, 1104, 904, 64, 128},
+      {1, 1, 2320, 592, 1000, 32, 96}, {1, 1, 24, 2320, 136, 32, 32}, {1, 1, 8, 4400, 200, 64, 64},
   };
   using D = DType;
   const std::pair<D, D> dtypes[] = {{D::kBF16, D::kBF16}, {D::kF16, D::kF16}, {D::kF32, D::kF32},
@@ -77,7 +77,7 @@ int main(int argc, char** argv) {
       const std::vector<Kind> kinds = kinds_of(dtype, values_dtype, s.m);
       for (int i = 0; i < 12; ++i) check_matmul(s, kinds[i % 3], i < 6 ? i % 2 : i - 4, device, tally);
       for (int flags = 0; flags < 4 && dtype == values_dtype && dtype != D::kF8; ++flags)
-        check_sampled(s, dtype, flags, tally);
+        check_sampled(s, dtype, flags, device, tally);
     }
     tally.report(format("%d x [%d, %d] @ [%d, %d] in blocks of %d x %d", s.matrices, s.m, s.k, s.k, s.n,
                         s.depth, s.width));

@@ -16,8 +16,8 @@ from jaxsparse._src.core.pattern import Product
 if TYPE_CHECKING:
     from jaxsparse._src.block.pattern import BlockPattern
 
-# From this many tokens on, Hopper's own kernel pays for a pass over the values that puts them in the form it needs.
-_HOPPER_TOKENS = 512
+# From this many tokens on, the one Hopper kernel that takes them last beats transposing them for another.
+_IN_PLACE_TOKENS = 512
 # A smaller product takes too little time to deserve a warning.
 _LARGE = 1 << 26
 
@@ -30,16 +30,12 @@ class BlockKernels:
 
     @classmethod
     def choose(cls, pattern: "BlockPattern", product: Product, platform: str | None) -> Self | None:
-        return (
-            None
-            if platform is None or native.unproven(platform, product.backend)
-            else cls(pattern, product, platform)
-        )
+        return None if platform is None else cls(pattern, product, platform)
 
     def matmul(self, x: jax.Array, values: jax.Array, extras: Extras, transposed: bool) -> jax.Array:
         if x.dtype not in dtypes.NATIVE:
             return Reference(self.pattern, self.product).matmul(x, values, extras, transposed)
-        batch, (source, target), depth_last = values.shape[:-3], self.product.sides(transposed), transposed
+        batch, (source, target) = values.shape[:-3], self.product.sides(transposed)
         tokens = x.size // x.shape[source] // math.prod(batch)
         k, n = self.pattern.stored_shape[:: -1 if transposed else 1]
         # Kernels take tokens that come last only if they are one dimension.
@@ -48,14 +44,10 @@ class BlockKernels:
             scratch = native.cpu.block_copy_bytes(math.prod(batch), tokens, k, x.dtype.itemsize, False)
         else:
             scratch = 4 * (1 + math.prod(batch) * -(-n // 128))
-            hopper = self._suits_hopper(tokens)
+            hopper = self._suits_hopper()
             if x.dtype == jnp.float8_e4m3fn and not (hopper and self.product.allows_fp8_sums):
                 x = x.astype(jnp.bfloat16)
-            if hopper and x.dtype in dtypes.HALVES:
-                values = values.astype(x.dtype)
-            elif hopper and x.dtype in dtypes.BYTES and not transposed:
-                values, depth_last = values.mT, True
-            in_place &= hopper and x.dtype in dtypes.HALVES
+            in_place &= hopper and x.dtype in dtypes.HALVES and tokens >= _IN_PLACE_TOKENS and tokens % 8 == 0
             self._warn_if_general(x.dtype, tokens)
 
         moved = jnp.moveaxis(x, source, -1)
@@ -71,7 +63,7 @@ class BlockKernels:
             *self._walk(not transposed, batch),
             *extras.present(),
             options=options(self.product, extras),
-            axes=_axes(not transposed, first, second, depth_last),
+            axes=_axes(not transposed, first, second, depth_last=transposed),
         )[0].astype(self.product.dtype)
         return y if second else jnp.moveaxis(y, -1, target)
 
@@ -107,13 +99,11 @@ class BlockKernels:
         lists = (pattern.indptr_t, pattern.indices_t) if by_column else (pattern.indptr, pattern.indices)
         return [in_runs(leaf, 1, batch) for leaf in (*lists, pattern.order_t)]
 
-    def _suits_hopper(self, tokens: int) -> bool:
+    def _suits_hopper(self) -> bool:
         """A guess at `choose_plan` in ffi/block/cuda_plan.cc, which gives the right answer either way."""
         return (
-            tokens >= _HOPPER_TOKENS
-            and all(side % 32 == 0 for side in self.pattern.block_shape)
+            all(side % 32 == 0 for side in self.pattern.block_shape)
             and all(size % 16 == 0 for size in self.pattern.stored_shape)
-            and (tokens % 8 == 0 or self.product.axes == (-1, -1))
             and self.product.backend != "portable"
             and native.on_hopper()
         )

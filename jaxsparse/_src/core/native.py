@@ -60,17 +60,6 @@ def on_hopper() -> bool:
     return {gpu.compute_capability for gpu in _local_gpus()} == {"9.0"}
 
 
-def unproven(platform: str | None, backend: str | None) -> bool:
-    """Whether to pass over the CUDA kernels for blocks and 8-bit values, which have run only in the emulator."""
-    if platform != "cuda" or backend is not None:
-        return False
-    warn_slow(
-        "jaxsparse runs plain XLA for block-sparse and 8-bit products on a GPU, which is slower than dense. "
-        "Their CUDA kernels have yet to be checked on hardware, and run only with backend='native'."
-    )
-    return True
-
-
 @functools.cache
 def cuda_problem() -> str:
     """Why this process's GPUs cannot run our kernels, or "" if they can."""

@@ -42,7 +42,7 @@ class SemiKernels:
         if extras.x_scale is not None:
             extras = extras._replace(x_scale=jnp.moveaxis(extras.x_scale, source, -1))
         tokens = math.prod(x.shape[values.ndim - 2 : -1])
-        if self._has_kernel(x.dtype, values.dtype, tokens, transposed):
+        if self._has_kernel(x.dtype, tokens, transposed):
             y = self._sparse(x, values, extras, tokens)
         else:
             if x.dtype == jnp.float8_e4m3fn:
@@ -94,7 +94,7 @@ class SemiKernels:
             preferred_element_type=a.dtype if rounded else sums,
         )
 
-    def _has_kernel(self, dtype: jnp.dtype, values_dtype: jnp.dtype, tokens: int, transposed: bool) -> bool:
+    def _has_kernel(self, dtype: jnp.dtype, tokens: int, transposed: bool) -> bool:
         if self.platform is None:
             return False
         if transposed:
@@ -118,7 +118,7 @@ class SemiKernels:
                 "Cast both operands to bfloat16 or float16."
             )
             return False
-        return values_dtype not in dtypes.BYTES or not native.unproven(self.platform, self.product.backend)
+        return True
 
     def _sparse(self, x: jax.Array, values: jax.Array, extras: Extras, tokens: int) -> jax.Array:
         assert self.platform is not None

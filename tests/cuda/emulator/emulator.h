@@ -103,6 +103,7 @@ std::common_type_t<A, B> max(A a, B b) {
 inline void __syncthreads() { emulator::sync_block(); }
 inline void __syncwarp() { emulator::sync_warp(); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline int atomicAdd(int* to, int x) { return (*to += x) - x; }
 
 template <typename T>
@@ -135,6 +136,26 @@ inline int __reduce_min_sync(unsigned, int mine) {
   const emulator::Words* all = emulator::exchange({{uint64_t(mine)}});
   for (int lane = 0; lane < 32; ++lane) mine = std::min(mine, int(all[lane].at[0]));
   return mine;
+}
+
+inline int __reduce_add_sync(unsigned, int mine) {
+  const emulator::Words* all = emulator::exchange({{uint64_t(mine)}});
+  int sum = 0;
+  for (int lane = 0; lane < 32; ++lane) sum += int(all[lane].at[0]);
+  return sum;
+}
+
+inline unsigned __reduce_or_sync(unsigned, unsigned mine) {
+  const emulator::Words* all = emulator::exchange({{mine}});
+  for (int lane = 0; lane < 32; ++lane) mine |= all[lane].at[0];
+  return mine;
+}
+
+inline unsigned __match_any_sync(unsigned, uint64_t mine) {
+  const emulator::Words* all = emulator::exchange({{mine}});
+  unsigned same = 0;
+  for (int lane = 0; lane < 32; ++lane) same |= unsigned(all[lane].at[0] == mine) << lane;
+  return same;
 }
 
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {

@@ -10,6 +10,12 @@ inline char* shared_memory() { return emulator::shared(0); }
 inline uint32_t shared_address(const void* pointer) {
   return static_cast<const char*>(pointer) - shared_memory();
 }
+template <typename E>
+E load_shared(uint32_t address) {
+  return emulator::shared_as<E>(address);
+}
+
+inline uint32_t and_xor(uint32_t x, uint32_t mask, uint32_t bits) { return (x & mask) ^ bits; }
 inline void prefetch(const void*) {}
 
 inline void copy_async(uint32_t to, const void* from, int bytes) {

@@ -50,6 +50,12 @@ inline Vector<float, 4> load_remote(uint32_t address) {
   return emulator::shared_as<Vector<float, 4>>(address);
 }
 inline bool elect_one() { return __syncwarp(), threadIdx.x % 32 == 0; }
+inline unsigned thread_here() { return threadIdx.x; }
+inline float max_or_nan(float a, float b) { return a < b || b != b ? b : a; }
+inline void store_if(bool wanted, void* to, const Vector<uint32_t, 4>& v) {
+  if (wanted && !is_aligned(to, 16)) emulator::fail("a misaligned store");
+  if (wanted) std::memcpy(to, &v, sizeof v);
+}
 inline void cluster_sync() { emulator::sync_cluster(); }
 inline void cluster_sync_shared() { emulator::sync_cluster(); }
 inline void named_sync(int id, int threads) { emulator::sync_named(id, threads); }
@@ -64,6 +70,11 @@ inline void barrier_init_fence() {}
 inline void barrier_arrive(uint32_t barrier) { barrier_at(barrier).change(1, 0); }
 inline void barrier_arrive_in(uint32_t barrier, int rank) { barrier_arrive(in_block(barrier, rank)); }
 inline void barrier_expect(uint32_t barrier, int bytes) { barrier_at(barrier).change(1, bytes); }
+
+inline void send(uint32_t address, int word, uint32_t barrier, int rank) {
+  emulator::shared_as<int>(in_block(address, rank)) = word;
+  barrier_at(in_block(barrier, rank)).change(0, -4);
+}
 
 inline void barrier_wait(uint32_t barrier, int parity) {
   emulator::wait_until([state = &barrier_at(barrier), parity] { return state->parity != parity; });
@@ -101,13 +112,19 @@ void store_wait() {
 
 inline void async_fence() {}
 
-inline void store_matrices_transposed(uint32_t row, const uint32_t (&from)[4]) {
+template <bool Transposed>
+void store_matrices(uint32_t row, const uint32_t (&from)[4]) {
   const emulator::Words* rows = emulator::exchange({{row}});
   const int q = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  for (int i = 0; i < 8; ++i)
-    emulator::shared_as<Vector<uint16_t, 8>>(rows[i / 2 * 8 + 2 * t + i % 2].at[0]).at[q] =
-        from[i / 2] >> i % 2 * 16;
+  for (int i = 0; i < 8; ++i) {
+    const int along = 2 * t + i % 2;
+    emulator::shared_as<Vector<uint16_t, 8>>(rows[i / 2 * 8 + (Transposed ? along : q)].at[0])
+        .at[Transposed ? q : along] = from[i / 2] >> i % 2 * 16;
+  }
 }
+
+inline void launch_dependents() {}
+inline void wait_for_prerequisite() {}
 
 template <int Registers>
 void shrink_registers() {}

@@ -46,6 +46,27 @@ auto sparse_depths(const Words* lanes, int meta, int selector) {
   return depths;
 }
 
+inline auto dense_depths() {
+  std::array<std::array<uint8_t, 32>, 2> depths;
+  for (int j = 0; j < 64; ++j) depths[j % 2][j / 2] = j / 2;
+  return depths;
+}
+
+// The `a` of multiply_later, from the first four registers that each lane passed.
+template <typename T>
+auto held_values(const Words* lanes) {
+  std::array<std::array<jaxsparse::Sum<T>, 32>, 2> values;
+  for (int j = 0; j < 2 * 32 / sizeof(T); ++j)
+    values[j % 2][j / 2] = row_element<T>(lanes, 0, own_row(j % 2), j / 2);
+  return [values](int half, int i) { return values[half][i]; };
+}
+
+inline void must_keep(const uint32_t* held) {
+  queues().products.add([held, before = *held] {
+    if (*held != before) fail("registers changed under a running wgmma");
+  });
+}
+
 }  // namespace emulator
 
 namespace jaxsparse::ptx {
@@ -76,25 +97,23 @@ template <int Selector, typename T, int Count>
 void wgmma_sparse(T, Sum<T> (&d)[Count], uint32_t (&a)[4], uint64_t b, uint32_t& meta) {
   using namespace emulator;
   const Words* lanes = exchange({{a[0], a[1], a[2], a[3], meta}});
-  std::array<std::array<Sum<T>, 32>, 2> values;
-  for (int j = 0; j < 2 * 32 / sizeof(T); ++j)
-    values[j % 2][j / 2] = row_element<T>(lanes, 0, own_row(j % 2), j / 2);
-  multiply_later<T>(
-      d, [values](int half, int i) { return values[half][i]; }, sparse_depths<T>(lanes, 4, Selector), b,
-      false);
-  queues().products.add([&a, &meta, before = std::array{a[0], a[1], a[2], a[3], meta}] {
-    if (before != std::array{a[0], a[1], a[2], a[3], meta}) fail("registers changed under a running wgmma");
-  });
+  multiply_later<T>(d, held_values<T>(lanes), sparse_depths<T>(lanes, 4, Selector), b, false);
+  for (const uint32_t* held : {a, a + 1, a + 2, a + 3, &meta}) must_keep(held);
 }
 
 template <bool AcrossA, bool AcrossB, typename T, int Count>
 void wgmma(T, Sum<T> (&d)[Count], uint64_t a, uint64_t b) {
   using namespace emulator;
-  std::array<std::array<uint8_t, 32>, 2> depths;
-  for (int j = 0; j < 64; ++j) depths[j % 2][j / 2] = j / 2;
   multiply_later<T>(
-      d, [a](int half, int i) { return described<T>(a, AcrossA, warp_row() + own_row(half), i); }, depths, b,
-      AcrossB);
+      d, [a](int half, int i) { return described<T>(a, AcrossA, warp_row() + own_row(half), i); },
+      dense_depths(), b, AcrossB);
+}
+
+template <bool AcrossB, typename T, int Count>
+void wgmma(T, Sum<T> (&d)[Count], uint32_t (&a)[4], uint64_t b) {
+  using namespace emulator;
+  multiply_later<T>(d, held_values<T>(exchange({{a[0], a[1], a[2], a[3]}})), dense_depths(), b, AcrossB);
+  for (const uint32_t& held : a) must_keep(&held);
 }
 
 }  // namespace jaxsparse::ptx

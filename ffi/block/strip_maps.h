@@ -1,0 +1,33 @@
+// The operands of a block product as TMA sees them: values in squares, and x in slices as deep as a square.
+#pragma once
+
+#include "block/layout.h"
+#include "common/device.h"
+
+namespace jaxsparse::block {
+
+struct StripMaps {
+  CUtensorMap x, values, edge;  // the last reads the overhang of the last block row as zeros
+
+  // A slice whose tokens come last arrives 64 of them at a time.
+  cudaError_t describe(const Matmul& p, int side, int tokens) {
+    const int x_size = size_of(p.dtype), size = size_of(p.values_dtype), blocks = p.matrices * p.walk.blocks;
+    JAXSPARSE_TRY(p.x_tokens_last
+                      ? make_map(&x, {p.x, x_size, p.matrices, p.k, p.m, p.k, p.m}, side)
+                      : make_map(&x, {p.x, x_size, p.matrices, p.m, p.k, p.m, p.k}, tokens, side * x_size));
+    const auto describe_values = [&](CUtensorMap* map, int depth) {
+      return make_map(map,
+                      p.depth_last ? Stack{p.values, size, blocks, p.width, p.depth, p.width, depth}
+                                   : Stack{p.values, size, blocks, p.depth, p.width, depth, p.width},
+                      side, side * size);
+    };
+    JAXSPARSE_TRY(describe_values(&values, p.depth));
+    return describe_values(&edge, p.live_depth(p.walk.crossing_lines - 1));
+  }
+
+  HOST_DEVICE const CUtensorMap& of_row(const Matmul& p, int row) const {
+    return row == p.walk.crossing_lines - 1 ? edge : values;
+  }
+};
+
+}  // namespace jaxsparse::block

@@ -1,0 +1,123 @@
+// Hands out the tiles of a block product as multiprocessors come free, the longest first, which evens out
+// block columns of very different lengths.
+#pragma once
+
+#include "block/cuda_kernels.h"
+#include "common/ring.cuh"
+
+namespace jaxsparse::block {
+
+// A tile is a group of features by some tokens.
+struct QueuedMatmul : Matmul {
+  Grid grid;  // of the tiles of a pair, when blocks are paired
+  int tiles, groups;
+  int pair;    // 2 if blocks 2i and 2i + 1 are a cluster that takes one group and shares its values, else 1
+  int* taken;  // the tiles handed out after each block's first, then each matrix's groups from long to short
+
+  cudaError_t prepare(const Matmul& p, int tokens, bool paired, const Device& device, void* scratch) {
+    static_cast<Matmul&>(*this) = p;
+    pair = paired ? 2 : 1, groups = ceil_div(n, kGroupFeatures), taken = static_cast<int*>(scratch);
+    // x is the larger operand, so a band has only the tokens that it takes to occupy the GPU.
+    const int band = round_up(std::clamp(device.multiprocessors / groups, 1, 8), 2) * tokens;
+    grid = Grid(p, kGroupFeatures, tokens * pair, band), tiles = grid.count();
+    return grid.count() > kMaxDimension ? cudaErrorInvalidConfiguration : cudaSuccess;
+  }
+};
+
+// A counting sort of one matrix's groups, by 256 threads. Groups of about one length may come in any order,
+// which no result sees.
+static __global__ void __launch_bounds__(256) block_sort_groups(const QueuedMatmul p) {
+  ptx::launch_dependents();
+  int* const starts = reinterpret_cast<int*>(ptx::shared_memory());
+  const int matrix = blockIdx.x, lane = threadIdx.x % 32;
+  const float per_block = 32.0f * p.walk.lines / p.walk.blocks;  // the mean falls into bucket 32 from the end
+  const auto bucket = [&](int group) {
+    const int first = group * kGroupFeatures / p.width,
+              last = (min(p.n, (group + 1) * kGroupFeatures) - 1) / p.width + 1;
+    const int blocks = max(0, p.walk.start(matrix, last) - p.walk.start(matrix, first));
+    return 255 - int(fminf(255, per_block * blocks / (last - first)));
+  };
+  if (matrix == 0 && threadIdx.x == 0) *p.taken = 0;
+  starts[threadIdx.x] = 0;
+  __syncthreads();
+  for (int group = threadIdx.x; group < p.groups; group += 256) atomicAdd(starts + bucket(group), 1);
+  __syncthreads();
+  int before = 0;
+  for (int i = lane; i < threadIdx.x - lane; i += 32) before += starts[i];
+  before = __reduce_add_sync(~0u, before);
+#pragma unroll
+  for (int i = 0; i < 31; ++i) before += i < lane ? starts[threadIdx.x - lane + i] : 0;
+  __syncthreads();
+  starts[threadIdx.x] = before;
+  __syncthreads();
+  for (int group = threadIdx.x; group < p.groups; group += 256)
+    p.taken[1 + int64_t{matrix} * p.groups + atomicAdd(starts + bucket(group), 1)] = group;
+}
+
+// For the warpgroup that loads. The first block of a pair draws for both, and posts the number to the second.
+class TileQueue {
+ public:
+  struct Shared {
+    uint64_t barriers[2];
+    int drawn[2];  // in turn, so that a draw does not overwrite the last before all have read it
+    int letter;
+  };
+
+  DEVICE TileQueue(const QueuedMatmul& p, Shared& shared)
+      : p_(p),
+        shared_(shared),
+        mail_(ptx::shared_address(shared.barriers), 1),
+        tile_(blockIdx.x >> (p.pair - 1)) {}
+
+  // For one thread, before a barrier of the cluster.
+  DEVICE void initialize() const { mail_.initialize(1); }
+
+  DEVICE bool done() const { return tile_ >= p_.tiles; }
+
+  DEVICE Place place(int tokens) const {
+    Place at = p_.grid.place(tile_);
+    at.feature = p_.taken[1 + int64_t{at.matrix} * p_.groups + at.feature / kGroupFeatures] * kGroupFeatures;
+    at.token += second() * tokens;
+    return at;
+  }
+
+  // Starts to draw the next tile. Called shortly before advance, it hides the latency and spoils no balance.
+  DEVICE void request() {
+    if (threadIdx.x % 128 == 0 && !second()) ticket_ = atomicAdd(p_.taken, 1);
+  }
+
+  // `barrier` is the warpgroup's own.
+  DEVICE void advance(int barrier) {
+    int& drawn = shared_.drawn[mail_.phase()];
+    if (threadIdx.x % 128 == 0) drawn = second() ? receive() : draw();
+    if (threadIdx.x % 128 == 0 && second()) ptx::barrier_arrive_in(mail_.empty(0), 0);
+    ptx::named_sync(barrier, 128);
+    tile_ = __shfl_sync(~0u, drawn, 0);
+    mail_.advance();
+  }
+
+ private:
+  DEVICE bool second() const { return blockIdx.x & (p_.pair - 1); }
+
+  DEVICE int draw() const {
+    const int tile = (gridDim.x >> (p_.pair - 1)) + ticket_;
+    if (p_.pair == 2) {
+      mail_.wait_until_empty();
+      ptx::send(ptx::shared_address(&shared_.letter), tile, mail_.full(0), /*rank=*/1);
+    }
+    return tile;
+  }
+
+  DEVICE int receive() const {
+    ptx::barrier_expect(mail_.full(0), 4);
+    mail_.wait_until_full();
+    return shared_.letter;
+  }
+
+  const QueuedMatmul& p_;
+  Shared& shared_;
+  Ring mail_;
+  int tile_, ticket_ = 0;
+};
+
+}  // namespace jaxsparse::block
