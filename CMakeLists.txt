@@ -83,18 +83,18 @@ set(HOPPER_KERNELS ffi/semi/matmul_persistent_sm90.cu ffi/semi/matmul_split_sm90
 set(PORTABLE_KERNELS ffi/semi/cuda_plan.cc ffi/semi/cuda_byte_plan.cc ffi/semi/convert_sm80.cu
     ffi/semi/matmul_scalar_sm80.cu ffi/semi/matmul_stream_sm80.cu ffi/semi/matmul_tiled_sm80.cu
     ffi/semi/matmul_bytes_sm80.cu ffi/block/cuda_plan.cc ffi/block/general_sm80.cu ffi/block/matmul_tiled_sm80.cu
-    ffi/block/sampled_tiled_sm80.cu)
+    ffi/block/sampled_tiled_sm80.cu ffi/rows/quantize_sm80.cu)
 
 add_library(cuda_hopper OBJECT ${HOPPER_KERNELS})
 set_target_properties(cuda_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 add_library(cuda_kernels STATIC $<TARGET_OBJECTS:cuda_hopper> ${PORTABLE_KERNELS} ffi/common/device.cu)
 
 add_module(_cuda ffi/cuda_module.cc ffi/semi/handlers.cc ffi/semi/cuda_handlers.cc
-           ffi/block/handlers.cc ffi/block/cuda_handlers.cc)
+           ffi/block/handlers.cc ffi/block/cuda_handlers.cc ffi/rows/cuda_handlers.cc)
 target_link_libraries(_cuda PRIVATE cuda_kernels)
 
 if(JAXSPARSE_CUDA_TOOLS)
-  foreach(source tests/cuda/check_semi.cu tests/cuda/check_block.cu benchmarks/time_plans.cu)
+  foreach(source tests/cuda/check_semi.cu tests/cuda/check_block.cu tests/cuda/check_rows.cu benchmarks/time_plans.cu)
     get_filename_component(name ${source} NAME_WE)
     add_executable(${name} ${source})
     target_include_directories(${name} PRIVATE tests/cuda)

@@ -40,7 +40,7 @@ cuda-tools: $(BIN)/pip
 	    -Cbuild-dir=build/cuda -Ccmake.define.JAXSPARSE_CUDA_TOOLS=ON .
 
 test-cuda: cuda-tools
-	for check in build/cuda/check_semi build/cuda/check_block; do \
+	for check in build/cuda/check_semi build/cuda/check_block build/cuda/check_rows; do \
 	    $$check && $(SANITIZER) memcheck $$check && $(SANITIZER) initcheck $$check 7 && \
 	    $(SANITIZER) synccheck $$check 7 && $(SANITIZER) racecheck $$check 101 || exit; done
 
@@ -48,6 +48,7 @@ test-cuda: cuda-tools
 test-emulated: cuda-tools
 	build/cuda/emulated_check_semi $(or $(EVERY),41)
 	build/cuda/emulated_check_block $(or $(EVERY),17)
+	build/cuda/emulated_check_rows
 
 bench: $(VENV)/.bench
 	rm -f $(RESULTS)

@@ -59,7 +59,7 @@ def test_the_sampled_product(m, k, n, block_shape, dtype, backend, x64, strict):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("side", [32, 64, 128])
-@pytest.mark.parametrize("m", [3, 1100])
+@pytest.mark.parametrize("m", [3, 2100])
 def test_all_three_products_are_exact_on_small_integers(m, side, backend):
     w, dense = block((1024, 1536), (side, side), density=0.15)
     w, dense, mask = w.with_values(jnp.round(w.values)).astype(jnp.bfloat16), np.round(dense), dense != 0

@@ -123,3 +123,18 @@ def test_the_block_handlers_return_errors(name, change, message):
 def test_the_block_handlers_check_their_scratch(name):
     with pytest.raises(jax.errors.JaxRuntimeError, match="bytes of scratch"):
         jax.block_until_ready(call_on_blocks(name, {"scratch": zeros(1, dtype="uint8")}))
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="only a GPU has this handler")
+@pytest.mark.parametrize(
+    ("x", "codes", "scales", "message"),
+    [
+        (zeros(2, 8), zeros(2, 8), zeros(2), "8-bit codes"),
+        (zeros(2, 8), zeros(2, 8, dtype="int8"), zeros(3), "a scale for each row"),
+        (zeros(2, 8), zeros(1, 8, dtype="int8"), zeros(2), "a code for each element"),
+        (zeros(2, 9), zeros(2, 9, dtype="int8"), zeros(2), r"vectors of 8.*x\[2,9\]"),
+    ],
+)
+def test_the_row_handler_returns_errors(x, codes, scales, message):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        jax.block_until_ready(jax.ffi.ffi_call("jaxsparse_rows_quantize", [codes, scales])(x))

@@ -38,7 +38,7 @@ def lower(fn, platform, m=4, k=32, n=16, dtype="bfloat16", make=jaxsparse.prune)
             .as_text()
         )
     found = re.findall(r"custom_call @jaxsparse_[a-z]+_(\w+)", text)
-    calls = [name for name in ("matmul", "sampled", "expand", "gather") if name in found]
+    calls = [name for name in ("matmul", "sampled", "expand", "gather", "quantize") if name in found]
     return calls, [str(w.message) for w in caught if w.category is SparseEfficiencyWarning]
 
 
@@ -67,7 +67,10 @@ def test_our_platforms_get_our_kernels(platform):
 def test_blocks_and_8_bit_values_have_kernels(platform):
     assert lower(train, platform, make=blocks()) == (["matmul", "sampled"], [])
     for make, activations in itertools.product([jaxsparse.prune, blocks()], [False, True]):
-        assert lower(matmul, platform, make=in_8_bits(make, activations=activations)) == (["matmul"], [])
+        calls = ["matmul", "quantize"] if activations and platform == "cuda" else ["matmul"]
+        make = in_8_bits(make, activations=activations)
+        assert lower(matmul, platform, make=make) == (calls, [])
+        assert lower(lambda x, w: matmul(x, w, backend="xla"), platform, make=make) == ([], [])
 
 
 @pytest.mark.parametrize("platform", ["tpu", "rocm"])

@@ -80,6 +80,15 @@ def test_zeros_stay_zero_and_what_is_not_finite_becomes_nan(dtype, activations):
     assert y[:2, 0].tolist() == [0, 0] and y[0, 1] == 0 and y[1, 1] == pytest.approx(3, rel=0.01)
 
 
+@pytest.mark.parametrize("axis", [-2, -1])
+def test_a_nan_in_a_large_weight_spoils_its_scale(make, axis):
+    w, _ = make((512, 384))
+    w = w.with_values(w.values.at[(0,) * w.values.ndim].set(np.nan))
+    spoiled = np.isnan(wide(w.to_dense())).any(axis, keepdims=True)
+    assert spoiled.sum() == 1
+    np.testing.assert_array_equal(np.isnan(quantize(w, "int8", axis=axis).scale), spoiled)
+
+
 SIZES = [(1, 70, 37), (5, 1040, 272), (16, 256, 128), (40, 333, 131), (130, 528, 400), (700, 272, 304)]
 
 
@@ -107,6 +116,19 @@ def test_rows_of_x_are_rounded_whole(make, dtype):
     assert_product(x @ q, rounded, exactly(q))
     other = quantize(q.dequantize(), dtype, axis=-1, activations=True)  # its scales lie along the summed axis
     assert_product(x @ other, rounded, exactly(other))
+
+
+@each_dtype
+@pytest.mark.parametrize("x_dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("k", [20, 96, 2056])
+def test_every_row_is_rounded_alone(dtype, x_dtype, k):
+    q = quantize(block((k, 32), (32, 32), density=1)[0], dtype, activations=True)
+    x = on_the_grid((3, 5, k), dtype).astype(jnp.dtype(x_dtype))
+    assert_product(jax.vmap(lambda x: x @ q, 1, 1)(x), x, exactly(q))
+    assert_product(q.T @ x[0].T, exactly(q).T, x[0].T)
+    x[0, 1, -1], x[2, 3, 0] = np.inf, np.nan
+    spoiled = np.isnan(wide(x @ q))
+    assert np.argwhere(spoiled.all(-1)).tolist() == np.argwhere(spoiled.any(-1)).tolist() == [[0, 1], [2, 3]]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -31,9 +31,8 @@ struct alignas(16) Notice {
   unsigned flags;  // a bit for each strip that has a square in it; kLast ends a tile, and kStop the kernel
 };
 
-// Shared memory starts with this, and the stages follow.
+// Shared memory starts with this. The stages follow, and then the epilogue's scratch in what they leave.
 struct Front {
-  SlabScratch scratch[2];
   Notice notices[kMaxStages];
   uint64_t barriers[2 * kMaxStages];
   TileQueue::Shared queue;
@@ -43,6 +42,7 @@ struct Front {
 
 struct PersistentMatmul : QueuedMatmul {
   StripMaps maps;
+  SlabOutput result;
   Divisor block_width, squares;  // the last counts a block's depth
   int square_bytes;
 };
@@ -54,8 +54,13 @@ struct Stages {
                        kSquare = Tile::kDepth * kRow;
   static constexpr int kPanel = Tile::kDepth * 128;  // 64 tokens of a slice whose tokens come last
   static constexpr int kFirst = round_up(sizeof(Front), 1024), kStage = kSlice + Tile::kStrips * kSquare;
-  static constexpr int kCount = std::min(kMaxStages, (kHopperShared - kFirst) / kStage);
-  static constexpr int kShared = kFirst + kCount * kStage;
+  // 8-bit products are over so soon that a whole tile of results is worth a place to wait in.
+  static constexpr int kFewestBuffers = sizeof(T) == 1 ? Tile::kTokens / 32 : 2;
+  static constexpr int kCount =
+      std::min<int>(kMaxStages, (kHopperShared - kFirst - 2 * sizeof(SlabScratch<kFewestBuffers>)) / kStage);
+  static constexpr int kScratch = kFirst + kCount * kStage,
+                       kBuffers = slab_buffers(kHopperShared - kScratch, Tile::kTokens / 32);
+  static constexpr int kShared = kScratch + 2 * sizeof(SlabScratch<kBuffers>);
 
   const PersistentMatmul& p;
   Ring ring = {ptx::shared_address(Front::get().barriers), kCount};
@@ -298,15 +303,19 @@ __global__ void __launch_bounds__(384, 1)
     producer.stop();
   } else {
     ptx::grow_registers<216>();
+    using Layout = Stages<T, Tile>;
+    using Epilogue = SlabEpilogue<T, 1, Tile::kTokens, Layout::kBuffers>;
+    auto& scratch =
+        reinterpret_cast<SlabScratch<Layout::kBuffers>*>(ptx::shared_memory() + Layout::kScratch)[group];
     Consumer<T, Tile> consumer(p, warp);
     while (true) {
       typename Consumer<T, Tile>::Sums sums[1] = {};
       Place at;
       ptx::pin(sums[0]);
-      if (!consumer.multiply_tile(sums[0], at)) return;
+      if (!consumer.multiply_tile(sums[0], at)) return Epilogue::drain();
       ptx::pin(sums[0]);
       at.feature += group * 64;
-      SlabEpilogue<T, 1, Tile::kTokens>(p.out, p.y_extent(), at, front.scratch[group], 1 + group)
+      Epilogue(p.result, at, scratch, 1 + group)
           .finish(sums, /*paired=*/sizeof(T) == 1 || size_of(p.values_dtype) == 1);
       __syncwarp();  // which lets the compiler keep the ring in uniform registers
     }
@@ -319,6 +328,7 @@ cudaError_t run(const Matmul& matmul, const Plan& plan, const Device& device, vo
   PersistentMatmul p;
   JAXSPARSE_TRY(p.prepare(matmul, Tile::kTokens, plan.paired, device, scratch));
   JAXSPARSE_TRY(p.maps.describe(p, Tile::kDepth, Tile::kTokens));
+  JAXSPARSE_TRY(p.result.describe(p.out, p.matrices, p.y_extent()));
   p.block_width = Divisor(p.width), p.squares = Divisor(p.depth / Tile::kDepth);
   p.square_bytes = Tile::kDepth * Tile::kDepth * size_of(p.values_dtype);
 

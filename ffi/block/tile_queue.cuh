@@ -18,7 +18,7 @@ struct QueuedMatmul : Matmul {
     static_cast<Matmul&>(*this) = p;
     pair = paired ? 2 : 1, groups = ceil_div(n, kGroupFeatures), taken = static_cast<int*>(scratch);
     // x is the larger operand, so a band has only the tokens that it takes to occupy the GPU.
-    const int band = round_up(std::clamp(device.multiprocessors / groups, 1, 8), 2) * tokens;
+    const int band = round_up(std::clamp(device.multiprocessors / groups, 1, 8), pair) * tokens;
     grid = Grid(p, kGroupFeatures, tokens * pair, band), tiles = grid.count();
     return grid.count() > kMaxDimension ? cudaErrorInvalidConfiguration : cudaSuccess;
   }

@@ -44,13 +44,6 @@ DEVICE float max_or_nan(float a, float b) {
   return a;
 }
 
-// A store to global memory that costs no branch.
-DEVICE void store_if(bool wanted, void* to, const Vector<uint32_t, 4>& v) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
-                   int(wanted)),
-               "l"(to), "r"(v.at[0]), "r"(v.at[1]), "r"(v.at[2]), "r"(v.at[3]));
-}
-
 // Meets the cluster, and orders no memory.
 DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");

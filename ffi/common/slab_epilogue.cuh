@@ -1,48 +1,90 @@
 // From a warpgroup's sums to stored results, where wgmma's rows are features: scales, bias, activation and
-// one rounding, for any dtypes and either order of y.
+// one rounding, for any dtypes and either order of y. 16-bit results leave through TMA, while the next tile
+// begins.
 #pragma once
 
+#include "common/device.h"
 #include "common/epilogue.cuh"
 #include "common/ptx_sm90.cuh"
 #include "common/wgmma.cuh"
 
 namespace jaxsparse {
 
+// Results are finished in chunks of 64 features by 32 tokens.
+constexpr int kChunkBytes = 64 * 32 * 2;
+
+struct SlabOutput : Output {
+  Extent extent;
+  CUtensorMap map;  // of a 16-bit y, whose rows must start on 16 bytes
+
+  cudaError_t describe(const Output& out, int matrices, const Extent& y) {
+    static_cast<Output&>(*this) = out, extent = y;
+    if (size_of(dtype) > 2) return cudaSuccess;
+    return y.tokens_last
+               ? make_map(&map, {out.y, 2, matrices, y.features, y.tokens, y.features, y.tokens}, 64, 64)
+               : make_map(&map, {out.y, 2, matrices, y.tokens, y.features, y.tokens, y.features}, 32);
+  }
+};
+
 // What each warpgroup needs of shared memory. It must start on 1024 bytes.
+template <int Buffers>
 struct alignas(16) SlabScratch {
-  char buffers[2][64 * 32 * 2];
+  char buffers[Buffers][kChunkBytes];
   float x_scale[256], scale[128];
   uint32_t bias[128];  // the bits of an integer if y holds those, else of a float
 };
 
+// As many buffers, up to `most`, as two warpgroups can have in so many bytes.
+constexpr int slab_buffers(int bytes, int most) {
+  return std::min<int>(most, (bytes / 2 - sizeof(SlabScratch<1>)) / kChunkBytes + 1) / 2 * 2;
+}
+
 // The part of y from `at` on: Slabs slabs of 64 features, by Tokens, of a product whose x has type T. Sum i
 // of lane 4q + t belongs to token 8 (i / 4) + 2t + i % 2, and to row q + 8 (i / 2 % 2) of its warp's 16. If
-// `paired`, rows q and q + 8 are features 2q and 2q + 1, as bytes.cuh loads them. Rows of a 16-bit y must
-// start on 16 bytes.
-template <typename T, int Slabs, int Tokens>
+// `paired`, rows q and q + 8 are features 2q and 2q + 1, as bytes.cuh loads them.
+template <typename T, int Slabs, int Tokens, int Buffers>
 class SlabEpilogue {
   using S = Sum<T>;
   using Sums = S[Slabs][Tokens / 2];
-  static constexpr int kChunks = Slabs * Tokens / 32;  // each is a slab's 32 tokens
-  static_assert(Slabs <= 2 && Tokens % 32 == 0 && kChunks % 2 == 0);
+  static constexpr int kChunks = Slabs * Tokens / 32, kBatch = Buffers >= 4 ? 2 : 1;  // that leave together
+  static_assert(Slabs <= 2 && Tokens % 32 == 0 && kChunks % 2 == 0 && Buffers >= 2 && Buffers % 2 == 0);
 
  public:
-  // `barrier` is the warpgroup's own.
-  DEVICE SlabEpilogue(const Output& out, Extent y, Place at, SlabScratch& scratch, int barrier)
-      : out_(out), y_(y), at_(at), scratch_(scratch), barrier_(barrier) {}
+  // Starts to load this thread's share of the scales and the bias. `barrier` is the warpgroup's own.
+  DEVICE SlabEpilogue(const SlabOutput& out, Place at, SlabScratch<Buffers>& scratch, int barrier)
+      : out_(out), at_(at), scratch_(scratch), barrier_(barrier) {
+    const Extent& y = out.extent;
+    const int thread = ptx::thread_here() % 128, own = min(at.feature + thread, y.features - 1);
+#pragma unroll
+    for (int i = 0; i < ceil_div(Tokens, 128); ++i) {
+      const int token = min(at.token + 128 * i + thread, y.tokens - 1);
+      if (out.x_scale) x_scale_[i] = out.x_scale[int64_t{at.matrix} * y.tokens + token];
+    }
+    if (out.scale) scale_ = out.scale[int64_t{at.matrix} * y.features + own];
+    if (out.bias) {
+      bias_ = std::is_integral_v<S> && out.dtype == DType::kI32
+                  ? load_as<int32_t>(out.bias, out.bias_dtype, own)
+                  : bit_cast<uint32_t>(load_as<float>(out.bias, out.bias_dtype, own));
+    }
+  }
 
   // The commonest forms run with no branch, so that their chunks overlap.
-  DEVICE void finish(const Sums& sums, bool paired) const {
+  DEVICE void finish(const Sums& sums, bool paired) {
     using Half = std::conditional_t<sizeof(T) == 2, T, bf16>;
-    const bool common = out_.dtype == (std::is_same_v<T, f16> ? DType::kF16 : DType::kBF16) &&
-                        !y_.tokens_last && out_.activation <= Activation::kRelu;
-    if (common && !paired && !out_.scale && !out_.x_scale && !out_.bias &&
-        out_.activation == Activation::kNone) {
-      for_each_chunk([&](int i) { store_rounded<Half, false>(chunk_of(sums, i), i, /*paired=*/false); });
-      return;
+    thread_ = ptx::thread_here() % 128;
+#pragma unroll
+    for (int i = 0; i < ceil_div(Tokens, 128); ++i) scratch_.x_scale[128 * i + thread_] = x_scale_[i];
+    scratch_.scale[thread_] = scale_, scratch_.bias[thread_] = bias_;
+    drain();
+    ptx::named_sync(barrier_, 128);
+
+    if (out_.dtype != (std::is_same_v<T, f16> ? DType::kF16 : DType::kBF16) || out_.extent.tokens_last ||
+        out_.activation > Activation::kRelu) {
+      return finish_any(sums, paired);
     }
-    load_numbers();
-    if (!common) return finish_any(sums, paired);
+    if (!paired && !out_.scale && !out_.x_scale && !out_.bias && out_.activation == Activation::kNone)
+      return for_each_chunk(
+          [&](int i) { store_rounded<Half, false>(chunk_of(sums, i), i, /*paired=*/false); });
     const float floor = out_.activation == Activation::kRelu ? 0 : -INFINITY;
     with_flag(paired, [&](auto paired) {
       for_each_chunk([&](int i) {
@@ -55,7 +97,14 @@ class SlabEpilogue {
     });
   }
 
+  // Waits until TMA has read the buffers, which must outlive that.
+  DEVICE static void drain() {
+    if (sends()) ptx::store_wait<0>();
+  }
+
  private:
+  DEVICE static bool sends() { return __shfl_sync(~0u, threadIdx.x / 32 % 4, 0) == 0 && ptx::elect_one(); }
+
   template <typename Fn>
   DEVICE static void for_each_chunk(Fn fn) {
 #pragma unroll
@@ -89,7 +138,7 @@ class SlabEpilogue {
         store_wide(results, i, paired);
         continue;
       }
-      with_flag(y_.tokens_last, [&](auto tokens_last) {
+      with_flag(out_.extent.tokens_last, [&](auto tokens_last) {
         out_.dtype == DType::kBF16 ? store_rounded<bf16, tokens_last>(results, i, paired)
                                    : store_rounded<f16, tokens_last>(results, i, paired);
       });
@@ -103,29 +152,9 @@ class SlabEpilogue {
 
   // Of this lane's sum j of chunk i, from the corner.
   DEVICE int feature(int i, int j, bool paired) const {
-    return i % Slabs * 64 + row_feature(lane_ / 4, j / 2 % 2, paired);
+    return i % Slabs * 64 + row_feature(thread_ % 32 / 4, j / 2 % 2, paired);
   }
-  DEVICE int token(int i, int j) const { return i / Slabs * 32 + j / 4 * 8 + lane_ % 4 * 2 + j % 2; }
-
-  DEVICE void load_numbers() const {
-    const int own = min(at_.feature + int(thread_), y_.features - 1);
-    float x_scale[] = {1, 1}, scale = 1;
-    uint32_t bias = 0;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int token = min(at_.token + 128 * i + int(thread_), y_.tokens - 1);
-      if (out_.x_scale) x_scale[i] = out_.x_scale[int64_t{at_.matrix} * y_.tokens + token];
-    }
-    if (out_.scale) scale = out_.scale[int64_t{at_.matrix} * y_.features + own];
-    if (out_.bias) {
-      bias = std::is_integral_v<S> && out_.dtype == DType::kI32
-                 ? load_as<int32_t>(out_.bias, out_.bias_dtype, own)
-                 : bit_cast<uint32_t>(load_as<float>(out_.bias, out_.bias_dtype, own));
-    }
-    scratch_.x_scale[thread_] = x_scale[0], scratch_.x_scale[128 + thread_] = x_scale[1];
-    scratch_.scale[thread_] = scale, scratch_.bias[thread_] = bias;
-    ptx::named_sync(barrier_, 128);
-  }
+  DEVICE int token(int i, int j) const { return i / Slabs * 32 + j / 4 * 8 + thread_ % 4 * 2 + j % 2; }
 
   DEVICE void scale(float (&results)[16], const S* chunk, int i, bool paired) const {
 #pragma unroll
@@ -139,12 +168,13 @@ class SlabEpilogue {
   // Neighbouring lanes hold whole sectors of 32-bit results, so these need no detour through shared memory.
   template <typename E>
   DEVICE void store_wide(const E (&results)[16], int i, bool paired) const {
-    const int64_t step = y_.tokens_last ? 1 : y_.features;
+    const Extent& y = out_.extent;
+    const int64_t step = y.tokens_last ? 1 : y.features;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Place first = {at_.matrix, at_.token + token(i, 0), at_.feature + feature(i, 2 * half, paired)};
-      const int tokens = first.feature < y_.features ? y_.tokens - first.token : 0;
-      E* to = static_cast<E*>(out_.y) + y_.offset(first);
+      const int tokens = first.feature < y.features ? y.tokens - first.token : 0;
+      E* to = static_cast<E*>(out_.y) + y.offset(first);
 #pragma unroll
       for (int j = 0; j < 8; to += j++ % 2 ? 7 * step : step) {
         if (j / 2 * 8 + j % 2 < tokens) *to = results[j / 2 * 4 + half * 2 + j % 2];
@@ -153,60 +183,60 @@ class SlabEpilogue {
     ptx::named_sync(barrier_, 128);  // before the next tile's numbers
   }
 
-  // A buffer holds a chunk as y does. Each thread then takes 16 bytes from a row of each half of it.
+  // A buffer holds a chunk as y does, in swizzled rows.
   template <typename Y, bool TokensLast, typename E>
   DEVICE void store_rounded(const E* results, int i, bool paired) const {
-    constexpr int kRow = TokensLast ? 64 : 128, kHalf = sizeof(SlabScratch::buffers[0]) / 2 / kRow;
-    const char* buffer = scratch_.buffers[i % 2];
-    const int given = TokensLast
-                          ? row_feature(lane_ % 8, lane_ / 8 % 2, paired) * kRow + lane_ / 16 * 16
-                          : (lane_ / 16 * 8 + lane_ % 8) * kRow + thread_ / 32 * 32 + lane_ / 8 % 2 * 16;
+    char* const buffer = scratch_.buffers[i % Buffers];
+    const int lane = thread_ % 32;
+    if (paired && !TokensLast) {
 #pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      uint32_t pairs[4];
+      for (int j = 0; j < 8; ++j) {
+        const int offset = ptx::swizzle(token(0, j % 2) * 128 + 2 * feature(0, 0, paired)) + j / 2 * 8 * 128;
+        const E* pair = results + j / 2 * 4 + j % 2;
+        *reinterpret_cast<uint32_t*>(buffer + offset) = round_pair<Y>(pair[0], pair[2]);
+      }
+    } else {
 #pragma unroll
-      for (int e = 0; e < 4; ++e)
-        pairs[e] = round_pair<Y>(results[8 * j + 2 * e], results[8 * j + 2 * e + 1]);
-      const int offset =
-          TokensLast ? ptx::swizzle(given + 32 * j, kRow) : ptx::swizzle(given) + 16 * j * kRow;
-      ptx::store_matrices</*Transposed=*/!TokensLast>(ptx::shared_address(buffer) + offset, pairs);
+      for (int j = 0; j < 2; ++j) {
+        uint32_t pairs[4];
+#pragma unroll
+        for (int e = 0; e < 4; ++e)
+          pairs[e] = round_pair<Y>(results[8 * j + 2 * e], results[8 * j + 2 * e + 1]);
+        const int offset =
+            TokensLast
+                ? ptx::swizzle(row_feature(lane % 8, lane / 8 % 2, paired) * 64 + lane / 16 * 16 + 32 * j, 64)
+                : ptx::swizzle((lane / 16 * 8 + lane % 8) * 128 + thread_ / 32 * 32 + lane / 8 % 2 * 16) +
+                      j * 16 * 128;
+        ptx::store_matrices</*Transposed=*/!TokensLast>(ptx::shared_address(buffer) + offset, pairs);
+      }
     }
-    ptx::named_sync(barrier_, 128);  // which also frees the other buffer
-
-    const Extent y = {y_.tokens, y_.features, TokensLast};
-    const int row = thread_ / (kRow / 16), column = thread_ % (kRow / 16) * 8;
-    const Place first = {at_.matrix, at_.token + (TokensLast ? column : row),
-                         at_.feature + (TokensLast ? row : column)};
-#pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      const auto run = take(buffer + j * kHalf * kRow, row * kRow + 2 * column, kRow, paired && !TokensLast);
-      const int token = i / Slabs * 32 + (TokensLast ? 0 : j * kHalf),
-                feature = i % Slabs * 64 + (TokensLast ? j * kHalf : 0);
-      ptx::store_if(token < y.tokens - first.token && feature < y.features - first.feature,
-                    static_cast<Y*>(out_.y) + y.offset(first) + y.offset({0, token, feature}), run);
-    }
+    if (i % kBatch == kBatch - 1) send<TokensLast>(i + 1 - kBatch);
   }
 
-  // Sixteen bytes of a row. If `shuffled`, each 32 hold their even elements and then their odd ones.
-  DEVICE static Vector<uint32_t, 4> take(const char* rows, int offset, int row_bytes, bool shuffled) {
-    const auto from = [&](int byte) { return rows + ptx::swizzle(byte, row_bytes); };
-    if (!shuffled) return *reinterpret_cast<const Vector<uint32_t, 4>*>(from(offset));
-    const int evens = offset / 32 * 32 + offset % 32 / 2;
-    const auto even = *reinterpret_cast<const Vector<uint32_t, 2>*>(from(evens)),
-               odd = *reinterpret_cast<const Vector<uint32_t, 2>*>(from(evens + 16));
-    Vector<uint32_t, 4> run;
+  // The batch of chunks from `first` on. The barrier also says that the next batch's buffers are free.
+  template <bool TokensLast>
+  DEVICE void send(int first) const {
+    ptx::async_fence();
+    if (first + kBatch >= Buffers && first + kBatch < kChunks && sends())
+      ptx::store_wait<Buffers / kBatch - 2>();
+    ptx::named_sync(barrier_, 128);
+    if (!sends()) return;
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      run.at[i] = __byte_perm(even.at[i / 2], odd.at[i / 2], i % 2 ? 0x7632 : 0x5410);
-    return run;
+    for (int i = first; i < first + kBatch; ++i) {
+      const int token = at_.token + i / Slabs * 32, feature = at_.feature + i % Slabs * 64;
+      ptx::store_box(out_.map, {TokensLast ? token : feature, TokensLast ? feature : token, at_.matrix},
+                     ptx::shared_address(scratch_.buffers[i % Buffers]));
+    }
+    ptx::store_commit();
   }
 
-  const Output& out_;
-  const Extent y_;
+  const SlabOutput& out_;
   const Place at_;
-  SlabScratch& scratch_;
+  SlabScratch<Buffers>& scratch_;
   const int barrier_;
-  const unsigned thread_ = ptx::thread_here() % 128, lane_ = thread_ % 32;
+  unsigned thread_;
+  float x_scale_[2] = {1, 1}, scale_ = 1;
+  uint32_t bias_ = 0;
 };
 
 }  // namespace jaxsparse

@@ -1,6 +1,7 @@
 // Which kernel runs a product of 8-bit values, and how. The constants are fitted to the output of
 // benchmarks/time_plans.cu on an H100, over five weight shapes and 1 to 4096 tokens.
 #include <algorithm>
+#include <cmath>
 
 #include "semi/cuda_kernels.h"
 
@@ -12,15 +13,37 @@ int64_t count_blocks(const Matmul& p, const Plan& plan) {
   return int64_t{p.matrices} * ceil_div(p.m, plan.tile.tokens) * across * plan.split;
 }
 
-// The bytes that pass through the busiest multiprocessor's shared memory, with sums counted as they leave it.
+// Picoseconds for each weight that passes through registers, and for each byte of x that wgmma reads.
+struct Costs {
+  double weight, read;
+};
+constexpr Costs kSplit = {7.17, 6.33}, kWidenedSplit = {12.9, 6.26}, kPersistent = {0.89, 7.46},
+                kWidenedPersistent = {17.2, 4.17};
+
+// Microseconds, less what all plans pay alike. As for 16-bit values, the larger of two limits sets most of
+// it.
 double estimate(const Matmul& p, const Plan& plan, const Device& device) {
+  const bool persistent = plan.kernel == Kernel::kBytePersistent, widened = size_of(p.dtype) == 2;
   const int cluster = plan.paired ? 2 : plan.split, features = plan.tile.features, tokens = plan.tile.tokens;
-  const double waves = ceil_div(count_blocks(p, plan), device.clusters[cluster] * cluster);
+  const int64_t blocks = count_blocks(p, plan);
+  const double busiest = ceil_div(blocks, device.clusters[cluster] * cluster),
+               mean = double(blocks) / device.multiprocessors;
   const int depth = plan.tile.depth / size_of(p.dtype), steps = ceil_div(ceil_div(p.k, depth), plan.split);
-  // Weights come from device memory, which is several times slower than what feeds wgmma.
-  const double step = 4 * 0.625 * features * depth + (1.0 + features / 64) * tokens * plan.tile.depth;
-  const double leaving = features * std::min(tokens, p.m) * (plan.kernel == Kernel::kBytePersistent ? 8 : 16);
-  return waves * (steps * step + leaving * (plan.split > 1 ? 2 : 1)) + 16e3 * (plan.split - 1);
+
+  const Costs costs = persistent ? (widened ? kWidenedPersistent : kPersistent)
+                      : widened  ? kWidenedSplit
+                                 : kSplit;
+  const double step = 1e-6 * features * (costs.weight * depth + costs.read * tokens * plan.tile.depth / 64) +
+                      (persistent ? 0 : 0.019);
+  const double multiplying = (0.75 * busiest + 0.25 * mean) * steps * step;
+  const double streaming = 1.1 * p.matrices *
+                           (0.625 * p.k * p.n + 1.0 * p.m * p.k * size_of(p.dtype) + 2.0 * p.m * p.n) /
+                           device.bytes_per_microsecond;
+  const double loop = std::sqrt(std::hypot(multiplying * multiplying, streaming * streaming));
+  return loop + busiest * features * std::min(tokens, p.m) *
+                    (persistent        ? 56e-6
+                     : plan.split == 1 ? 206e-6
+                                       : 182e-6);
 }
 
 }  // namespace

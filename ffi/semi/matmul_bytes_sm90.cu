@@ -143,11 +143,19 @@ __global__ void __launch_bounds__(256 + 32) semi_matmul_byte_split(const __grid_
 }
 
 struct PersistentMatmul : HopperMatmul {
+  SlabOutput result;
   int tiles;
 };
 
-// Shared memory holds the epilogue's scratch, the stages and the barriers.
-constexpr int kFirstStage = 2 * sizeof(SlabScratch);
+// Shared memory holds the stages, the epilogue's scratch in what they leave, and the barriers.
+template <typename T, typename Tile>
+struct Persistent {
+  static constexpr int kStages = Tile::most_stages(2 * sizeof(SlabScratch<2>));
+  static constexpr int kScratch = kStages * Tile::kStage, kBarriers = kHopperShared - kBarrierBytes;
+  static constexpr int kBuffers = slab_buffers(kBarriers - kScratch, Tile::kSlabs* Tile::kTokens / 32);
+
+  using Epilogue = SlabEpilogue<T, Tile::kSlabs, Tile::kTokens, kBuffers>;
+};
 
 template <typename T, typename Tile>
 __global__ void __launch_bounds__(384, 1)
@@ -155,8 +163,8 @@ __global__ void __launch_bounds__(384, 1)
   const uint32_t base = ptx::shared_address(ptx::shared_memory());
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4, shift = p.pair - 1;
   const int first = blockIdx.x >> shift, stride = gridDim.x >> shift, steps = ceil_div(p.k, Tile::kDepth);
-  BytePipeline<T, Tile, /*MayPair=*/true> pipeline(p, base + kFirstStage,
-                                                   base + kHopperShared - kBarrierBytes);
+  using Layout = Persistent<T, Tile>;
+  BytePipeline<T, Tile, /*MayPair=*/true> pipeline(p, base, base + Layout::kBarriers);
 
   pipeline.start(warp);
   if (group == Tile::kGroups) {
@@ -167,15 +175,17 @@ __global__ void __launch_bounds__(384, 1)
     }
   } else {
     ptx::grow_registers<240>();
+    auto& scratch =
+        reinterpret_cast<SlabScratch<Layout::kBuffers>*>(ptx::shared_memory() + Layout::kScratch)[group];
     for (int tile = first; tile < p.tiles; tile += stride) {
-      typename Tile::Sums sums;
-      pipeline.consume(sums, group, steps);
       Place at = pipeline.place(tile);
       at.feature += group * Tile::kSlabs * 64;
-      SlabScratch& scratch = reinterpret_cast<SlabScratch*>(ptx::shared_memory())[group];
-      SlabEpilogue<T, Tile::kSlabs, Tile::kTokens>(p.out, {p.m, p.n}, at, scratch, 1 + group)
-          .finish(sums, /*paired=*/true);
+      typename Layout::Epilogue epilogue(p.result, at, scratch, 1 + group);
+      typename Tile::Sums sums;
+      pipeline.consume(sums, group, steps);
+      epilogue.finish(sums, /*paired=*/true);
     }
+    Layout::Epilogue::drain();
   }
 }
 
@@ -196,7 +206,8 @@ template <typename T, typename Tile>
 cudaError_t run_persistent(const Matmul& matmul, const Plan& plan, const Device& device,
                            cudaStream_t stream) {
   PersistentMatmul p;
-  JAXSPARSE_TRY(p.prepare<Tile>(matmul, plan.paired, Tile::most_stages(kFirstStage)));
+  JAXSPARSE_TRY(p.prepare<Tile>(matmul, plan.paired, Persistent<T, Tile>::kStages));
+  JAXSPARSE_TRY(p.result.describe(p.out, p.matrices, {p.m, p.n}));
   if (p.grid.count() > kMaxDimension) return cudaErrorInvalidConfiguration;
   p.tiles = p.grid.count();
   const int blocks = std::min(p.tiles, device.clusters[p.pair]) * p.pair;

@@ -13,7 +13,8 @@ from jaxsparse._src.core import dtypes
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
-from jaxsparse._src.ops.quantized_dot import quantized_dot, round_to, scale_for
+from jaxsparse._src.ops.quantized_dot import quantized_dot
+from jaxsparse._src.ops.rounding import magnitudes, round_to, scale_for
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, init=False)
@@ -227,7 +228,7 @@ def _name(w: Any) -> str:
 @jax.jit(static_argnums=(1, 2))
 def _round(w: SparseMatrix, dtype: jnp.dtype, axis: int) -> tuple[jax.Array, jax.Array]:
     w = jax.lax.stop_gradient(w).astype(jnp.float32)
-    largest = w.pattern.largest(w.map(jnp.abs).values, -3 - axis if w.pattern.transposed else axis)
+    largest = w.pattern.largest(w.map(magnitudes).values, -3 - axis if w.pattern.transposed else axis)
     scale = scale_for(largest.mT if w.pattern.transposed else largest, dtype)
     return round_to((w / scale).values, dtype), scale
 

@@ -10,34 +10,12 @@ from jax.custom_derivatives import SymbolicZero
 from jaxsparse._src.core import dtypes, epilogue
 from jaxsparse._src.core.diagnostics import warn_slow
 from jaxsparse._src.core.dot import INT8_TERMS, choose_dtypes, dot, feature_axis, name_product, result_shape
+from jaxsparse._src.ops.rounding import quantize_rows
 
 if TYPE_CHECKING:
     from jaxsparse._src.ops.quantized import Quantized
 
 Options = tuple[tuple[str, Any], ...]  # the keywords of `dot`
-
-
-def _limit(dtype: jnp.dtype) -> float:
-    return 127.0 if dtype == jnp.int8 else 448.0
-
-
-def scale_for(largest: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """The scale that takes the largest magnitude to the limit: never zero, and NaN if that is not finite."""
-    scale = jnp.maximum(largest / _limit(dtype), jnp.finfo(jnp.float32).tiny)
-    return jnp.where(largest == 0, 1, jnp.where(jnp.isfinite(largest), scale, jnp.nan))
-
-
-def round_to(scaled: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    scaled = jnp.where(jnp.isnan(scaled), 0, scaled).clip(
-        -_limit(dtype), _limit(dtype)
-    )  # the scale keeps the NaN
-    return (jnp.round(scaled) if dtype == jnp.int8 else scaled).astype(dtype)
-
-
-def _quantize_rows(x: jax.Array, axis: int, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
-    x = jax.lax.stop_gradient(x).astype(jnp.float32)
-    scale = scale_for(jnp.abs(x).max(axis, keepdims=True, initial=0), dtype)
-    return round_to(x / scale, dtype), scale
 
 
 @functools.partial(jax.jit, inline=True, static_argnums=3)
@@ -79,7 +57,8 @@ def _dequantized_dot(
 ) -> jax.Array:
     inputs = x.astype(dtype)
     if _rounds_rows(q, x):
-        rounded, scale = _quantize_rows(x, feature_axis(x, settings["sparse_first"]), q.values.dtype)
+        axis = feature_axis(x, settings["sparse_first"])
+        rounded, scale = quantize_rows(x, axis, q.values.dtype, settings.get("backend"))
         straight_through = inputs - jax.lax.stop_gradient(inputs)
         inputs = (rounded.astype(jnp.float32) * scale).astype(dtype) + straight_through
     matrix = q.astype(jnp.finfo(dtype).dtype).dequantize().astype(dtype)
@@ -91,7 +70,7 @@ def _scaled_dot(options: Options, q: "Quantized", x: jax.Array, bias: jax.Array 
     settings, dtype, x_scale = dict(options), _float_dtype(q, x), None
     axis = feature_axis(x, settings["sparse_first"])
     if _rounds_rows(q, x):
-        x, x_scale = _quantize_rows(x, axis, q.values.dtype)
+        x, x_scale = quantize_rows(x, axis, q.values.dtype, settings.get("backend"))
     elif x.dtype != q.values.dtype:
         x = x.astype(dtype)
     if x.dtype == jnp.int8 and x.shape[axis] >= INT8_TERMS:

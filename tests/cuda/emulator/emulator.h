@@ -132,24 +132,20 @@ inline unsigned __ballot_sync(unsigned, bool mine) {
   return votes;
 }
 
-inline int __reduce_min_sync(unsigned, int mine) {
+template <typename T, typename Fn>
+T reduce_lanes(T mine, Fn fn) {
   const emulator::Words* all = emulator::exchange({{uint64_t(mine)}});
-  for (int lane = 0; lane < 32; ++lane) mine = std::min(mine, int(all[lane].at[0]));
-  return mine;
+  T result = all[0].at[0];
+  for (int lane = 1; lane < 32; ++lane) result = fn(result, T(all[lane].at[0]));
+  return result;
 }
 
-inline int __reduce_add_sync(unsigned, int mine) {
-  const emulator::Words* all = emulator::exchange({{uint64_t(mine)}});
-  int sum = 0;
-  for (int lane = 0; lane < 32; ++lane) sum += int(all[lane].at[0]);
-  return sum;
+inline int __reduce_min_sync(unsigned, int mine) { return reduce_lanes(mine, min<int, int>); }
+inline unsigned __reduce_max_sync(unsigned, unsigned mine) {
+  return reduce_lanes(mine, max<unsigned, unsigned>);
 }
-
-inline unsigned __reduce_or_sync(unsigned, unsigned mine) {
-  const emulator::Words* all = emulator::exchange({{mine}});
-  for (int lane = 0; lane < 32; ++lane) mine |= all[lane].at[0];
-  return mine;
-}
+inline int __reduce_add_sync(unsigned, int mine) { return reduce_lanes(mine, std::plus()); }
+inline unsigned __reduce_or_sync(unsigned, unsigned mine) { return reduce_lanes(mine, std::bit_or()); }
 
 inline unsigned __match_any_sync(unsigned, uint64_t mine) {
   const emulator::Words* all = emulator::exchange({{mine}});

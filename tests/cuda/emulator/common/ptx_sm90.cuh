@@ -52,10 +52,6 @@ inline Vector<float, 4> load_remote(uint32_t address) {
 inline bool elect_one() { return __syncwarp(), threadIdx.x % 32 == 0; }
 inline unsigned thread_here() { return threadIdx.x; }
 inline float max_or_nan(float a, float b) { return a < b || b != b ? b : a; }
-inline void store_if(bool wanted, void* to, const Vector<uint32_t, 4>& v) {
-  if (wanted && !is_aligned(to, 16)) emulator::fail("a misaligned store");
-  if (wanted) std::memcpy(to, &v, sizeof v);
-}
 inline void cluster_sync() { emulator::sync_cluster(); }
 inline void cluster_sync_shared() { emulator::sync_cluster(); }
 inline void named_sync(int id, int threads) { emulator::sync_named(id, threads); }
