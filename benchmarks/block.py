@@ -71,12 +71,19 @@ def run_blocks(section: str, k: int, n: int, tokens: Sequence[int], side: int, z
                 name: Form(forward_and_backward, (x, cotangent), weights)
                 for name, weights in [("ours", sparse), ("xla", dense)]
             }
-        product, extra = jaxsparse.matmul, {}
+        extra = {}
+        if section == "product":  # the layout that Triton's search prefers
+            extra = {"ours, tokens last": Form(lambda x, w: w.T @ x, x.T, sparse)}
         if section == "int8":
             x = as_codes(x, jnp.int8).at[:, 0].set(127).astype(dtype)  # which quantises exactly
-            extra = {"ours, rows already int8": Form(product, x.astype(jnp.int8), sparse)}
+            extra = {"ours, rows already int8": Form(jaxsparse.matmul, x.astype(jnp.int8), sparse)}
         theirs = {name: form for peer in peers for name, form in peer.forms(x).items()}
-        return {"ours": Form(product, x, sparse), **extra, "xla": Form(jnp.matmul, x, dense), **theirs}
+        return {
+            "ours": Form(jaxsparse.matmul, x, sparse),
+            **extra,
+            "xla": Form(jnp.matmul, x, dense),
+            **theirs,
+        }
 
     return compare({m: forms(m) for m in tokens}, k, n, 1e-5 if section == "cpu" else 5e-3)
 

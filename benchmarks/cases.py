@@ -51,7 +51,8 @@ def _program(form: Form, m: int, k: int, n: int) -> Any:
     if jax.default_backend() == "cpu":
         return program(fn, x, weights, 1)
     weights = [*weights] * (24 // len(weights) + 1 if m <= 512 else 1)
-    return program(fn, x, weights, max(1, round(1.5e12 / (len(weights) * max(m, 250) * k * n))))
+    work = len(weights) * max(m, 250) * k * n * min(1, 2 * getattr(weights[0], "density", 1))
+    return program(fn, x, weights, max(1, round(1.5e12 / work)))
 
 
 def compare(cases: Mapping[int, Mapping[str, Form]], k: int, n: int, tolerance: float) -> Iterator[Row]:
@@ -69,6 +70,7 @@ def compare(cases: Mapping[int, Mapping[str, Form]], k: int, n: int, tolerance: 
             expected[2] = forms["ours"].weights[0].pattern.gather(expected[2])
         for name in programs.keys() - {"xla"}:
             for result, answer in zip(jax.tree.leaves(programs[name].result()), expected, strict=True):
+                result = result.T if name.endswith("tokens last") else result
                 check(f"{name} at {m} x {k} x {n}", result, answer, tolerance)
         yield {"m": m, "k": k, "n": n, **times}
 

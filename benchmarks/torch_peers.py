@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import torch
 from cases import Form
+from timing import measure
 from torch.sparse._triton_ops import bsr_dense_addmm
 from triton.runtime.errors import OutOfResources
-from triton.testing import do_bench_cudagraph
 
 torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False  # we sum in float32 too
 
@@ -119,11 +119,13 @@ class TritonBsr:
             return Form(product, layouts[layout], self.weights, Graph)
 
         def cost(settings: dict[str, Any]) -> float:
+            torch.cuda.empty_cache()  # of the last graph
             fn, columns, weights, _ = form(**settings)
             try:
-                return do_bench_cudagraph(lambda: [fn(columns, w) for w in weights[:8]], rep=3)
+                graph = Graph(fn, columns, weights[:8], 1 if tokens > 512 else 20)
             except OutOfResources:
                 return math.inf
+            return measure({"": graph}, 3)["us"][""]
 
         choices: dict[str, list[Any]] = {
             "SPLIT_N": [tokens // width for width in (128, 256, 64, 32, 16) if tokens % width == 0][:3],

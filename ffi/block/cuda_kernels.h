@@ -35,7 +35,7 @@ const std::vector<TileShape>& sampled_tiles();
 constexpr int kGroupFeatures = 128;
 
 inline int64_t cuda_scratch_bytes(const Matmul& p) {
-  return 4 * (1 + int64_t{p.matrices} * ceil_div(p.n, kGroupFeatures));
+  return 4 * (1 + int64_t{p.matrices} * (1 + ceil_div(p.n, kGroupFeatures)));
 }
 
 cudaError_t matmul_persistent(const Matmul& p, const Plan& plan, const Device& device, void* scratch,

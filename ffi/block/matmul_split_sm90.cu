@@ -107,6 +107,7 @@ __global__ void __launch_bounds__(128 + 32) block_matmul_split(const __grid_cons
     ptx::prefetch_map(p.maps.values), ptx::prefetch_map(p.maps.x), ptx::prefetch_map(p.maps.edge);
     ring.initialize(4);
   }
+  if (threadIdx.x < Tile::kFeatures) prefetch_numbers(p.out, at.matrix, at.feature + threadIdx.x, p.n);
   __syncthreads();
   const int steps = max(0, end - start) * p.squares.value, share = steps / p.split, spare = steps % p.split;
   const int first = share * part + min(part, spare), last = first + share + (part < spare);

@@ -1,5 +1,6 @@
 // Hands out the tiles of a block product as multiprocessors come free, the longest first, which evens out
-// block columns of very different lengths.
+// block columns of very different lengths. Tiles go by bands of tokens, which stay in L2, except that groups
+// far longer than the rest come before all bands: in the last one they would finish long after it.
 #pragma once
 
 #include "block/cuda_kernels.h"
@@ -9,18 +10,24 @@ namespace jaxsparse::block {
 
 // A tile is a group of features by some tokens.
 struct QueuedMatmul : Matmul {
-  Grid grid;  // of the tiles of a pair, when blocks are paired
-  int tiles, groups;
+  int groups, down,
+      band;  // the last two count tiles along the tokens: those of a pair, when blocks are paired
+  int tiles;
   int pair;    // 2 if blocks 2i and 2i + 1 are a cluster that takes one group and shares its values, else 1
-  int* taken;  // the tiles handed out after each block's first, then each matrix's groups from long to short
+  int* taken;  // the tiles handed out after each block's first. The rest of the scratch follows.
+
+  // How many of a matrix's groups are far longer than the rest, then all its groups from long to short.
+  DEVICE int* sorted(int matrix) const { return taken + 1 + int64_t{matrix} * (1 + groups); }
 
   cudaError_t prepare(const Matmul& p, int tokens, bool paired, const Device& device, void* scratch) {
     static_cast<Matmul&>(*this) = p;
-    pair = paired ? 2 : 1, groups = ceil_div(n, kGroupFeatures), taken = static_cast<int*>(scratch);
+    pair = paired ? 2 : 1, taken = static_cast<int*>(scratch);
+    groups = ceil_div(n, kGroupFeatures), down = ceil_div(m, tokens * pair);
     // x is the larger operand, so a band has only the tokens that it takes to occupy the GPU.
-    const int band = round_up(std::clamp(device.multiprocessors / groups, 1, 8), pair) * tokens;
-    grid = Grid(p, kGroupFeatures, tokens * pair, band), tiles = grid.count();
-    return grid.count() > kMaxDimension ? cudaErrorInvalidConfiguration : cudaSuccess;
+    band = std::min(down, ceil_div(std::clamp(device.multiprocessors / groups, 1, 8), pair));
+    if (double(matrices) * groups * down > kMaxDimension) return cudaErrorInvalidConfiguration;
+    tiles = matrices * groups * down;
+    return cudaSuccess;
   }
 };
 
@@ -49,9 +56,10 @@ static __global__ void __launch_bounds__(256) block_sort_groups(const QueuedMatm
   for (int i = 0; i < 31; ++i) before += i < lane ? starts[threadIdx.x - lane + i] : 0;
   __syncthreads();
   starts[threadIdx.x] = before;
+  if (threadIdx.x == 256 - 3 * 32) *p.sorted(matrix) = before;  // from three times the mean on
   __syncthreads();
   for (int group = threadIdx.x; group < p.groups; group += 256)
-    p.taken[1 + int64_t{matrix} * p.groups + atomicAdd(starts + bucket(group), 1)] = group;
+    p.sorted(matrix)[1 + atomicAdd(starts + bucket(group), 1)] = group;
 }
 
 // For the warpgroup that loads. The first block of a pair draws for both, and posts the number to the second.
@@ -75,10 +83,17 @@ class TileQueue {
   DEVICE bool done() const { return tile_ >= p_.tiles; }
 
   DEVICE Place place(int tokens) const {
-    Place at = p_.grid.place(tile_);
-    at.feature = p_.taken[1 + int64_t{at.matrix} * p_.groups + at.feature / kGroupFeatures] * kGroupFeatures;
-    at.token += second() * tokens;
-    return at;
+    const unsigned matrix = unsigned(tile_) / (p_.groups * p_.down);
+    const int* sorted = p_.sorted(matrix);
+    const unsigned longest = *sorted;
+    unsigned index = tile_ - matrix * p_.groups * p_.down, skipped = 0, top = 0, height = p_.down;
+    if (index >= longest * p_.down) {
+      index -= longest * p_.down, skipped = longest;
+      top = index / ((p_.groups - longest) * p_.band) * p_.band;
+      index -= top * (p_.groups - longest), height = min(p_.band, p_.down - int(top));
+    }
+    return {int(matrix), int((top + index % height) * p_.pair + second()) * tokens,
+            sorted[1 + skipped + index / height] * kGroupFeatures};
   }
 
   // Starts to draw the next tile. Called shortly before advance, it hides the latency and spoils no balance.

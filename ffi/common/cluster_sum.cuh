@@ -1,10 +1,20 @@
-// Adds the partial sums of a cluster's blocks through each other's shared memory, in a fixed order.
+// The end of the kernels whose clusters split the depth: partial sums meet in shared memory, in a fixed
+// order.
 #pragma once
 
 #include "common/device.h"
 #include "common/ptx_sm90.cuh"
 
 namespace jaxsparse {
+
+// For the start of such a kernel, which is so short that a late trip to memory for scales or bias would show.
+// Each thread asks for one feature's.
+DEVICE void prefetch_numbers(const Output& out, int matrix, int feature, int n) {
+  if (feature >= n) return;
+  if (out.scale) ptx::prefetch_near(out.scale + int64_t{matrix} * n + feature);
+  if (out.bias)
+    ptx::prefetch_near(static_cast<const char*>(out.bias) + int64_t{feature} * size_of(out.bias_dtype));
+}
 
 // The sum of `mine`, which lies in shared memory, and what lies there in the others of `blocks`. Remote loads
 // are slow, so all start before any is used.

@@ -97,6 +97,8 @@ DEVICE void barrier_wait(uint32_t barrier, int parity) {
       : "memory");
 }
 
+DEVICE void prefetch_near(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
 DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }

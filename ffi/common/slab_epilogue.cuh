@@ -78,13 +78,16 @@ class SlabEpilogue {
     drain();
     ptx::named_sync(barrier_, 128);
 
-    if (out_.dtype != (std::is_same_v<T, f16> ? DType::kF16 : DType::kBF16) || out_.extent.tokens_last ||
-        out_.activation > Activation::kRelu) {
-      return finish_any(sums, paired);
+    const bool half = out_.dtype == (std::is_same_v<T, f16> ? DType::kF16 : DType::kBF16);
+    if (half && !paired && !out_.scale && !out_.x_scale && !out_.bias &&
+        out_.activation == Activation::kNone) {
+      return with_flag(out_.extent.tokens_last, [&](auto tokens_last) {
+        for_each_chunk(
+            [&](int i) { store_rounded<Half, tokens_last>(chunk_of(sums, i), i, /*paired=*/false); });
+      });
     }
-    if (!paired && !out_.scale && !out_.x_scale && !out_.bias && out_.activation == Activation::kNone)
-      return for_each_chunk(
-          [&](int i) { store_rounded<Half, false>(chunk_of(sums, i), i, /*paired=*/false); });
+    if (!half || out_.extent.tokens_last || out_.activation > Activation::kRelu)
+      return finish_any(sums, paired);
     const float floor = out_.activation == Activation::kRelu ? 0 : -INFINITY;
     with_flag(paired, [&](auto paired) {
       for_each_chunk([&](int i) {

@@ -44,12 +44,11 @@ class Grid {
  public:
   Grid() = default;
   template <typename Product>
-  Grid(const Product& p, int features, int tokens, int band_tokens = 2048)
-      : features_(features), tokens_(tokens) {
+  Grid(const Product& p, int features, int tokens) : features_(features), tokens_(tokens) {
     const int64_t across = ceil_div(p.n, features);
     down_ = ceil_div(p.m, tokens);
     count_ = p.matrices * across * down_;
-    const int height = ceil_div(down_, ceil_div(p.m, band_tokens));
+    const int height = ceil_div(down_, ceil_div(p.m, kBandTokens));
     // A count too large for these never launches.
     matrix_ = Divisor(std::min(across * down_, kMaxDimension)),
     band_ = Divisor(std::min(across * height, kMaxDimension));
@@ -65,6 +64,8 @@ class Grid {
   }
 
  private:
+  static constexpr int kBandTokens = 2048;
+
   int features_, tokens_, down_;
   Divisor matrix_, band_;  // tiles in each
   Divisor height_, last_height_;

@@ -118,6 +118,7 @@ __global__ void __launch_bounds__(256 + 32) semi_matmul_byte_split(const __grid_
   const int steps = ceil_div(p.k, Tile::kDepth), first = steps * part / p.split,
             last = steps * (part + 1) / p.split;
 
+  if (warp < 4) prefetch_numbers(p.out, at.matrix, at.feature + threadIdx.x, p.n);
   pipeline.start(warp);
   typename Tile::Sums sums;
   if (warp == 8) {

@@ -7,13 +7,14 @@ using namespace jaxsparse::block;
 
 struct Problem {
   int matrices, sharers, m, k, n, depth, width;
+  double density = 0.4;
 };
 
 // The bits of `flags` choose the orientations.
 void check_matmul(const Problem& s, const Kind& kind, int flags, const Device& device, Tally& tally) {
   Matmul p = {s.matrices, s.m, s.k, s.n, s.depth, s.width, bool(flags & 1), bool(flags & 2), bool(flags & 4)};
   const Pattern pattern = random_pattern(s.matrices / s.sharers, s.sharers, ceil_div(s.n, s.width),
-                                         ceil_div(s.k, s.depth), 0.4, /*ordered=*/flags != 1);
+                                         ceil_div(s.k, s.depth), s.density, /*ordered=*/flags != 1);
   const Operands operands(p, kind);
   p.walk = pattern.walk;
   const Buffer values = random_values(p), scratch = allocate(cuda_scratch_bytes(p));
@@ -60,11 +61,23 @@ int main(int argc, char** argv) {
   Tally tally(argc, argv);
   const Device device = crowded_device();
   const Problem problems[] = {
-      {1, 1, 1, 1, 1, 1, 1},           {2, 1, 5, 37, 21, 2, 3},       {1, 1, 150, 70, 150, 5, 70},
-      {1, 1, 3, 700, 9, 300, 4},       {1, 1, 1, 16, 16, 16, 16},     {4, 2, 19, 147, 101, 48, 16},
-      {1, 1, 9, 4400, 48, 32, 16},     {2, 2, 40, 176, 208, 32, 32},  {1, 1, 264, 208, 328, 64, 64},
-      {1, 1, 131, 272, 395, 128, 128}, {2, 1, 72, 80, 400, 64, 192},  {2, 1, 1096, 1104, 904, 64, 128},
-      {1, 1, 2320, 592, 1000, 32, 96}, {1, 1, 24, 2320, 136, 32, 32}, {1, 1, 8, 4400, 200, 64, 64},
+      {1, 1, 1, 1, 1, 1, 1},
+      {2, 1, 5, 37, 21, 2, 3},
+      {1, 1, 150, 70, 150, 5, 70},
+      {1, 1, 3, 700, 9, 300, 4},
+      {1, 1, 1, 16, 16, 16, 16},
+      {4, 2, 19, 147, 101, 48, 16},
+      {1, 1, 9, 4400, 48, 32, 16},
+      {2, 2, 40, 176, 208, 32, 32},
+      {1, 1, 264, 208, 328, 64, 64},
+      {1, 1, 131, 272, 395, 128, 128},
+      {2, 1, 72, 80, 400, 64, 192},
+      {2, 1, 1096, 1104, 904, 64, 128},
+      {1, 1, 2320, 592, 1000, 32, 96},
+      {1, 1, 24, 2320, 136, 32, 32},
+      {1, 1, 8, 4400, 200, 64, 64},
+      {1, 1, 136, 128, 1024, 32, 32, 0.01},
+      {2, 1, 1296, 1040, 1496, 64, 64, 0.03},
   };
   using D = DType;
   const std::pair<D, D> dtypes[] = {{D::kBF16, D::kBF16}, {D::kF16, D::kF16}, {D::kF32, D::kF32},

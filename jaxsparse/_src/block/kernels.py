@@ -43,7 +43,7 @@ class BlockKernels:
         if self.platform == "cpu":
             scratch = native.cpu.block_copy_bytes(math.prod(batch), tokens, k, x.dtype.itemsize, False)
         else:
-            scratch = 4 * (1 + math.prod(batch) * -(-n // 128))
+            scratch = 4 * (1 + math.prod(batch) * (1 + -(-n // 128)))
             hopper = self._suits_hopper()
             if x.dtype == jnp.float8_e4m3fn and not (hopper and self.product.allows_fp8_sums):
                 x = x.astype(jnp.bfloat16)

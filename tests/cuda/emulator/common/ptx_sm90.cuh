@@ -76,6 +76,7 @@ inline void barrier_wait(uint32_t barrier, int parity) {
   emulator::wait_until([state = &barrier_at(barrier), parity] { return state->parity != parity; });
 }
 
+inline void prefetch_near(const void*) {}
 inline void prefetch_map(const CUtensorMap&) {}
 
 inline void load_box(uint32_t to, const CUtensorMap& map, Corner at, uint32_t barrier, uint64_t) {
