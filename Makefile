@@ -40,7 +40,7 @@ cuda-tools: $(BIN)/pip
 	    -Cbuild-dir=build/cuda -Ccmake.define.JAXSPARSE_CUDA_TOOLS=ON .
 
 test-cuda: cuda-tools
-	for check in build/cuda/check_semi build/cuda/check_block build/cuda/check_rows; do \
+	for check in build/cuda/check_semi build/cuda/check_rows build/cuda/check_block; do \
 	    $$check && $(SANITIZER) memcheck $$check && $(SANITIZER) initcheck $$check 7 && \
 	    $(SANITIZER) synccheck $$check 7 && $(SANITIZER) racecheck $$check 101 || exit; done
 

@@ -17,8 +17,7 @@ struct RunTile {
   static constexpr int kSide = Side, kOwn = Own, kSquares = 2 * Own;
   static constexpr int kFeatures = Side * kSquares, kTokens = Side, kDepth = 32;
   static constexpr int kSlice = Side * kDepth * 2;
-  // wgmma's first operand has 64 rows. With a side of 32 it runs on into the next slice, for sums that are
-  // dropped.
+  // wgmma's first operand has 64 rows, so a side of 32 runs on into the next slice. Those sums are dropped.
   static constexpr int kRoom = kHopperShared - kBarrierBytes - kSlice;
   static_assert(kSquares <= 32 && 2 * kSquares * kSlice <= kRoom);
 };

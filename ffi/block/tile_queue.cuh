@@ -10,8 +10,8 @@ namespace jaxsparse::block {
 
 // A tile is a group of features by some tokens.
 struct QueuedMatmul : Matmul {
-  int groups, down,
-      band;  // the last two count tiles along the tokens: those of a pair, when blocks are paired
+  int groups;
+  int down, band;  // tiles along the tokens, in all and in a band. Paired blocks count as one.
   int tiles;
   int pair;    // 2 if blocks 2i and 2i + 1 are a cluster that takes one group and shares its values, else 1
   int* taken;  // the tiles handed out after each block's first. The rest of the scratch follows.

@@ -1,5 +1,4 @@
-// The end of the kernels whose clusters split the depth: partial sums meet in shared memory, in a fixed
-// order.
+// For the kernels whose clusters split the depth. Partial sums meet in shared memory, in a fixed order.
 #pragma once
 
 #include "common/device.h"

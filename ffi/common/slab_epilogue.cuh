@@ -1,6 +1,5 @@
 // From a warpgroup's sums to stored results, where wgmma's rows are features: scales, bias, activation and
-// one rounding, for any dtypes and either order of y. 16-bit results leave through TMA, while the next tile
-// begins.
+// one rounding, for any dtypes and either order of y. 16-bit results leave through TMA, in the background.
 #pragma once
 
 #include "common/device.h"

@@ -20,8 +20,7 @@ struct Costs {
 constexpr Costs kSplit = {7.17, 6.33}, kWidenedSplit = {12.9, 6.26}, kPersistent = {0.89, 7.46},
                 kWidenedPersistent = {17.2, 4.17};
 
-// Microseconds, less what all plans pay alike. As for 16-bit values, the larger of two limits sets most of
-// it.
+// Microseconds, less what all plans pay alike. The larger of two limits sets most of it.
 double estimate(const Matmul& p, const Plan& plan, const Device& device) {
   const bool persistent = plan.kernel == Kernel::kBytePersistent, widened = size_of(p.dtype) == 2;
   const int cluster = plan.paired ? 2 : plan.split, features = plan.tile.features, tokens = plan.tile.tokens;
