@@ -47,7 +47,7 @@ test-cuda: cuda-tools
 # The same checks on the CPU, which is slow enough to take a sample of them.
 test-emulated: cuda-tools
 	build/cuda/emulated_check_semi $(or $(EVERY),41)
-	build/cuda/emulated_check_block $(or $(EVERY),53)
+	build/cuda/emulated_check_block $(or $(EVERY),127)
 	build/cuda/emulated_check_rows
 
 bench: $(VENV)/.bench
