@@ -103,33 +103,27 @@ JAXSPARSE_WGMMA(8) JAXSPARSE_WGMMA(16) JAXSPARSE_WGMMA(32) JAXSPARSE_WGMMA(64) J
 JAXSPARSE_WGMMA(128) JAXSPARSE_WGMMA(144) JAXSPARSE_WGMMA(160) JAXSPARSE_WGMMA(176) JAXSPARSE_WGMMA(192)
 JAXSPARSE_WGMMA(256)
 
-// d[64, n] += a[64, depth] @ b[depth, n], all dense, over 32 bytes of depth. A row of an operand in shared memory
-// runs along the depth, or across it if its flag is set, which 8-bit forms do not allow.
-#define JAXSPARSE_WGMMA_DENSE(T, N, SUM, C, FORM, REST, FLAGS)                                              \
+// d[64, n] += a[64, 16] @ b[16, n], all dense, in 16 bits. A row of an operand in shared memory runs along the
+// depth, or across it if its flag is set.
+#define JAXSPARSE_WGMMA_DENSE(T, N)                                                                         \
   template <bool AcrossA, bool AcrossB>                                                                     \
-  DEVICE void wgmma(T, SUM (&d)[N / 2], uint64_t a, uint64_t b) {                                           \
-    static_assert(sizeof(T) == 2 || !(AcrossA || AcrossB));                                                 \
+  DEVICE void wgmma(T, float (&d)[N / 2], uint64_t a, uint64_t b) {                                         \
     int spare[4] = {};                                                                                      \
-    if constexpr (!AcrossA && !AcrossB) { JAXSPARSE_DENSE_ASM(N, C, FORM, REST FLAGS(", 0, 0")); }          \
-    if constexpr (!AcrossA && AcrossB) { JAXSPARSE_DENSE_ASM(N, C, FORM, REST FLAGS(", 0, 1")); }           \
-    if constexpr (AcrossA && !AcrossB) { JAXSPARSE_DENSE_ASM(N, C, FORM, REST FLAGS(", 1, 0")); }           \
-    if constexpr (AcrossA && AcrossB) { JAXSPARSE_DENSE_ASM(N, C, FORM, REST FLAGS(", 1, 1")); }            \
+    if constexpr (!AcrossA && !AcrossB) { JAXSPARSE_DENSE_ASM(T, N, "0, 0"); }                              \
+    if constexpr (!AcrossA && AcrossB) { JAXSPARSE_DENSE_ASM(T, N, "0, 1"); }                               \
+    if constexpr (AcrossA && !AcrossB) { JAXSPARSE_DENSE_ASM(T, N, "1, 0"); }                               \
+    if constexpr (AcrossA && AcrossB) { JAXSPARSE_DENSE_ASM(T, N, "1, 1"); }                                \
   }
-#define JAXSPARSE_DENSE_ASM(N, C, FORM, REST)                                                               \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N FORM " {" JAXSPARSE_NAMES_##N "}, %0, %1, " REST ";"  \
+#define JAXSPARSE_DENSE_ASM(T, N, FLAGS)                                                                    \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T                                  \
+               " {" JAXSPARSE_NAMES_##N "}, %0, %1, 1, 1, 1, " FLAGS ";"                                    \
                : "+l"(a), "+l"(b), "+r"(spare[0]), "+r"(spare[1]), "+r"(spare[2]), "+r"(spare[3]),          \
-                 JAXSPARSE_SUMS_##N(C))
-#define JAXSPARSE_WITH(FLAGS) FLAGS
-#define JAXSPARSE_WITHOUT(FLAGS)
+                 JAXSPARSE_SUMS_##N("+f"))
+JAXSPARSE_WGMMA_DENSE(bf16, 32) JAXSPARSE_WGMMA_DENSE(f16, 32)
+JAXSPARSE_WGMMA_DENSE(bf16, 64) JAXSPARSE_WGMMA_DENSE(f16, 64)
 
-#define JAXSPARSE_DENSE(N)                                                                                  \
-  JAXSPARSE_WGMMA_DENSE(bf16, N, float, "+f", "k16.f32.bf16.bf16", "1, 1, 1", JAXSPARSE_WITH)               \
-  JAXSPARSE_WGMMA_DENSE(f16, N, float, "+f", "k16.f32.f16.f16", "1, 1, 1", JAXSPARSE_WITH)                  \
-  JAXSPARSE_WGMMA_DENSE(f8, N, float, "+f", "k32.f32.e4m3.e4m3", "1, 1, 1", JAXSPARSE_WITHOUT)              \
-  JAXSPARSE_WGMMA_DENSE(int8_t, N, int32_t, "+r", "k32.s32.s8.s8", "1", JAXSPARSE_WITHOUT)
-JAXSPARSE_DENSE(32) JAXSPARSE_DENSE(64)
-
-// The same with a from registers, laid out as for mma, which must not change until it has finished.
+// The same with a from registers, laid out as for mma, which must not change until it has finished. It spans 32
+// bytes of depth, and has 8-bit forms, whose b must run along the depth.
 #define JAXSPARSE_WGMMA_DENSE_HELD(T, N, SUM, C, FORM, REST, FLAGS)                                         \
   template <bool AcrossB>                                                                                   \
   DEVICE void wgmma(T, SUM (&d)[N / 2], uint32_t (&a)[4], uint64_t b) {                                     \
@@ -142,6 +136,9 @@ JAXSPARSE_DENSE(32) JAXSPARSE_DENSE(64)
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #N FORM " {" JAXSPARSE_NAMES_##N "},"                    \
                " {%0, %1, %2, %3}, %4, " REST ";"                                                           \
                : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), "+r"(spare), JAXSPARSE_SUMS_##N(C))
+
+#define JAXSPARSE_WITH(FLAGS) FLAGS
+#define JAXSPARSE_WITHOUT(FLAGS)
 
 #define JAXSPARSE_DENSE_HELD(N)                                                                             \
   JAXSPARSE_WGMMA_DENSE_HELD(bf16, N, float, "+f", "k16.f32.bf16.bf16", "1, 1, 1", JAXSPARSE_WITH)          \

@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(256) quantize_rows(const Quantize p) {
     for (int i = first + kHeld * Team; i < vectors; i += Team) fn(i, from[i]);
   };
 
-  uint32_t own = 0;  // 16-bit magnitudes stay in pairs, which halves the registers
+  uint32_t own = 0;  // 16-bit magnitudes are compared in pairs
   for_each_piece([&](int, Piece x) {
 #pragma unroll
     for (int j = 0; j < sizeof x / 4; ++j)

@@ -16,7 +16,7 @@ from jaxsparse._src.core.pattern import Product
 if TYPE_CHECKING:
     from jaxsparse._src.block.pattern import BlockPattern
 
-# From this many tokens on, the one Hopper kernel that takes them last beats transposing them for another.
+# From this many on, tokens that come last stay there, for the one Hopper kernel that takes them so.
 _IN_PLACE_TOKENS = 512
 # A smaller product takes too little time to deserve a warning.
 _LARGE = 1 << 26

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxsparse._src.core import dtypes, native
 from jaxsparse._src.core.custom_calls import call
-from jaxsparse._src.core.primitive import Aval, Dims, bind, define, result_like
+from jaxsparse._src.core.primitive import Aval, Dims, bind, define, mapped_size, result_like, to_front
 
 
 def _limit(dtype: jnp.dtype) -> float:
@@ -55,9 +55,8 @@ def _lower(platform: str | None, x: jax.Array, dtype: jnp.dtype, reference: bool
 
 
 def _batch(operands: Sequence[jax.Array], dims: Dims, **params: Any) -> tuple[Any, tuple[int, int]]:
-    (x,), (dim,) = operands, dims
-    assert dim is not None
-    return bind(quantize_rows_p, jnp.moveaxis(x, dim, 0), **params), (0, 0)
+    x = to_front(operands[0], dims[0], mapped_size(operands, dims))
+    return bind(quantize_rows_p, x, **params), (0, 0)
 
 
 quantize_rows_p = define("jaxsparse_rows_quantize", _abstract, _lower, _batch, multiple_results=True)
