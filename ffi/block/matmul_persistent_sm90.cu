@@ -189,7 +189,8 @@ class Producer : Stages<T, Tile> {
     const int input = row * p.depth + d;
     ring.wait_until_empty();
     this->notice() = notice;
-    ptx::barrier_expect(barrier, Base::kSlice + __popc(notice.flags % Notice::kLast) * p.square_bytes);
+    ptx::barrier_expect_more(barrier, Base::kSlice + __popc(notice.flags % Notice::kLast) * p.square_bytes);
+    ptx::barrier_arrive(barrier);
     if (p.x_tokens_last) {
 #pragma unroll
       for (int i = 0; i < Tile::kTokens / 64; ++i)
@@ -239,15 +240,22 @@ class Consumer : Stages<T, Tile> {
   }
 
  private:
+  // Only the lane that hands a stage back reads its notice.
+  template <typename Word>
+  DEVICE static Word heard(const Word& word) {
+    return __shfl_sync(~0u, threadIdx.x % 32 == 0 ? word : 0, 0);
+  }
+
   template <bool TokensLast, bool Widened>
   DEVICE bool follow(Sums& sums, Place& at) {
     while (true) {
       ring.wait_until_full();
-      const unsigned flags = this->notice().flags;
+      const unsigned flags = heard(this->notice().flags);
       if (flags >> (warp_ / 4 * Tile::kStrips / 2) & (kSide == 64 ? 0b1 : 0b11))
         multiply<TokensLast, Widened>(sums, flags);
       if (flags >= Notice::kLast) {
-        at = this->notice().at;
+        const Place& told = this->notice().at;
+        at = {heard(told.matrix), heard(told.token), heard(told.feature)};
         return release(), flags & Notice::kLast;
       }
       release();
@@ -273,7 +281,7 @@ class Consumer : Stages<T, Tile> {
 
   DEVICE void release() {
     const int lane = threadIdx.x % 32;
-    __syncwarp();  // every lane has read the notice
+    __syncwarp();
     if (lane == 0) ptx::barrier_arrive(ring.empty(ring.index()));
     if (lane == 1 && p.pair == 2) ptx::barrier_arrive_in(ring.empty(ring.index()), ~blockIdx.x % 2);
     ring.advance();

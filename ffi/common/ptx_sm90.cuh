@@ -80,6 +80,11 @@ DEVICE void barrier_expect(uint32_t barrier, int bytes) {
                : "memory");
 }
 
+// The same without arriving. racecheck sees that a plain arrival orders ordinary stores, but not the above.
+DEVICE void barrier_expect_more(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
 // Writes a word in block `rank`, whose barrier expects those four bytes.
 DEVICE void send(uint32_t address, int word, uint32_t barrier, int rank) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(

@@ -66,6 +66,7 @@ inline void barrier_init_fence() {}
 inline void barrier_arrive(uint32_t barrier) { barrier_at(barrier).change(1, 0); }
 inline void barrier_arrive_in(uint32_t barrier, int rank) { barrier_arrive(in_block(barrier, rank)); }
 inline void barrier_expect(uint32_t barrier, int bytes) { barrier_at(barrier).change(1, bytes); }
+inline void barrier_expect_more(uint32_t barrier, int bytes) { barrier_at(barrier).change(0, bytes); }
 
 inline void send(uint32_t address, int word, uint32_t barrier, int rank) {
   emulator::shared_as<int>(in_block(address, rank)) = word;
