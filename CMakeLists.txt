@@ -34,7 +34,8 @@ endfunction()
 # The CPU module.
 
 add_module(_cpu ffi/cpu_module.cc ffi/semi/handlers.cc ffi/semi/cpu_handlers.cc
-           ffi/block/handlers.cc ffi/block/cpu_handlers.cc)
+           ffi/block/handlers.cc ffi/block/cpu_handlers.cc ffi/csr/handlers.cc ffi/csr/cpu_handlers.cc
+           ffi/csr/sort_cpu.cc)
 if(JAXSPARSE_SANITIZE)
   set(SANITIZE -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   target_compile_options(_cpu PRIVATE ${SANITIZE})
@@ -43,7 +44,8 @@ endif()
 
 function(add_cpu_kernels isa)
   add_library(cpu_${isa} OBJECT ffi/semi/matmul_cpu.cc ffi/semi/convert_cpu.cc
-              ffi/block/matmul_cpu.cc ffi/block/sampled_cpu.cc)
+              ffi/block/matmul_cpu.cc ffi/block/sampled_cpu.cc
+              ffi/csr/matmul_cpu.cc ffi/csr/sampled_cpu.cc ffi/csr/softmax_cpu.cc)
   target_compile_definitions(cpu_${isa} PRIVATE JAXSPARSE_ISA_${isa})
   target_compile_options(cpu_${isa} PRIVATE -ffp-contract=fast -fno-strict-aliasing -fwrapv ${SANITIZE} ${ARGN})
   target_link_libraries(_cpu PRIVATE cpu_${isa})
@@ -83,18 +85,21 @@ set(HOPPER_KERNELS ffi/semi/matmul_persistent_sm90.cu ffi/semi/matmul_split_sm90
 set(PORTABLE_KERNELS ffi/semi/cuda_plan.cc ffi/semi/cuda_byte_plan.cc ffi/semi/convert_sm80.cu
     ffi/semi/matmul_scalar_sm80.cu ffi/semi/matmul_stream_sm80.cu ffi/semi/matmul_tiled_sm80.cu
     ffi/semi/matmul_bytes_sm80.cu ffi/block/cuda_plan.cc ffi/block/general_sm80.cu ffi/block/matmul_tiled_sm80.cu
-    ffi/block/sampled_tiled_sm80.cu ffi/rows/quantize_sm80.cu)
+    ffi/block/sampled_tiled_sm80.cu ffi/rows/quantize_sm80.cu ffi/csr/matmul_sm80.cu ffi/csr/sampled_sm80.cu
+    ffi/csr/softmax_sm80.cu ffi/csr/convert_sm80.cu)
 
 add_library(cuda_hopper OBJECT ${HOPPER_KERNELS})
 set_target_properties(cuda_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 add_library(cuda_kernels STATIC $<TARGET_OBJECTS:cuda_hopper> ${PORTABLE_KERNELS} ffi/common/device.cu)
 
 add_module(_cuda ffi/cuda_module.cc ffi/semi/handlers.cc ffi/semi/cuda_handlers.cc
-           ffi/block/handlers.cc ffi/block/cuda_handlers.cc ffi/rows/cuda_handlers.cc)
+           ffi/block/handlers.cc ffi/block/cuda_handlers.cc ffi/rows/cuda_handlers.cc
+           ffi/csr/handlers.cc ffi/csr/cuda_handlers.cc)
 target_link_libraries(_cuda PRIVATE cuda_kernels)
 
 if(JAXSPARSE_CUDA_TOOLS)
-  foreach(source tests/cuda/check_semi.cu tests/cuda/check_block.cu tests/cuda/check_rows.cu benchmarks/time_plans.cu)
+  foreach(source tests/cuda/check_semi.cu tests/cuda/check_block.cu tests/cuda/check_rows.cu
+          tests/cuda/check_csr.cu benchmarks/time_plans.cu benchmarks/time_csr_plans.cu)
     get_filename_component(name ${source} NAME_WE)
     add_executable(${name} ${source})
     target_include_directories(${name} PRIVATE tests/cuda)

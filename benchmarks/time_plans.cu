@@ -6,46 +6,13 @@
 //   block     x-dtype values-dtype m k n side density
 //   block_t   x-dtype values-dtype m k n side density    each block stored with its depth last
 //   sampled   dtype dtype m k n side density
-#include <algorithm>
-#include <chrono>
-#include <functional>
-#include <iostream>
-#include <sstream>
-#include <thread>
-
 #include "block_case.cuh"
+#include "replay.cuh"
 #include "semi_case.cuh"
 
 using namespace jaxsparse;
 
 namespace {
-
-// Per call of run(i, stream), for each i below `calls`.
-float microseconds(int calls, bool rest, const std::function<cudaError_t(int, cudaStream_t)>& run) {
-  cudaStream_t stream;
-  cudaGraph_t graph;
-  cudaGraphExec_t replay;
-  cudaEvent_t marks[4];
-  MUST(cudaStreamCreate(&stream));
-  MUST(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
-  for (int i = 0; i < calls; ++i) MUST(run(i, stream));
-  MUST(cudaStreamEndCapture(stream, &graph));
-  MUST(cudaGraphInstantiate(&replay, graph));
-  for (cudaEvent_t& mark : marks) MUST(cudaEventCreate(&mark));
-  for (cudaEvent_t& mark : marks) {
-    MUST(cudaGraphLaunch(replay, stream));
-    MUST(cudaEventRecord(mark, stream));
-  }
-  MUST(cudaStreamSynchronize(stream));
-  float times[3];
-  for (int i = 0; i < 3; ++i) MUST(cudaEventElapsedTime(&times[i], marks[i], marks[i + 1]));
-  for (cudaEvent_t& mark : marks) cudaEventDestroy(mark);
-  cudaGraphExecDestroy(replay), cudaGraphDestroy(graph), cudaStreamDestroy(stream);
-  std::sort(times, times + 3);
-  // Rest for as long again, so that no plan inherits a throttled clock.
-  if (rest) std::this_thread::sleep_for(std::chrono::duration<float, std::milli>(4 * times[1]));
-  return 1e3 * times[1] / calls;
-}
 
 struct Request {
   std::string line, product;
@@ -125,13 +92,6 @@ void time_block(const Request& r, const Device& device) {
          [&](const Matmul& job, const Plan& plan, cudaStream_t stream) {
            return matmul(job, plan, device, scratch.get(), stream);
          });
-}
-
-DType dtype_named(const std::string& name) {
-  const std::vector<std::string> names = {"bf16", "f16", "f32", "f64", "i8", "f8"};
-  const auto found = std::find(names.begin(), names.end(), name);
-  if (found == names.end()) std::fprintf(stderr, "unknown dtype: %s\n", name.c_str()), std::exit(1);
-  return DType(found - names.begin());
 }
 
 }  // namespace

@@ -54,6 +54,20 @@ class JitLoop:
         return self.results[0]
 
 
+class HostLoop:
+    """Calls a function of NumPy's or SciPy's."""
+
+    def __init__(self, fn: Callable[[], Any], calls: int) -> None:
+        self.result, self.calls = fn, calls
+
+    def launch(self) -> None:
+        for _ in range(self.calls):
+            self.result()
+
+    def wait(self) -> None:
+        pass
+
+
 def _seconds(program: Program, launches: int, rest: float) -> float:
     time.sleep(rest)
     start = time.perf_counter()

@@ -48,26 +48,26 @@ def _stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def _tensor(array: jax.Array) -> torch.Tensor:
+def tensor(array: jax.Array) -> torch.Tensor:
     return torch.from_dlpack(array.block_until_ready())
 
 
 def _padded(x: jax.Array, multiple: int, dtype: torch.dtype) -> torch.Tensor:
     """The transpose of x, with zeros for the tokens up to a multiple."""
-    return torch.nn.functional.pad(_tensor(x), (0, 0, 0, -len(x) % multiple)).to(dtype).T
+    return torch.nn.functional.pad(tensor(x), (0, 0, 0, -len(x) % multiple)).to(dtype).T
 
 
 class Cublas:
     """Dense `[k, n]` weights, stored either way."""
 
     def __init__(self, weights: Sequence[jax.Array]) -> None:
-        self.in_by_out = list(map(_tensor, weights))
+        self.in_by_out = list(map(tensor, weights))
         self.out_by_in = [w.T.contiguous() for w in self.in_by_out]
 
     def forms(self, x: jax.Array) -> dict[str, Form]:
         return {
-            "cublas": Form(torch.matmul, _tensor(x), self.in_by_out, Graph),
-            "cublas_t": Form(torch.nn.functional.linear, _tensor(x), self.out_by_in, Graph),
+            "cublas": Form(torch.matmul, tensor(x), self.in_by_out, Graph),
+            "cublas_t": Form(torch.nn.functional.linear, tensor(x), self.out_by_in, Graph),
         }
 
 
@@ -76,7 +76,7 @@ class Cusparselt:
 
     def __init__(self, weights: Sequence[jax.Array], dtype: str = "bfloat16") -> None:
         self.dtype = getattr(torch, dtype)
-        self.weights = [torch._cslt_compress(_tensor(w).T.contiguous().to(self.dtype)) for w in weights]
+        self.weights = [torch._cslt_compress(tensor(w).T.contiguous().to(self.dtype)) for w in weights]
 
     def forms(self, x: jax.Array) -> dict[str, Form]:
         narrow = self.dtype.itemsize == 1
@@ -100,7 +100,7 @@ class TritonBsr:
     def __init__(self, weights: Sequence[Any]) -> None:
         self.weights = [
             torch.sparse_bsr_tensor(
-                *map(_tensor, (w.indptr_t, w.indices_t, w.values[w.order_t].mT)),
+                *map(tensor, (w.indptr_t, w.indices_t, w.values[w.order_t].mT)),
                 w.shape[::-1],
                 check_invariants=True,
             )

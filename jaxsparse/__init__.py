@@ -6,11 +6,14 @@ from jaxsparse import nnx
 from jaxsparse._src.block.matrix import BlockSparse
 from jaxsparse._src.core.diagnostics import SparseEfficiencyWarning
 from jaxsparse._src.core.matrix import SparseMatrix
+from jaxsparse._src.csr.matrix import CSC, CSR
 from jaxsparse._src.interop.to_flax import to_flax
 from jaxsparse._src.interop.torch_weights import load_torch
-from jaxsparse._src.layers.linen import BlockSparseDense, SemiSparseDense, TrainState, intercept
+from jaxsparse._src.layers.linen import BlockSparseDense, SemiSparseDense, SparseDense, TrainState, intercept
+from jaxsparse._src.ops.convert import asarray
 from jaxsparse._src.ops.matmul import matmul, sampled_matmul
 from jaxsparse._src.ops.quantized import Quantized, quantize
+from jaxsparse._src.ops.softmax import softmax
 from jaxsparse._src.ops.trees import merge, split, stack
 from jaxsparse._src.pruning.prune import prune
 from jaxsparse._src.semi.matrix import SemiSparse
@@ -18,14 +21,18 @@ from jaxsparse._src.semi.matrix import SemiSparse
 __version__ = _version("jaxsparse")
 
 __all__ = [
+    "CSC",
+    "CSR",
     "BlockSparse",
     "BlockSparseDense",
     "Quantized",
     "SemiSparse",
     "SemiSparseDense",
+    "SparseDense",
     "SparseEfficiencyWarning",
     "SparseMatrix",
     "TrainState",
+    "asarray",
     "intercept",
     "load_torch",
     "matmul",
@@ -34,6 +41,7 @@ __all__ = [
     "prune",
     "quantize",
     "sampled_matmul",
+    "softmax",
     "split",
     "stack",
     "to_flax",

@@ -1,5 +1,5 @@
 """Sparse layers for Flax NNX."""
 
-from jaxsparse._src.layers.nnx import BlockSparseLinear, Pattern, SemiSparseLinear
+from jaxsparse._src.layers.nnx import BlockSparseLinear, Pattern, SemiSparseLinear, SparseLinear
 
-__all__ = ["BlockSparseLinear", "Pattern", "SemiSparseLinear"]
+__all__ = ["BlockSparseLinear", "Pattern", "SemiSparseLinear", "SparseLinear"]

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
-from jaxsparse import BlockSparse, SemiSparse
+from jaxsparse import CSR, BlockSparse, SemiSparse
 from jaxsparse._src.block.pattern import BlockPattern
+from jaxsparse._src.csr.pattern import CsrPattern
 
 FLOATS = ["bfloat16", "float16", "float32", "float64"]
 BACKENDS = ["xla", "native", "portable"]
@@ -108,6 +109,34 @@ def block(shape, block_shape=(4, 2), dtype="float32", density=0.5, seed=0):
     return jax.device_put(BlockSparse(values, pattern)), dense
 
 
+def scattered_mask(shape, density=0.3, seed=0):
+    """Random entries. Where there is room, row and column 1 are empty and 2 are otherwise full."""
+    return block_mask(shape, (1, 1), density, seed)
+
+
+def csr_of(mask, dense, spare=2):
+    """A CSR matrix whose padding would spoil any result that it reached. NumPy builds it, like `block`."""
+    *batch, k, n = mask.shape
+    count = int(mask.sum((-2, -1)).max(initial=0)) + spare
+    values, indices = np.full((*batch, count), np.nan, dense.dtype), np.zeros((*batch, count), np.int32)
+    indptr = np.zeros((*batch, k + 1), np.int32)
+    indptr[..., 1:] = mask.sum(-1).cumsum(-1)
+    for i in np.ndindex(*batch):
+        live = (*i, slice(indptr[i][-1]))
+        values[live], indices[live] = dense[i][mask[i]], np.nonzero(mask[i])[1]
+    return jax.device_put(CSR(values, CsrPattern(indices=indices, indptr=indptr, columns=n)))
+
+
+def csr(shape, dtype="float32", density=0.3, seed=0):
+    mask, dense = scattered_mask(shape, density, seed), normal(shape, dtype, seed + 100)
+    return csr_of(mask, dense), np.where(mask, dense, np.zeros_like(dense))
+
+
+def csc(shape, *args, **kwargs):
+    w, dense = csr((*shape[:-2], shape[-1], shape[-2]), *args, **kwargs)
+    return w.mT, dense.mT
+
+
 def wide(array):
     with np.errstate(invalid="ignore"):  # signalling NaNs
         return np.asarray(array).astype(np.float64)
@@ -127,6 +156,15 @@ def assert_product(result, a, b, bias=0.0, activation=None):
     )
     wrong = ~(abs(wide(result) - expected) <= bound)
     assert not wrong.any(), f"{wrong.sum()} wrong, first at {np.argwhere(wrong)[0]}"
+
+
+def assert_sampled(result, a, b, mask):
+    """Outside the pattern, the answer itself stands in for the result."""
+    dense, exact = np.asarray(result.to_dense()), wide(a) @ wide(b)
+    np.testing.assert_array_equal(result.mask(), np.broadcast_to(mask, dense.shape))
+    assert_product(np.where(mask, dense, exact.astype(dense.dtype)), a, b)
+    live = result.pattern.live(result.values.ndim)
+    assert live is None or not wide(result.values)[~np.broadcast_to(live, result.values.shape)].any()
 
 
 def assert_trees_close(actual, expected, tolerance=1e-5):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ACTIVATIONS, BACKENDS, assert_product, block, normal, semi, wide
+from helpers import ACTIVATIONS, BACKENDS, assert_product, assert_sampled, block, normal, semi, wide
 
 from jaxsparse import BlockSparse, matmul, sampled_matmul
 
@@ -29,15 +29,6 @@ CASES = [
     ]
 ]
 each_case = pytest.mark.parametrize(("m", "k", "n", "block_shape", "dtype", "backend"), CASES)
-
-
-def assert_sampled(result, a, b, mask):
-    """Outside the pattern, the answer itself stands in for the result."""
-    dense, exact = np.asarray(result.to_dense()), wide(a) @ wide(b)
-    np.testing.assert_array_equal(result.mask(), np.broadcast_to(mask, dense.shape))
-    assert_product(np.where(mask, dense, exact.astype(dense.dtype)), a, b)
-    live = result.pattern.live(result.values.ndim)
-    assert live is None or not wide(result.values)[~np.broadcast_to(live, result.values.shape)].any()
 
 
 @each_case

@@ -13,8 +13,8 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxsparse
-from jaxsparse import BlockSparseDense, SemiSparseDense, TrainState
-from jaxsparse.nnx import BlockSparseLinear, Pattern, SemiSparseLinear
+from jaxsparse import BlockSparseDense, SemiSparseDense, SparseDense, TrainState
+from jaxsparse.nnx import BlockSparseLinear, Pattern, SemiSparseLinear, SparseLinear
 
 KEY = jax.random.key(0)
 X = normal((64, 18))
@@ -25,10 +25,12 @@ OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2))
 LINEN = {
     "2:4": SemiSparseDense,
     "block": lambda features, **options: BlockSparseDense(features, (4, 2), 0.4, **options),
+    "csc": lambda features, **options: SparseDense(features, 0.4, **options),
 }
 NNX = {
     "2:4": SemiSparseLinear,
     "block": lambda *sizes, **options: BlockSparseLinear(*sizes, (4, 2), 0.4, **options),
+    "csc": lambda *sizes, **options: SparseLinear(*sizes, 0.4, **options),
 }
 each_format = pytest.mark.parametrize("kind", LINEN)
 

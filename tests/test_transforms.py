@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_trees_close, block, normal, random_mask, semi
+from helpers import assert_trees_close, block, csc, normal, random_mask, semi
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
@@ -20,19 +20,22 @@ from jaxsparse._src.semi import layout
 K, N = 22, 9
 
 
-@pytest.fixture(params=["2:4", "block"])
+MAKERS = {
+    "2:4": semi,
+    "block": lambda shape, *args, **kwargs: block(shape, (4, 2), *args, **kwargs),
+    "csc": csc,
+}
+
+
+@pytest.fixture(params=MAKERS)
 def make(request):
     """Builds a matrix of each format, and its dense form."""
-    return (
-        semi
-        if request.param == "2:4"
-        else lambda shape, *args, **kwargs: block(shape, (4, 2), *args, **kwargs)
-    )
+    return MAKERS[request.param]
 
 
 def dense_of(w):
     """Plain XLA, so JAX differentiates and batches it with none of our rules."""
-    if isinstance(w, BlockSparse):
+    if not isinstance(w, SemiSparse):
         return w.to_dense()
     dense = layout.expand(w.values, w.meta, w.pattern.k)
     return dense.mT if w.pattern.transposed else dense
@@ -191,8 +194,10 @@ def test_complex_gradients(make):
         lambda w: SemiSparse.from_dense(w, mask=random_mask((K, N))),
         lambda w: jaxsparse.prune(w, (4, 2), 0.6),
         lambda w: BlockSparse.from_dense(w, (4, 2), mask=random_mask((K, N))),
+        lambda w: jaxsparse.prune(w, "unstructured", 0.6),
+        lambda w: jaxsparse.CSR.from_dense(w, mask=random_mask((K, N))),
     ],
-    ids=["prune", "scores", "mask", "blocks", "masked blocks"],
+    ids=["prune", "scores", "mask", "blocks", "masked blocks", "unstructured", "masked csr"],
 )
 def test_constructors_differentiate_and_batch(build):
     dense = normal((3, K, N))

@@ -59,14 +59,19 @@ DEVICE double read(const void* data, DType dtype, int64_t i) {
   return dtype == DType::kF64 ? load_as<double>(data, dtype, i) : load_as<float>(data, dtype, i);
 }
 
-// Writes a roughly normal number, or junk that would spoil any result. Integers cover all of int8.
-DEVICE void write_random(void* data, DType dtype, int64_t i, uint64_t seed, bool junk = false) {
-  const uint32_t r = scramble(seed + i);
-  const float x = junk ? NAN : (int(r % 256 + r / 256 % 256 + r / 65536 % 256 + (r >> 24)) - 510) / 147.8f;
+// For floats of 16 bits or more.
+DEVICE void write(void* data, DType dtype, int64_t i, float x) {
   if (dtype == DType::kBF16) static_cast<bf16*>(data)[i] = x;
   if (dtype == DType::kF16) static_cast<f16*>(data)[i] = x;
   if (dtype == DType::kF32) static_cast<float*>(data)[i] = x;
   if (dtype == DType::kF64) static_cast<double*>(data)[i] = x;
+}
+
+// Writes a roughly normal number, or junk that would spoil any result. Integers cover all of int8.
+DEVICE void write_random(void* data, DType dtype, int64_t i, uint64_t seed, bool junk = false) {
+  const uint32_t r = scramble(seed + i);
+  const float x = junk ? NAN : (int(r % 256 + r / 256 % 256 + r / 65536 % 256 + (r >> 24)) - 510) / 147.8f;
+  write(data, dtype, i, x);
   if (dtype == DType::kF8)
     static_cast<f8*>(data)[i] = f8(roundf(2 * x) / 2);  // whose sums are exact on tensor cores
   if (dtype == DType::kI8) static_cast<int8_t*>(data)[i] = r;

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import operator
 from typing import Any
 
 import jax
@@ -11,14 +10,18 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxsparse._src.block.pattern import BlockPattern, check_size, grid_of, in_blocks
-from jaxsparse._src.core.compressed import check_lines, is_broken, lines_of
-from jaxsparse._src.core.diagnostics import describe, first_true, in_matrix, is_traced, poison
+from jaxsparse._src.core.arguments import as_count, as_shape, as_sizes
+from jaxsparse._src.core.compressed import check_lines, inverse, is_broken, lines_of, narrow
+from jaxsparse._src.core.diagnostics import (
+    describe,
+    eagerly,
+    first_true,
+    in_matrix,
+    is_traced,
+    poison_matrices,
+)
 from jaxsparse._src.core.dtypes import magnitudes, sum_dtype
-from jaxsparse._src.core.matrix import SparseMatrix, as_matrices
-
-
-def _leaf(name: str) -> property:
-    return property(lambda self: getattr(self.pattern, name))
+from jaxsparse._src.core.matrix import SparseMatrix, as_matrices, pattern_leaf
 
 
 class BlockSparse(SparseMatrix):
@@ -30,7 +33,7 @@ class BlockSparse(SparseMatrix):
 
     pattern: BlockPattern
 
-    indices, indptr, indices_t, indptr_t, order_t = map(_leaf, BlockPattern.index_names)
+    indices, indptr, indices_t, indptr_t, order_t = map(pattern_leaf, BlockPattern.index_names)
 
     @property
     def block_shape(self) -> tuple[int, int]:
@@ -79,7 +82,7 @@ class BlockSparse(SparseMatrix):
                 raise TypeError(
                     f"{caller} cannot count the blocks of {describe(w)} while tracing. Pass nblocks."
                 )
-            nblocks = int(counts.max(initial=0)) if nblocks is None else as_count(nblocks, caller)
+            nblocks = int(counts.max(initial=0)) if nblocks is None else as_count(nblocks, "nblocks", caller)
             overfull = counts > nblocks
             if not is_traced(overfull) and overfull.any():
                 batch = first_true(overfull)
@@ -95,8 +98,9 @@ class BlockSparse(SparseMatrix):
             pattern = BlockPattern.from_grid(stored, nblocks, w.shape[-2:], block_shape)
         values = pattern.gather(w if keep is None else jnp.where(keep, w, jnp.zeros((), w.dtype)))
         if is_traced(overfull) and nblocks < stored.shape[-2] * stored.shape[-1]:
-            bad = jnp.expand_dims(overfull, range(overfull.ndim, values.ndim))
-            values = poison(values, bad, f"{describe(w)} cannot be checked to fit {nblocks} blocks")
+            values = poison_matrices(
+                values, overfull, f"{describe(w)} cannot be checked to fit {nblocks} blocks"
+            )
         return cls(values, pattern)
 
     @classmethod
@@ -130,8 +134,8 @@ class BlockSparse(SparseMatrix):
         columns = grid_of(shape, block_shape)[1]
         if not traced:
             check_lines(lists[0], lists[1], columns, ("block row", "block column"), caller)
-        with jax.ensure_compile_time_eval():
-            pattern, slots, bad = _sort(*map(_narrow, lists), shape, block_shape)
+        with eagerly(lists):
+            pattern, slots, bad = _sort(*map(narrow, lists), shape, block_shape)
             if not traced:  # repeated blocks leave no padding behind
                 spare = (lists[0][..., -1] - np.asarray(pattern.indptr)[..., -1]).min(initial=pattern.nblocks)
                 pattern = _without_last(pattern, int(spare))
@@ -142,30 +146,11 @@ class BlockSparse(SparseMatrix):
                 raise ValueError(
                     f"{caller}: with no values, nothing could show that a traced indptr overruns"
                 )
-            bad = jnp.expand_dims(bad, range(bad.ndim, values.ndim))
-            added = poison(added, bad, "the indices of a block matrix cannot be checked")
+            added = poison_matrices(added, bad, "the indices of a block matrix cannot be checked")
         return cls(added, pattern)
 
     def _size(self) -> str:
         return "{} blocks of {}x{}".format(self.nblocks, *self.block_shape)
-
-
-def as_sizes(sizes: Any, name: str, caller: str, least: int) -> tuple[int, int]:
-    try:
-        first, second = map(operator.index, sizes)
-    except (TypeError, ValueError):
-        raise TypeError(f"{caller}: {name} must be two integers, not {sizes!r}") from None
-    if not least <= min(first, second) <= max(first, second) < 2**31:
-        raise ValueError(f"{caller}: {name} must lie between {least} and 2^31 - 1, not {sizes!r}")
-    return first, second
-
-
-def as_count(nblocks: Any, caller: str) -> int:
-    if is_traced(nblocks) or not hasattr(nblocks, "__index__"):
-        raise TypeError(f"{caller}: nblocks must be a static integer, not {nblocks!r}")
-    if nblocks < 0:
-        raise ValueError(f"{caller}: nblocks cannot be {nblocks}")
-    return operator.index(nblocks)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -207,22 +192,13 @@ def _read_bsr(values: jax.Array, indptr: Any, indices: Any, shape: Any) -> tuple
         raise ValueError(
             f"{caller} needs values [..., blocks, h, w], indices [..., blocks] and an indptr, not {given}"
         )
-    if isinstance(shape, tuple | list) and tuple(shape[:-2]) == values.shape[:-3]:
-        shape = shape[-2:]
-    shape, block_shape = as_sizes(shape, "shape", caller, least=0), (values.shape[-2], values.shape[-1])
+    shape, block_shape = as_shape(shape, values.shape[:-3], caller), (values.shape[-2], values.shape[-1])
     check_size(values.shape[-3], block_shape)
     if indptr.shape[-1] != (needed := grid_of(shape, block_shape)[0] + 1):
         raise ValueError(
             f"{caller}: a matrix of shape {shape} needs {needed} entries in indptr, but got {given}"
         )
     return shape
-
-
-def _narrow(index: Any) -> jax.Array:
-    """As int32. What does not fit stays out of range."""
-    if index.dtype.itemsize > 4 or index.dtype == np.uint32:
-        index = index.clip(-1 if jnp.issubdtype(index.dtype, jnp.signedinteger) else 0, 2**31 - 1)
-    return jnp.asarray(index.astype(np.int32))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -241,11 +217,7 @@ def _sort(indptr: jax.Array, indices: jax.Array, shape: tuple[int, int], block_s
     rows, columns = (
         jnp.full(count, height, jnp.int32).at[slots].set(at, mode="drop") for at in (rows, columns)
     )
-    return (
-        BlockPattern.from_sorted(rows, columns, shape, block_shape),
-        jnp.zeros_like(slots).at[order].set(slots),
-        bad,
-    )
+    return BlockPattern.from_sorted(rows, columns, shape, block_shape), slots[inverse(order)], bad
 
 
 def _without_last(pattern: BlockPattern, count: int) -> BlockPattern:

@@ -11,6 +11,7 @@ Blocks past `indptr[-1]` are padding, and so is the part of a block that hangs o
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
@@ -19,9 +20,11 @@ import numpy as np
 
 from jaxsparse._src.block.kernels import BlockKernels
 from jaxsparse._src.block.reference import Reference
+from jaxsparse._src.core import compressed
 from jaxsparse._src.core.compressed import check_lines, lines_of
-from jaxsparse._src.core.diagnostics import describe, first_true, in_matrix
+from jaxsparse._src.core.diagnostics import eagerly, in_matrix
 from jaxsparse._src.core.pattern import Kernels, Pattern, Product
+from jaxsparse._src.core.ranking import highest
 
 if TYPE_CHECKING:
     from jaxsparse._src.block.matrix import BlockSparse
@@ -59,7 +62,9 @@ class BlockPattern(Pattern):
     def from_sorted(
         cls, rows: jax.Array, columns: jax.Array, shape: tuple[int, ...], block_shape: tuple[int, int]
     ) -> Self:
-        """Of one matrix. Blocks come in the order of storage, and padding has the row after the last."""
+        """Blocks come in the order of storage, and padding has the row after the last."""
+        if rows.ndim > 1:
+            return jax.vmap(lambda at: cls.from_sorted(at[0], at[1], shape, block_shape))((rows, columns))
         height, width = grid_of(shape, block_shape)
         live = rows < height
         keys, order = jax.lax.sort_key_val(
@@ -92,7 +97,7 @@ class BlockPattern(Pattern):
         cls, scores: jax.Array, nblocks: int, shape: tuple[int, ...], block_shape: tuple[int, int]
     ) -> Self:
         """The blocks with the highest `scores[..., rows, columns]`. NaN is highest, and the earlier wins a tie."""
-        return cls.from_grid(_highest(scores, nblocks), nblocks, shape, block_shape)
+        return cls.from_grid(highest(scores, nblocks), nblocks, shape, block_shape)
 
     @property
     def nblocks(self) -> int:
@@ -124,36 +129,18 @@ class BlockPattern(Pattern):
         return min(1.0, self.nblocks / max(1, math.prod(self.grid)))
 
     def problem(self) -> str | None:
-        leaves = {name: getattr(self, name) for name in self.index_names}
-        for name, leaf in leaves.items():
-            if getattr(leaf, "dtype", None) != jnp.int32:
-                return (
-                    f"{name} must be int32, not {describe(leaf)}. Casting or optimising every leaf of a tree "
-                    "destroys its patterns: use astype on the matrix, or jaxsparse.split on the tree."
-                )
-        if (
-            any(leaf.ndim < 1 or leaf.shape[:-1] != self.batch_shape for leaf in leaves.values())
-            or not self.indices.shape == self.indices_t.shape == self.order_t.shape
-            or min(self.stored_shape) < 0
-        ):
-            return "its leaves need the same batch dimensions, and one index and one order for each block"
-        return None
+        if problem := compressed.leaf_problem(self):
+            return problem
+        return "indptr and indptr_t are too short" if min(self.stored_shape) < 0 else None
 
     def validate(self) -> None:
-        names = ("block row", "block column")[:: -1 if self.transposed else 1]
-        indptr, indices = np.asarray(self.indptr), np.asarray(self.indices)
-        check_lines(indptr, indices, self.grid[1], names, "the block pattern is corrupt", ordered=True)
-        with jax.ensure_compile_time_eval():
-            expected = _rebuilt(self)
-        for name in "indptr_t", "indices_t", "order_t":
-            differs = np.asarray(getattr(self, name)) != np.asarray(getattr(expected, name))
-            if name != "indptr_t":
-                differs &= np.arange(self.nblocks) < indptr[..., -1:]
-            if differs.any():
-                *batch, at = first_true(differs)
-                raise ValueError(
-                    f"the block pattern is corrupt: {name}[{at}]{in_matrix(batch)} disagrees with indices and indptr"
-                )
+        names, context = (
+            ("block row", "block column")[:: -1 if self.transposed else 1],
+            "the block pattern is corrupt",
+        )
+        check_lines(np.asarray(self.indptr), np.asarray(self.indices), self.grid[1], names, context, rise=1)
+        with eagerly(self):
+            compressed.check_transpose(self, _rebuilt(self), context)
 
     def live(self, ndim: int) -> jax.Array:
         index = jnp.arange(self.nblocks, dtype=jnp.int32).reshape(*[1] * len(self.batch_shape), self.nblocks)
@@ -168,13 +155,9 @@ class BlockPattern(Pattern):
         return jnp.expand_dims(live, range(index.ndim - 1, ndim - 3))
 
     def places(self) -> tuple[jax.Array, jax.Array]:
-        """Of one matrix: each block's row and column in the grid. Padding lies past the end of both."""
+        """Each block's row and column in the grid. Padding lies past the end of both."""
         rows = lines_of(self.indptr, self.nblocks)
         return rows, jnp.where(rows < self.grid[0], self.indices, self.grid[1])
-
-    def cleared(self, values: jax.Array) -> jax.Array:
-        """With zeros as padding."""
-        return jnp.where(self.live(values.ndim), values, jnp.zeros((), values.dtype))
 
     @jax.jit
     def expand(self, values: jax.Array) -> jax.Array:
@@ -229,6 +212,19 @@ class BlockPattern(Pattern):
 
         return self.over_batch(largest, sizes.ndim - 3, sizes)
 
+    def along_rows(self, fn: Callable[[jax.Array, jax.Array], jax.Array], values: jax.Array) -> jax.Array:
+        """The i-th rows of all blocks make one list, which `indptr` cuts as it cuts the blocks."""
+        if self.transposed:
+            upright, order = self.for_layers(values), compressed.inverse(self.order_t)
+            return self._reordered(upright.pattern.along_rows(fn, upright.values), order)
+        *batch, blocks, h, w = values.shape
+        lists = (
+            jnp.where(self.live(values.ndim), values, -jnp.inf)
+            .swapaxes(-3, -2)
+            .reshape(*batch, h, blocks * w)
+        )
+        return self.cleared(fn(lists, self.indptr * w).reshape(*batch, h, blocks, w).swapaxes(-3, -2))
+
     def arguments(self) -> dict[str, Any]:
         return {"block_shape": self.block_shape[:: -1 if self.transposed else 1], "nblocks": self.nblocks}
 
@@ -255,7 +251,7 @@ class BlockPattern(Pattern):
             lengthen(values, -3)
         )
 
-    def untransposed(self, values: jax.Array) -> "BlockSparse":
+    def for_layers(self, values: jax.Array) -> "BlockSparse":
         if not self.transposed:
             return self.holding(values)
         pattern = BlockPattern(
@@ -263,22 +259,24 @@ class BlockPattern(Pattern):
             indptr=self.indptr_t,
             indices_t=self.indices,
             indptr_t=self.indptr,
-            order_t=jnp.argsort(self.order_t).astype(jnp.int32),
+            order_t=compressed.inverse(jnp.asarray(self.order_t)),
             block_shape=self.block_shape[::-1],
             pad=self.pad[::-1],
         )
-        moved = self.over_batch(
-            lambda pattern, values: jnp.asarray(values)[pattern.order_t].mT, values.ndim - 3, values
-        )
-        return pattern.holding(moved)
+        return pattern.holding(self._reordered(values, self.order_t))
+
+    def _reordered(self, values: jax.Array, order: jax.Array) -> jax.Array:
+        """The blocks in that order, each one transposed."""
+        at = compressed.spread_over(order, values.ndim - 2)[..., None, None]
+        return jnp.take_along_axis(values, at, axis=-3, mode="clip").mT
 
     def locate(self, leaf: str, index: tuple[int, ...], other: Self) -> str:
         batch = index[:-1]
 
         def blocks(pattern: BlockPattern) -> set[tuple[int, ...]]:
-            indptr, indices = (np.asarray(leaf)[batch] for leaf in (pattern.indptr, pattern.indices))
-            rows = np.searchsorted(indptr[1:], np.arange(min(indptr[-1], self.nblocks)), side="right")
-            return set(zip(rows.tolist(), indices.tolist(), strict=False))
+            return set(
+                compressed.listed(np.asarray(pattern.indptr)[batch], np.asarray(pattern.indices)[batch])
+            )
 
         if changed := blocks(self) ^ blocks(other):
             return f"block {min(changed)[:: -1 if self.transposed else 1]}{in_matrix(batch)}"
@@ -311,15 +309,7 @@ def _from_grid(stored: jax.Array, nblocks: int, shape: tuple[int, ...], block_sh
     return BlockPattern.from_sorted(rows.astype(jnp.int32), columns.astype(jnp.int32), shape, block_shape)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _highest(scores: jax.Array, count: int) -> jax.Array:
-    flat = scores.reshape(*scores.shape[:-2], math.prod(scores.shape[-2:]))
-    return (jnp.argsort(jnp.argsort(flat, descending=True, stable=True)) < count).reshape(scores.shape)
-
-
 @jax.jit
 def _rebuilt(pattern: BlockPattern) -> BlockPattern:
     """With the lists by column derived anew."""
-    if pattern.batch_shape:
-        return jax.vmap(_rebuilt)(pattern)
     return BlockPattern.from_sorted(*pattern.places(), pattern.stored_shape, pattern.block_shape)

@@ -6,15 +6,13 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
+from jaxsparse._src.core.compressed import CHUNK_ELEMENTS, in_chunks
 from jaxsparse._src.core.dtypes import sum_dtype
 from jaxsparse._src.core.epilogue import Extras
 from jaxsparse._src.core.pattern import Product
 
 if TYPE_CHECKING:
     from jaxsparse._src.block.pattern import BlockPattern
-
-# Blocks go in chunks. The slices of the dense arrays that one gathers are no larger than this, or than those arrays.
-_CHUNK_ELEMENTS = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,18 +65,9 @@ class Reference:
     def _chunks(
         self, tokens: int, places: tuple[jax.Array, jax.Array], *values: jax.Array
     ) -> list[jax.Array]:
-        """Cuts arrays of blocks into `[chunks, blocks, ...]`. The last is filled up with padding."""
         pattern = self.pattern
-        most = max(sum(pattern.stored_shape), _CHUNK_ELEMENTS // tokens) // sum(pattern.block_shape)
-        count = -(-pattern.nblocks // max(1, most))
-        size = -(-pattern.nblocks // count)
-
-        def cut(array: jax.Array, fill: int) -> jax.Array:
-            widths = [(0, count * size - pattern.nblocks), *[(0, 0)] * (array.ndim - 1)]
-            padded = jnp.pad(array, widths, constant_values=jnp.asarray(fill, array.dtype))
-            return padded.reshape(count, size, *array.shape[1:])
-
-        return [*(cut(at, max(pattern.grid)) for at in places), *(cut(array, 0) for array in values)]
+        most = max(sum(pattern.stored_shape), CHUNK_ELEMENTS // tokens) // sum(pattern.block_shape)
+        return in_chunks(most, places, max(pattern.grid), *values)
 
     def _dot(self, formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
         """Widens first: XLA's narrow GPU products round each term of a thin one, and have got int8 wrong."""

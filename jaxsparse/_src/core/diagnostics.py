@@ -1,5 +1,6 @@
 """How jaxsparse says that something is wrong or slow."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Sequence
@@ -40,6 +41,14 @@ def is_traced(*arrays: Any) -> bool:
     return any(isinstance(array, jax.core.Tracer) for array in arrays)
 
 
+def eagerly(*trees: Any) -> contextlib.AbstractContextManager[None]:
+    """A context in which work on these trees runs at once, even inside `jit`, unless a leaf is traced.
+
+    Unlike `jax.ensure_compile_time_eval`, it leaves the jitted functions that it calls in one piece.
+    """
+    return contextlib.nullcontext() if is_traced(*jax.tree.leaves(trees)) else jax.core.eval_context()
+
+
 def poison(values: jax.Array, bad: jax.Array, unchecked: str) -> jax.Array:
     """Makes `values` NaN where a check on traced data failed, since nothing can be raised there.
 
@@ -51,3 +60,8 @@ def poison(values: jax.Array, bad: jax.Array, unchecked: str) -> jax.Array:
             "Do this outside jit and vmap, or in a float dtype."
         )
     return values * jnp.where(bad, jnp.nan, 1).astype(values.dtype)
+
+
+def poison_matrices(values: jax.Array, bad: jax.Array, unchecked: str) -> jax.Array:
+    """The same for whole matrices. The dimensions of `bad` start those of `values`."""
+    return poison(values, jnp.expand_dims(bad, range(bad.ndim, values.ndim)), unchecked)

@@ -93,8 +93,7 @@ def plan(
     operands: str,
 ) -> Product:
     """Describes a product of `dtype` operands, whose result can be cast to `result_dtype` with one rounding."""
-    if backend not in BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
+    check_backend(backend)
     if backend in ("native", "portable") and dtype not in dtypes.NATIVE:
         raise TypeError(f"cannot compute {operands} with backend={backend!r}: there is no kernel for {dtype}")
     # Lowering may happen outside a `jax.default_matmul_precision` block, so the default is read now.
@@ -102,6 +101,11 @@ def plan(
     scalar = jax.ShapeDtypeStruct((1,), dtype)
     jax.eval_shape(functools.partial(jnp.dot, precision=precision), scalar, scalar)  # rejects a bad precision
     return Product(jax.tree.structure(pattern), axes, dtypes.written(dtype, result_dtype), precision, backend)
+
+
+def check_backend(backend: Any) -> None:
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
 
 
 def result_shape(matrix: "SparseMatrix", x: jax.Array, sparse_first: bool) -> tuple[int, ...]:

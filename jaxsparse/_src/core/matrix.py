@@ -14,7 +14,7 @@ import scipy.sparse
 from flax import serialization
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxsparse._src.core.diagnostics import describe, first_true, is_traced, poison
+from jaxsparse._src.core.diagnostics import describe, first_true, is_traced, poison_matrices
 from jaxsparse._src.core.dot import dot
 from jaxsparse._src.core.dtypes import sum_dtype
 from jaxsparse._src.core.pattern import Pattern
@@ -284,13 +284,14 @@ class SparseMatrix:
         """Raises if the patterns differ or, when they are traced, gives NaN for each matrix in which they do."""
         batch, values = self.shape[:-2], self.values
         with jax.ensure_compile_time_eval():
-            mine, theirs = self.pattern.broadcast_to(batch), other.pattern.broadcast_to(batch)
+            mine, theirs = (matrix.pattern.bare().broadcast_to(batch) for matrix in (self, other))
             differences = {name: getattr(mine, name) != getattr(theirs, name) for name in mine.index_names}
         for name, differs in differences.items():
             if is_traced(differs):
                 bad = differs.any(range(len(batch), differs.ndim))
-                bad = jnp.expand_dims(bad, range(len(batch), values.ndim))
-                values = poison(values, bad, f"the patterns of {self} and {other} cannot be compared")
+                values = poison_matrices(
+                    values, bad, f"the patterns of {self} and {other} cannot be compared"
+                )
             elif np.asarray(differs).any():
                 place = mine.locate(name, first_true(differs), theirs)
                 raise ValueError(
@@ -328,6 +329,10 @@ class SparseMatrix:
 
     def _restore(self, state: dict[str, Any]) -> Self:
         return self._with(state["values"], serialization.from_state_dict(self.pattern, state["pattern"]))
+
+
+def pattern_leaf(name: str) -> property:
+    return property(lambda self: getattr(self.pattern, name))
 
 
 def dense_operand(matrix: SparseMatrix, other: Any) -> Any:

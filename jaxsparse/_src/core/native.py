@@ -78,3 +78,8 @@ def available(platform: str | None, required: bool = False) -> bool:
     if platform is None and required:
         raise RuntimeError("jaxsparse has kernels only for CPUs and CUDA GPUs. Use backend=None.")
     return platform is not None
+
+
+def serves(platform: str | None, backend: str | None) -> bool:
+    """The same for an operation with the user's `backend`."""
+    return backend != "xla" and available(platform, required=backend is not None)

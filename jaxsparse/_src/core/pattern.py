@@ -126,6 +126,10 @@ class Pattern(abc.ABC):
         """The dense `max(axis, keepdims=True)`, for -2 or -1, of values that are zero or more, padding included."""
 
     @abc.abstractmethod
+    def along_rows(self, fn: Callable[[jax.Array, jax.Array], jax.Array], values: jax.Array) -> jax.Array:
+        """Applies `fn(list, indptr)` to lists of the rows that users see, in which -inf is not a stored entry."""
+
+    @abc.abstractmethod
     def arguments(self) -> dict[str, Any]:
         """What a layer of this format needs, beside the shape, to have leaves of these sizes."""
 
@@ -137,9 +141,18 @@ class Pattern(abc.ABC):
         """The same matrix with more padding, in formats whose matrices of one shape differ in size."""
         return self.holding(values)
 
-    def untransposed(self, values: jax.Array) -> "SparseMatrix":
-        """The matrix that users see, stored that way round. Raises `ValueError` if the format cannot hold it."""
-        return self.holding(values)
+    @abc.abstractmethod
+    def for_layers(self, values: jax.Array) -> "SparseMatrix":
+        """The same matrix, stored the way round that layers hold it. Raises `ValueError` if it cannot be."""
+
+    def bare(self) -> Self:
+        """Without any leaves that are only a cache."""
+        return self
+
+    def cleared(self, values: jax.Array) -> jax.Array:
+        """With zeros as padding."""
+        live = self.live(values.ndim)
+        return values if live is None else jnp.where(live, values, jnp.zeros((), values.dtype))
 
     @abc.abstractmethod
     def locate(self, leaf: str, index: tuple[int, ...], other: Self) -> str:
@@ -165,7 +178,7 @@ class Pattern(abc.ABC):
     def is_like(self, other: "Pattern") -> bool:
         """Whether the two have one format, orientation and shape, whatever their batch dimensions and indices."""
         static = self._flatten()[1] == other._flatten()[1]
-        return type(self) is type(other) and static and self.shape == other.shape
+        return self.format == other.format and static and self.shape == other.shape
 
     def flipped(self) -> Self:
         return dataclasses.replace(self, transposed=not self.transposed)

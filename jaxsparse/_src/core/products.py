@@ -131,8 +131,7 @@ def _sampled_abstract(a: Aval, b: Aval, *index: Aval, product: Product, batch_nd
 
 
 def _kernels(platform: str | None, pattern: Pattern, product: Product) -> Kernels:
-    ours = product.backend != "xla" and native.available(platform, required=product.backend is not None)
-    return pattern.kernels(product, platform if ours else None)
+    return pattern.kernels(product, platform if native.serves(platform, product.backend) else None)
 
 
 def _matmul_lower(

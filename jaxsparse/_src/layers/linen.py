@@ -18,6 +18,7 @@ from jaxsparse._src.layers.initializers import (
     initial_values,
     quantized,
     random_block_pattern,
+    random_csc_pattern,
     random_semi_pattern,
 )
 from jaxsparse._src.ops.matmul import matmul
@@ -38,7 +39,7 @@ def _apply(layer: Any, inputs: jax.Array, matrix: SparseMatrix, activation: str 
     return matmul(inputs, matrix, bias=bias, activation=activation, precision=layer.precision)
 
 
-class _SparseDense(nn.Module, kw_only=True):
+class _SparseLayer(nn.Module, kw_only=True):
     """What the sparse layers share. Each says how its pattern starts."""
 
     use_bias: bool = True
@@ -109,7 +110,7 @@ class _SparseDense(nn.Module, kw_only=True):
         return fixed
 
 
-class SemiSparseDense(_SparseDense):
+class SemiSparseDense(_SparseLayer):
     """`nn.Dense` with a 2:4 kernel, which starts at a random pattern that training does not change.
 
     `params/kernel` holds the stored values and `sparsity/kernel` their pattern: pass both collections to
@@ -135,7 +136,7 @@ class SemiSparseDense(_SparseDense):
         return random_semi_pattern(key, shape)
 
 
-class BlockSparseDense(_SparseDense):
+class BlockSparseDense(_SparseLayer):
     """`nn.Dense` with a block-sparse kernel. Its variables and other keywords are those of `SemiSparseDense`.
 
     Attributes:
@@ -160,6 +161,28 @@ class BlockSparseDense(_SparseDense):
         return random_block_pattern(
             key, shape, self.block_shape, self.sparsity, self.nblocks, type(self).__name__
         )
+
+
+class SparseDense(_SparseLayer):
+    """`nn.Dense` with a `CSC` kernel. Its variables and other keywords are those of `SemiSparseDense`.
+
+    Attributes:
+        sparsity: The fraction of entries that are not stored.
+        nse: The number that are, in place of `sparsity`.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jaxsparse
+        >>> jaxsparse.SparseDense(10, 0.9).init(jax.random.key(0), jnp.ones(30))["params"]["kernel"].shape
+        (30,)
+    """
+
+    features: int
+    sparsity: float | None = None
+    nse: int | None = None
+
+    @nn.nowrap
+    def _random_pattern(self, key: jax.Array, shape: tuple[int, int]) -> Pattern:
+        return random_csc_pattern(key, shape, self.sparsity, self.nse, type(self).__name__)
 
 
 class TrainState(train_state.TrainState):

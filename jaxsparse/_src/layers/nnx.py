@@ -15,6 +15,7 @@ from jaxsparse._src.layers.initializers import (
     initial_values,
     quantized,
     random_block_pattern,
+    random_csc_pattern,
     random_semi_pattern,
 )
 from jaxsparse._src.ops.conform import conform
@@ -186,15 +187,39 @@ class BlockSparseLinear(SparseLayer):
         super().__init__(in_features, out_features, random_pattern, rngs=rngs, **options)
 
 
-_LAYERS = {"semi": SemiSparseLinear, "block": BlockSparseLinear}
+class SparseLinear(SparseLayer):
+    """`nnx.Linear` with a `CSC` kernel. Its variables and other keywords are those of `SemiSparseLinear`.
+
+    Args:
+        sparsity: The fraction of entries that are not stored.
+        nse: The number that are, in place of `sparsity`. Setting `matrix` may change it.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        sparsity: float | None = None,
+        *,
+        nse: int | None = None,
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        def random_pattern(key: jax.Array, shape: tuple[int, int]) -> Any:
+            return random_csc_pattern(key, shape, sparsity, nse, type(self).__name__)
+
+        super().__init__(in_features, out_features, random_pattern, rngs=rngs, **options)
+
+
+_LAYERS = {"semi": SemiSparseLinear, "block": BlockSparseLinear, "csr": SparseLinear}
 
 
 def sparse_twin(linear: nnx.Linear, matrix: SparseMatrix) -> SparseLayer:
     """A layer that holds `matrix`, with the settings and annotations of a stock layer, and its very bias."""
     names = ("use_bias", "dtype", "param_dtype", "precision", "promote_dtype", "preferred_element_type")
     settings = {name: getattr(linear, name) for name in names} | matrix.pattern.arguments()
-    if "nblocks" in settings:
-        settings["nblocks"] = 0  # a padded matrix may have room for more than a fresh layer could hold
+    for count in settings.keys() & {"nblocks", "nse"}:
+        settings[count] = 0  # a padded matrix may have room for more than a fresh layer could hold
     if isinstance(matrix, Quantized):
         settings |= {"quantize": matrix.values.dtype, "quantize_activations": matrix.activations}
     twin = nnx.eval_shape(

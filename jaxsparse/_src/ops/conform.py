@@ -9,10 +9,10 @@ from jaxsparse._src.ops.quantized import Quantized, quantize
 
 
 def as_kernel(matrix: SparseMatrix) -> SparseMatrix:
-    """The same matrix as layers store it: not transposed, and with a pattern for each matrix of a stack."""
+    """The same matrix the way round that layers store it, and with a pattern for each matrix of a stack."""
     if isinstance(matrix, Quantized):
         return matrix.with_matrix(as_kernel(matrix.matrix))
-    matrix = matrix.pattern.untransposed(matrix.values)
+    matrix = matrix.pattern.for_layers(matrix.values)
     return matrix.pattern.broadcast_to(matrix.shape[:-2]).holding(matrix.values)
 
 

@@ -47,6 +47,8 @@ def stack(matrices: Iterable[Matrix]) -> Matrix:
     largest = max(matrix.pattern.values_shape for matrix in matrices)
     matrices = [cast(Matrix, matrix.pattern.padded(matrix.values, largest)) for matrix in matrices]
     patterns = [matrix.pattern for matrix in matrices]
+    if len(set(map(type, patterns))) > 1:
+        patterns = [pattern.bare() for pattern in patterns]
     if len({pattern.batch_shape for pattern in patterns}) > 1:
         patterns = [pattern.broadcast_to(matrices[0].shape[:-2]) for pattern in patterns]
     pattern = jax.tree.map(lambda *leaves: jnp.stack(leaves), *patterns)

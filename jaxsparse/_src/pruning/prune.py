@@ -9,11 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxsparse._src.block.matrix import as_sizes
 from jaxsparse._src.block.pattern import BlockPattern, grid_of, in_blocks
+from jaxsparse._src.core.arguments import as_sizes
 from jaxsparse._src.core.diagnostics import describe
+from jaxsparse._src.core.dtypes import magnitudes
 from jaxsparse._src.core.matrix import as_matrices
 from jaxsparse._src.core.pattern import Pattern
+from jaxsparse._src.core.ranking import highest
+from jaxsparse._src.csr.pattern import CsrPattern
 from jaxsparse._src.semi.matrix import keep_largest
 from jaxsparse._src.semi.pattern import SemiPattern
 
@@ -32,8 +35,10 @@ def prune(
     Args:
         w: The dense matrix. For torch's `[out, in]`, use `prune(w.mT).mT`.
         pattern: `"2:4"` keeps two of every four consecutive rows in each column, as a `SemiSparse`.
+            `"unstructured"` keeps entries anywhere, as a `CSC`.
             A block shape `(h, w)` keeps blocks by their Frobenius norm, as a `BlockSparse`.
-        amount: The fraction dropped. Exactly `round((1 - amount) * count)` blocks stay. For 2:4 it can only be 0.5.
+        amount: The fraction dropped. Exactly `round((1 - amount) * count)` entries or blocks stay.
+            For 2:4 it can only be 0.5.
         scores: Real numbers shaped like `w`, to rank by in place of magnitudes. A block's score is their sum.
 
     Example:
@@ -44,9 +49,9 @@ def prune(
         >>> jaxsparse.prune(w, (2, 1), 0.5).to_dense().ravel().tolist()
         [1.0, -4.0, 0.0, 0.0]
     """
-    if isinstance(pattern, str) and pattern != "2:4":
+    if isinstance(pattern, str) and pattern not in ("2:4", "unstructured"):
         raise ValueError(
-            f"prune: the pattern must be '2:4' or a block shape such as (64, 64), not {pattern!r}"
+            f"prune: the pattern must be '2:4', 'unstructured' or a block shape such as (64, 64), not {pattern!r}"
         )
     w = as_matrices(w, "prune")
     if scores is not None:
@@ -56,7 +61,11 @@ def prune(
                 f"prune: scores must be real and shaped like w, {describe(w)}, not {describe(scores)}"
             )
     kept: Pattern
-    if isinstance(pattern, str):
+    if isinstance(pattern, str) and pattern == "unstructured":
+        count = count_kept(math.prod(w.shape[-2:]), amount, "prune: amount")
+        ranked = magnitudes(jax.lax.stop_gradient(w)) if scores is None else scores
+        kept = CsrPattern.from_mask(highest(ranked, count), count, transposed=True)
+    elif isinstance(pattern, str):
         if amount not in (None, 0.5):
             raise ValueError(f"prune: 2:4 always drops half of the entries, so amount cannot be {amount!r}")
         if scores is None:
@@ -69,7 +78,7 @@ def prune(
             jax.lax.stop_gradient(w) if scores is None else scores, block_shape, scores is None
         )
         kept = BlockPattern.from_scores(totals, count, w.shape[-2:], block_shape)
-    return kept.holding(kept.gather(w))
+    return kept.holding(kept.gather(w.mT if kept.transposed else w))
 
 
 def count_kept(count: int, amount: Any, name: str) -> int:

@@ -6,7 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxsparse._src.core import dtypes, native
+from jaxsparse._src.core import dense_route, dtypes, native
 from jaxsparse._src.core.epilogue import Extras
 from jaxsparse._src.core.pattern import Product
 from jaxsparse._src.semi import custom_calls, layout
@@ -18,8 +18,6 @@ _SCALAR_TOKENS = {4: 32, 8: 4}
 _PADDING_TOKENS = 64
 # From this many tokens on, a GPU whose best tensor cores we have no kernel for gains by expanding.
 _DENSE_TOKENS = 512
-# XLA runs a dense product as a GEMM if both sides of its result are at least this long.
-_GEMM_SIDE = 64
 # A smaller matrix takes too little time for its alignment to deserve a warning.
 _LARGE = 1 << 22
 
@@ -51,48 +49,16 @@ class SemiKernels:
             dense = converter(self.platform, values).expand(values, self.meta, self.k)
             contracted = (x.ndim - 1,), (dense.ndim - 1 if transposed else dense.ndim - 2,)
             exact = bool(extras.present()) or self.product.activation is not None
-            y = self._dense(x, dense, contracted, values.ndim - 2, exact)
+            y = dense_route.dot(x, dense, contracted, values.ndim - 2, self.product, self.platform, exact)
             y = extras.finish(y, -1, self.product.activation, self.product.dtype)
         return jnp.moveaxis(y, -1, target)
 
     def sampled(self, a: jax.Array, b: jax.Array, batch_ndim: int) -> jax.Array:
         a, b = jnp.moveaxis(a, self.product.axes[0], -1), jnp.moveaxis(b, self.product.axes[1], -1)
         tokens = tuple(range(batch_ndim, a.ndim - 1))
-        dense = self._dense(a, b, (tokens, tokens), batch_ndim, exact=False).astype(self.product.dtype)
+        dense = dense_route.dot(a, b, (tokens, tokens), batch_ndim, self.product, self.platform, exact=False)
+        dense = dense.astype(self.product.dtype)
         return converter(self.platform, dense).gather(dense, self.meta)
-
-    def _dense(
-        self,
-        a: jax.Array,
-        b: jax.Array,
-        contracted: tuple[tuple[int, ...], tuple[int, ...]],
-        batch_ndim: int,
-        exact: bool,
-    ) -> jax.Array:
-        """A dense product, left unrounded if `exact`."""
-        sums = dtypes.sum_dtype(a.dtype)
-        # XLA's int8 GPU product has given wrong answers on small shapes.
-        if jnp.issubdtype(sums, jnp.integer):
-            a, b = a.astype(sums), b.astype(sums)
-        # A GPU's GEMM sums in float32 unasked, and rounds for free. A thin product is no GEMM: XLA rounds each term.
-        sides = [
-            math.prod(size for i, size in enumerate(array.shape) if i >= batch_ndim and i not in summed)
-            for array, summed in zip((a, b), contracted, strict=True)
-        ]
-        rounded = (
-            self.platform == "cuda"
-            and not exact
-            and a.dtype == self.product.dtype
-            and min(sides) >= _GEMM_SIDE
-        )
-        batch = tuple(range(batch_ndim))
-        return jax.lax.dot_general(
-            a,
-            b,
-            (contracted, (batch, batch)),
-            precision=self.product.precision,
-            preferred_element_type=a.dtype if rounded else sums,
-        )
 
     def _has_kernel(self, dtype: jnp.dtype, tokens: int, transposed: bool) -> bool:
         if self.platform is None:

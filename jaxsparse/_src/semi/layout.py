@@ -50,6 +50,17 @@ def positions(meta: jax.Array, ndim: int) -> jax.Array:
     return (meta[..., None, :] >> shifts & 3).reshape(*batch, 4 * count, 2, n)
 
 
+def slots(meta: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
+    """The row of `values` that stores each entry of the lists, or one past the end if none does."""
+    if meta.ndim > 2:
+        return jax.vmap(slots)(meta, rows, columns)
+    if not meta.size:
+        return jnp.zeros_like(rows)
+    code = meta.at[rows // WORD, columns].get(mode="clip").astype(jnp.int32) >> rows % WORD // 4 * 4
+    first, second = rows % 4 == code & 3, rows % 4 == code >> 2 & 3
+    return jnp.where(first | second, rows // 4 * 2 + second.astype(jnp.int32), 8 * len(meta))
+
+
 def select(scores: jax.Array) -> jax.Array:
     """The meta that keeps the two highest scores of each group. The earlier row wins a tie."""
     lowest = -jnp.inf if jnp.issubdtype(scores.dtype, jnp.floating) else jnp.iinfo(scores.dtype).min

@@ -1,9 +1,12 @@
 """The 2:4 matrix."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxsparse._src.core.arguments import as_mask
 from jaxsparse._src.core.diagnostics import describe, first_true, is_traced, poison
 from jaxsparse._src.core.dtypes import magnitudes
 from jaxsparse._src.core.matrix import SparseMatrix, as_matrices
@@ -44,30 +47,21 @@ class SemiSparse(SparseMatrix):
             >>> w @ jnp.arange(4.0)
             Array([11.], dtype=float32)
         """
+        caller = "SemiSparse.from_dense"
         with jax.ensure_compile_time_eval():  # so that constants are checked even inside jit
-            w = as_matrices(w, "SemiSparse.from_dense")
-            if axis not in (-2, -1, w.ndim - 2, w.ndim - 1):
-                raise ValueError(
-                    f"SemiSparse.from_dense: axis must be one of the last two of {describe(w)}, not {axis}"
-                )
-            transposed = axis in (-1, w.ndim - 1)
-            keep = None if mask is None else _as_mask(mask, w)
+            w = as_matrices(w, caller)
+            transposed = is_transposed(axis, w, caller)
+            keep = None if mask is None else as_mask(mask, w, caller)
             if transposed:
                 w, keep = w.mT, None if keep is None else keep.mT
             stored = jax.lax.stop_gradient(w) if keep is None else keep
-            overfull = overfull_groups(stored)
-            if not is_traced(overfull) and overfull.any():
-                raise ValueError(_explain(stored, first_true(overfull), transposed, keep is not None))
+            overfull = checked_groups(stored, transposed, keep is not None, caller)
         if keep is None:
             matrix = keep_largest(w)
         else:
             pattern = SemiPattern.from_scores(keep)
             matrix = cls(pattern.gather(jnp.where(keep, w, jnp.zeros((), w.dtype))), pattern)
-        if is_traced(overfull):
-            bad = jnp.repeat(overfull, 2, axis=-2)
-            matrix = matrix.with_values(
-                poison(matrix.values, bad, f"{describe(w)} cannot be checked to be 2:4")
-            )
+        matrix = poison_groups(matrix, overfull)
         return matrix.mT if transposed else matrix
 
 
@@ -87,13 +81,25 @@ def overfull_groups(w: jax.Array) -> jax.Array:
     return _nonzeros(w) > 2
 
 
-def _as_mask(mask: ArrayLike, w: jax.Array) -> jax.Array:
-    mask = jnp.asarray(mask)
-    if mask.ndim < 2 or mask.shape != w.shape[-mask.ndim :]:
-        raise ValueError(
-            f"SemiSparse.from_dense: the mask {describe(mask)} must have the shape of {describe(w)}"
-        )
-    return jnp.broadcast_to(mask.astype(bool), w.shape)
+def is_transposed(axis: int, w: Any, caller: str) -> bool:
+    if axis not in (-2, -1, w.ndim - 2, w.ndim - 1):
+        raise ValueError(f"{caller}: axis must be one of the last two of {describe(w)}, not {axis}")
+    return axis in (-1, w.ndim - 1)
+
+
+def checked_groups(stored: jax.Array, transposed: bool, masked: bool, caller: str) -> jax.Array:
+    """`overfull_groups`, which raises unless they are traced."""
+    overfull = overfull_groups(stored)
+    if not is_traced(overfull) and overfull.any():
+        raise ValueError(f"{caller}: {_explain(stored, first_true(overfull), transposed, masked)}")
+    return overfull
+
+
+def poison_groups(matrix: SemiSparse, overfull: jax.Array) -> SemiSparse:
+    if not is_traced(overfull):
+        return matrix
+    bad = jnp.repeat(overfull, 2, axis=-2)
+    return matrix.with_values(poison(matrix.values, bad, f"{describe(matrix)} cannot be checked to be 2:4"))
 
 
 def _explain(stored: jax.Array, index: tuple[int, ...], transposed: bool, masked: bool) -> str:
@@ -103,7 +109,7 @@ def _explain(stored: jax.Array, index: tuple[int, ...], transposed: bool, masked
     if not overfull_groups(stored.mT).any():
         advice = f"It is 2:4 along the other axis: pass axis={other}."
     return (
-        f"SemiSparse.from_dense: each group of 4 along axis {axis} may hold at most 2 "
+        f"each group of 4 along axis {axis} may hold at most 2 "
         f"{'positions of the mask' if masked else 'nonzeros'}, but {name_group(index, stored.shape[-2], transposed)} "
         f"hold {int(_nonzeros(stored)[index])}. {advice}"
     )

@@ -1,6 +1,7 @@
 """The 2:4 pattern."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
@@ -114,6 +115,13 @@ class SemiPattern(Pattern):
     def largest(self, sizes: jax.Array, axis: int) -> jax.Array:
         return (sizes if axis == -2 else self.expand(sizes)).max(axis, keepdims=True, initial=0)
 
+    def along_rows(self, fn: Callable[[jax.Array, jax.Array], jax.Array], values: jax.Array) -> jax.Array:
+        """Each row is a list of its own."""
+        if self.transposed:
+            return fn(values.mT, jnp.array([0, layout.live_rows(self.k)], jnp.int32)).mT
+        dense = jnp.where(self.expand(jnp.ones(values.shape, bool)), self.expand(values), -jnp.inf)
+        return self.gather(fn(dense, jnp.array([0, dense.shape[-1]], jnp.int32)))
+
     def arguments(self) -> dict[str, Any]:
         return {}
 
@@ -122,7 +130,7 @@ class SemiPattern(Pattern):
 
         return SemiSparse.from_dense(dense, -1 if self.transposed else -2)
 
-    def untransposed(self, values: jax.Array) -> "SemiSparse":
+    def for_layers(self, values: jax.Array) -> "SemiSparse":
         if self.transposed:
             raise ValueError("it is 2:4 along its output, not along its input")
         return self.holding(values)

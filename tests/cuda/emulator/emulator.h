@@ -104,6 +104,9 @@ inline void __syncthreads() { emulator::sync_block(); }
 inline void __syncwarp() { emulator::sync_warp(); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
+inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
+inline float __fdividef(float a, float b) { return a / b; }
+inline void atomicOr(unsigned* to, unsigned x) { *to |= x; }
 inline int atomicAdd(int* to, int x) { return (*to += x) - x; }
 
 template <typename T>
@@ -123,6 +126,21 @@ T __shfl_sync(unsigned, T mine, int lane, int width = 32) {
 template <typename T>
 T __shfl_xor_sync(unsigned mask, T mine, int flipped) {
   return __shfl_sync(mask, mine, threadIdx.x % 32 ^ flipped);
+}
+
+template <typename T>
+T __shfl_up_sync(unsigned mask, T mine, unsigned distance) {
+  const unsigned lane = threadIdx.x % 32;
+  return __shfl_sync(mask, mine, lane < distance ? lane : lane - distance);
+}
+
+// For kernels without clusters.
+inline int __syncthreads_count(bool mine) {
+  static int count;
+  count = 0, __syncthreads();
+  count += mine, __syncthreads();
+  const int total = count;
+  return __syncthreads(), total;
 }
 
 inline unsigned __ballot_sync(unsigned, bool mine) {

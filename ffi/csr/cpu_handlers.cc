@@ -1,0 +1,61 @@
+#include "common/isa.h"
+#include "common/xla_workers.h"
+#include "csr/cpu_kernels.h"
+#include "csr/handlers.h"
+
+namespace jaxsparse::csr {
+namespace {
+
+template <typename Kernels, typename Work>
+ffi::Error run_on(ffi::ThreadPool pool, const Work& p, Choice choice, In scratch, int64_t needed) {
+  JAXSPARSE_CHECK(check_scratch(scratch, needed));
+  XlaWorkers workers(pool);
+  best_kernels<Kernels>(choice.portable).run(p, scratch.untyped_data(), workers);
+  return ffi::Error::Success();
+}
+
+struct Cpu {
+  static ffi::Error run(ffi::ThreadPool pool, const Matmul& p, Choice choice, In scratch) {
+    return run_on<CpuMatmul>(pool, p, choice, scratch, cpu_scratch_bytes(p));
+  }
+
+  static ffi::Error run(ffi::ThreadPool pool, const Sampled& p, Choice choice, In scratch) {
+    if (p.planes > 1) return ffi::Error::InvalidArgument("jaxsparse: a CPU samples a product in one plane");
+    return run_on<CpuSampled>(pool, p, choice, scratch, cpu_scratch_bytes(p));
+  }
+
+  static ffi::Error run(ffi::ThreadPool pool, const Softmax& p, Choice choice, In scratch) {
+    return run_on<CpuSoftmax>(pool, p, choice, scratch, scratch_bytes(p, kCpuSpan));
+  }
+};
+
+ffi::Error sort(ffi::ThreadPool pool, In rows, In columns, Out order, Out indptr) {
+  JAXSPARSE_CHECK(check_sort(rows, columns, *order, *indptr));
+  XlaWorkers workers(pool);
+  for (int64_t matrix = 0; matrix < last_dimension(rows, 1); ++matrix) {
+    const auto own = [&](In buffer) { return buffer.typed_data<int32_t>() + matrix * last_dimension(buffer); };
+    sort_entries(own(rows), own(columns), last_dimension(rows), last_dimension(*indptr) - 1, own(*order),
+                 own(*indptr), workers);
+  }
+  return ffi::Error::Success();
+}
+
+using Own = Calls<ffi::ThreadPool, ffi::ThreadPool, Cpu>;
+
+auto sort_binding() { return operands<ffi::ThreadPool, 2>().Ret<In>().Ret<In>(); }
+
+XLA_FFI_DEFINE_HANDLER(kMatmul, Own::matmul, Own::binding<4>());
+XLA_FFI_DEFINE_HANDLER(kSampled, Own::sampled, Own::binding<4>());
+XLA_FFI_DEFINE_HANDLER(kSoftmax, Own::softmax, Own::softmax_binding());
+XLA_FFI_DEFINE_HANDLER(kSort, sort, sort_binding());
+
+}  // namespace
+
+Handlers cpu_handlers() {
+  return {{"jaxsparse_csr_matmul", kMatmul},
+          {"jaxsparse_csr_sampled", kSampled},
+          {"jaxsparse_csr_softmax", kSoftmax},
+          {"jaxsparse_csr_sort", kSort}};
+}
+
+}  // namespace jaxsparse::csr

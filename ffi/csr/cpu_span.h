@@ -1,0 +1,115 @@
+// A CPU task's span of the path, and its view of a dense operand.
+#pragma once
+
+#include "common/simd_inputs.h"
+#include "csr/cpu_kernels.h"
+
+namespace jaxsparse::csr {
+namespace {
+
+// A span's entries fit this, with room for a vector that starts at the last.
+template <typename E>
+struct alignas(64) SpanBuffer {
+  E at[kCpuSpan + 32];
+};
+
+struct Span {
+  const Rows rows;
+  int first_row, open_row;  // those from the first to before the open one end in the span
+  int first_entry, entries;
+
+  Span(const Rows& pattern, int span) : rows(pattern) {
+    const int64_t from = int64_t{span} * kCpuSpan, to = from + kCpuSpan;
+    first_row = rows_ended_before(from, 0, rows.rows);
+    open_row = rows_ended_before(to, first_row, least(rows.rows, first_row + kCpuSpan));
+    first_entry = least<int64_t>(from - first_row, rows.nse);
+    entries = least<int64_t>(to - open_row, rows.nse) - first_entry;
+  }
+
+  // Calls fn(row, begin, end) on each row's piece, counting from the span's first entry. The open row comes last.
+  template <typename Fn>
+  HOST_DEVICE void for_each_row(Fn fn) const {
+    for (int row = first_row, begin = 0; row <= open_row; ++row) {
+      const int stated = row < open_row ? int(rows.start(row + 1)) - first_entry : entries;
+      const int end = stated < begin ? begin : least(stated, entries);
+      fn(row, begin, end);
+      begin = end;
+    }
+  }
+
+  // What follows the last entry repeats a column, so kernels may look ahead.
+  void load_columns(SpanBuffer<int32_t>& columns) const {
+    const Rows own = rows;
+    const int first = first_entry, count = entries;
+    for (int i = 0; i < count; ++i) columns.at[i] = own.column(first + i);
+    for (int i = 0; i < 32; ++i) columns.at[count + i] = 0;
+  }
+
+  // `offset` is that of the matrix in values.
+  template <typename Real>
+  void load_values(SpanBuffer<Real>& to, const void* values, DType dtype, int64_t offset) const {
+    with_type<Real>(dtype, [&](auto type) {
+      const auto* from = static_cast<const decltype(type)*>(values) + offset + first_entry;
+      for (int i = 0, count = entries; i < count; i += kLanes<Real>)
+        *reinterpret_cast<Simd<Real>*>(to.at + i) = load<Real>(from + i, count - i);
+    });
+  }
+
+ private:
+  int rows_ended_before(int64_t step, int low, int high) const {
+    while (low < high) {
+      const int middle = low + (high - low) / 2;
+      rows.last_step(middle) < step ? low = middle + 1 : high = middle;
+    }
+    return low;
+  }
+};
+
+// Calls fn with a value of the type that floats of this dtype are summed in.
+template <typename Fn>
+void with_real(DType dtype, Fn fn) {
+  dtype == DType::kF64 ? fn(double{}) : fn(float{});
+}
+
+// A dense operand[matrices, rows, m], laid out as CpuPanels says.
+template <typename Real>
+class Panels : public CpuPanels {
+ public:
+  int64_t pitch;  // of a panel's rows
+
+  Panels(const CpuPanels& plan, const Dense& x, void* scratch, Workers& workers) : CpuPanels(plan) {
+    if (in_place) {
+      data_ = static_cast<const Real*>(x.data);
+      pitch = x.tokens, panel_ = tokens, matrix_ = pitch * x.features;
+      return;
+    }
+    Real* const copy = aligned<Real>(scratch);
+    const int rows = round_up(x.features, 16);
+    data_ = copy, pitch = tokens, panel_ = pitch * rows, matrix_ = panel_ * count();
+    tokens == 1 ? copy_rows(copy, rows, x, workers) : copy_panels(copy, rows, tokens, x, workers);
+  }
+
+  const Real* of(int matrix, int panel) const { return data_ + matrix * matrix_ + panel * panel_; }
+
+ private:
+  const Real* data_;
+  int64_t panel_, matrix_;
+};
+
+// Asks for a row of a panel that lies outside the caches.
+template <int Vectors>
+HOST_DEVICE void prefetch_row(const void* row) {
+  for (int byte = 0; byte < Vectors * kVectorBytes; byte += 64)
+    __builtin_prefetch(static_cast<const char*>(row) + byte);
+}
+
+constexpr int kAhead = 12;  // entries
+
+// Calls fn with the vectors that a row of a panel fills, as a constant.
+template <typename Real, typename Fn>
+HOST_DEVICE void with_vectors(int tokens, Fn fn) {
+  with_count<256 / kVectorBytes>(ceil_div(tokens, kLanes<Real>), fn);
+}
+
+}  // namespace
+}  // namespace jaxsparse::csr

@@ -1,0 +1,85 @@
+// The compressed-row custom calls. A pattern is indptr[patterns, rows + 1] and indices[patterns, nse], and
+// consecutive matrices may share one; layout.h has the other shapes. On both platforms:
+//   jaxsparse_csr_matmul(x, values, indptr, indices; plan) -> y, scratch
+//   jaxsparse_csr_sampled(a, b, indptr, indices; plan) -> values, scratch
+//   jaxsparse_csr_softmax(values, indptr; plan, totals) -> values, scratch
+// On a GPU:
+//   jaxsparse_csr_expand(values, indptr, indices) -> dense
+//   jaxsparse_csr_pick(dense, indptr, indices) -> values
+// On a CPU:
+//   jaxsparse_csr_sort(rows[matrices, nse], columns[matrices, nse]) -> order, indptr
+#pragma once
+
+#include "common/xla.h"
+#include "csr/layout.h"
+
+namespace jaxsparse::csr {
+
+struct Choice {
+  int32_t lanes, run;  // on a GPU: see Plan
+  bool portable;       // on a CPU
+};
+
+}  // namespace jaxsparse::csr
+
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxsparse::csr::Choice, StructMember<int32_t>("lanes"),
+                                      StructMember<int32_t>("run"), StructMember<bool>("portable"));
+
+namespace jaxsparse::csr {
+
+Handlers cpu_handlers();
+Handlers cuda_handlers();
+
+using In = ffi::AnyBuffer;
+using Out = ffi::Result<ffi::AnyBuffer>;
+
+// These check that the buffers agree, and describe them to a kernel.
+ffi::Error read_matmul(In x, In values, In indptr, In indices, In y, Matmul* p);
+ffi::Error read_sampled(In a, In b, In indptr, In indices, In values, Sampled* p);
+ffi::Error read_softmax(In values, In indptr, In result, bool totals, Softmax* p);
+ffi::Error read_conversion(In values, In dense, In indptr, In indices, bool expands, Conversion* p);
+ffi::Error check_sort(In rows, In columns, In order, In indptr);
+
+// A binding's first part: its context, and this many operands.
+template <typename Context, int Operands>
+auto operands() {
+  if constexpr (Operands == 0) {
+    return ffi::Ffi::Bind().Ctx<Context>();
+  } else {
+    return operands<Context, Operands - 1>().template Arg<In>();
+  }
+}
+
+// The signatures that both platforms have, around Platform::run(context, job, choice, scratch).
+template <typename Context, typename Value, typename Platform>
+struct Calls {
+  static ffi::Error matmul(Value context, In x, In values, In indptr, In indices, Choice choice, Out y,
+                           Out scratch) {
+    Matmul p;
+    JAXSPARSE_CHECK(read_matmul(x, values, indptr, indices, *y, &p));
+    return Platform::run(context, p, choice, *scratch);
+  }
+
+  static ffi::Error sampled(Value context, In a, In b, In indptr, In indices, Choice choice, Out values,
+                            Out scratch) {
+    Sampled p;
+    JAXSPARSE_CHECK(read_sampled(a, b, indptr, indices, *values, &p));
+    return Platform::run(context, p, choice, *scratch);
+  }
+
+  static ffi::Error softmax(Value context, In values, In indptr, Choice choice, Out result, Out scratch,
+                            bool totals) {
+    Softmax p;
+    JAXSPARSE_CHECK(read_softmax(values, indptr, *result, totals, &p));
+    return Platform::run(context, p, choice, *scratch);
+  }
+
+  template <int Operands>
+  static auto binding() {
+    return operands<Context, Operands>().template Attr<Choice>("plan").template Ret<In>().template Ret<In>();
+  }
+
+  static auto softmax_binding() { return binding<2>().template Attr<bool>("totals"); }
+};
+
+}  // namespace jaxsparse::csr

@@ -1,0 +1,51 @@
+"""Reading the arguments of constructors. `caller` names the constructor in errors."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxsparse._src.core.diagnostics import describe, is_traced
+
+
+def as_sizes(sizes: Any, name: str, caller: str, least: int) -> tuple[int, int]:
+    try:
+        first, second = map(operator.index, sizes)
+    except (TypeError, ValueError):
+        raise TypeError(f"{caller}: {name} must be two integers, not {sizes!r}") from None
+    if not least <= min(first, second) <= max(first, second) < 2**31:
+        raise ValueError(f"{caller}: {name} must lie between {least} and 2^31 - 1, not {sizes!r}")
+    return first, second
+
+
+def as_shape(shape: Any, batch: tuple[int, ...], caller: str) -> tuple[int, int]:
+    """That of one matrix, which may be given after the batch dimensions."""
+    if isinstance(shape, tuple | list) and tuple(shape[:-2]) == batch:
+        shape = shape[-2:]
+    return as_sizes(shape, "shape", caller, least=0)
+
+
+def as_count(count: Any, name: str, caller: str) -> int:
+    if is_traced(count) or not hasattr(count, "__index__"):
+        raise TypeError(f"{caller}: {name} must be a static integer, not {count!r}")
+    if count < 0:
+        raise ValueError(f"{caller}: {name} cannot be {count}")
+    return operator.index(count)
+
+
+def as_index(index: Any, name: str, caller: str) -> Any:
+    """A tracer, or else a NumPy array, so that 64-bit indices are checked before JAX would narrow them."""
+    index = jnp.asarray(index) if is_traced(*jax.tree.leaves(index)) else np.asarray(index)
+    if index.size and not jnp.issubdtype(index.dtype, jnp.integer):
+        raise TypeError(f"{caller}: {name} must be integers, not {describe(index)}")
+    return index
+
+
+def as_mask(mask: ArrayLike, w: jax.Array, caller: str) -> jax.Array:
+    mask = jnp.asarray(mask)
+    if mask.ndim < 2 or mask.shape != w.shape[-mask.ndim :]:
+        raise ValueError(f"{caller}: the mask {describe(mask)} must have the shape of {describe(w)}")
+    return jnp.broadcast_to(mask.astype(bool), w.shape)

@@ -1,0 +1,42 @@
+"""The dense product that some routes run on an expanded matrix."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxsparse._src.core import dtypes
+from jaxsparse._src.core.pattern import Product
+
+# XLA runs a dense product as a GEMM if both sides of its result are at least this long.
+_GEMM_SIDE = 64
+
+
+def dot(
+    a: jax.Array,
+    b: jax.Array,
+    contracted: tuple[tuple[int, ...], tuple[int, ...]],
+    batch_ndim: int,
+    product: Product,
+    platform: str | None,
+    exact: bool,
+) -> jax.Array:
+    """As `dot_general`, with sums in at least float32, and left unrounded if `exact`."""
+    sums = dtypes.sum_dtype(a.dtype)
+    # XLA's int8 GPU product has given wrong answers on small shapes.
+    if jnp.issubdtype(sums, jnp.integer):
+        a, b = a.astype(sums), b.astype(sums)
+    # A GPU's GEMM sums in float32 unasked, and rounds for free. A thin product is no GEMM: XLA rounds each term.
+    sides = [
+        math.prod(size for i, size in enumerate(array.shape) if i >= batch_ndim and i not in summed)
+        for array, summed in zip((a, b), contracted, strict=True)
+    ]
+    rounded = platform == "cuda" and not exact and a.dtype == product.dtype and min(sides) >= _GEMM_SIDE
+    batch = tuple(range(batch_ndim))
+    return jax.lax.dot_general(
+        a,
+        b,
+        (contracted, (batch, batch)),
+        precision=product.precision,
+        preferred_element_type=a.dtype if rounded else sums,
+    )

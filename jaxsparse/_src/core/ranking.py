@@ -1,0 +1,43 @@
+"""Choosing the highest scores of each matrix."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def highest(scores: jax.Array, count: int) -> jax.Array:
+    """True at the `count` highest of `scores[..., rows, columns]`. NaN is highest, and the earlier wins a tie."""
+    size = math.prod(scores.shape[-2:])
+    if size >= 2**32:
+        raise ValueError(f"a matrix must have fewer than 2^32 entries to be ranked, not {scores.shape[-2:]}")
+    keys = _keys(scores).reshape(*scores.shape[:-2], size)
+    bits = 8 * keys.dtype.itemsize
+
+    # The key of the last that is kept is found a bit at a time, which is much faster than a sort.
+    def try_bit(i: jax.Array, last: jax.Array) -> jax.Array:
+        trial = last | jnp.ones((), keys.dtype) << (bits - 1 - i).astype(keys.dtype)
+        return jnp.where(_count(keys >= trial) >= count, trial, last)
+
+    last = jax.lax.fori_loop(0, bits, try_bit, jnp.zeros((*keys.shape[:-1], 1), keys.dtype))
+    above, tied = keys > last, keys == last
+    return (above | tied & (_count(above) + tied.cumsum(-1, dtype=jnp.uint32) <= count)).reshape(scores.shape)
+
+
+def _count(flags: jax.Array) -> jax.Array:
+    return flags.sum(-1, keepdims=True, dtype=jnp.uint32)
+
+
+def _keys(scores: jax.Array) -> jax.Array:
+    """Unsigned integers in the same order."""
+    floating = jnp.issubdtype(scores.dtype, jnp.floating)
+    if scores.dtype.itemsize == 1:
+        scores = scores.astype(jnp.float32 if floating else jnp.int16)
+    unsigned = jnp.dtype(f"uint{8 * scores.dtype.itemsize}")
+    bits, sign = jax.lax.bitcast_convert_type(scores, unsigned), unsigned.type(1 << 8 * unsigned.itemsize - 1)
+    if floating:
+        keys = jnp.where(bits >= sign, -(bits ^ sign), bits) ^ sign
+        return jnp.where(jnp.isnan(scores), ~unsigned.type(0), keys)
+    return bits ^ sign if jnp.issubdtype(scores.dtype, jnp.signedinteger) else bits

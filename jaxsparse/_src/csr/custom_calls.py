@@ -1,0 +1,105 @@
+"""The custom calls that ffi/csr/handlers.h lists. Operands have one float dtype, and none is empty."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsparse._src.core import dtypes, native
+from jaxsparse._src.core.custom_calls import call, in_runs
+from jaxsparse._src.csr.plan import Plan, Work
+
+_NO_PLAN = Plan(0, 0)  # for a CPU
+
+
+class Target(NamedTuple):
+    platform: str
+    portable: bool
+
+    def attribute(self, plan: Plan) -> dict[str, Any]:
+        return {"lanes": np.int32(plan.lanes), "run": np.int32(plan.run), "portable": self.portable}
+
+
+def _flat(batch: tuple[int, ...], *leaves: jax.Array) -> list[jax.Array]:
+    """A pattern's leaves as `[patterns, size]`, for matrices with these batch dimensions."""
+    return [in_runs(leaf, 1, batch).reshape(-1, leaf.shape[-1]) for leaf in leaves]
+
+
+def matmul(
+    target: Target, x: jax.Array, values: jax.Array, indptr: jax.Array, indices: jax.Array, dtype: Any
+) -> jax.Array:
+    """x and the result are `[matrices, features, tokens]`, and the other operands have their batch dimensions."""
+    (matrices, columns, tokens), (*batch, nse) = x.shape, values.shape
+    work = Work(matrices, indptr.shape[-1] - 1, columns, nse, tokens, x.dtype.itemsize)
+    if target.platform == "cpu":
+        plan, scratch = _NO_PLAN, _cpu_scratch(work, sampled=False)
+    else:
+        plan = work.product()
+        scratch = _spans(work, plan.span) * (2 * tokens * dtypes.sum_dtype(x.dtype).itemsize + 8)
+    results = [((matrices, work.rows, tokens), dtype), ((scratch,), jnp.uint8)]
+    operands = x, values.reshape(-1, nse), *_flat(tuple(batch), indptr, indices)
+    return call("csr_matmul", results, *operands, plan=target.attribute(plan))[0]
+
+
+def sampled(
+    target: Target, a: jax.Array, b: jax.Array, indptr: jax.Array, indices: jax.Array, dtype: Any
+) -> jax.Array:
+    """`a` and `b` are `[..., features, tokens]`."""
+    batch, (columns, tokens) = b.shape[:-2], b.shape[-2:]
+    work = Work(math.prod(batch), a.shape[-2], columns, indices.shape[-1], tokens, a.dtype.itemsize)
+    plan, planes = (_NO_PLAN, 1) if target.platform == "cpu" else work.sampled()
+    scratch = _cpu_scratch(work, sampled=True) if target.platform == "cpu" else 1
+    written = dtype if planes == 1 else dtypes.sum_dtype(a.dtype)
+    results = [((work.matrices, planes, work.nse), written), ((scratch,), jnp.uint8)]
+    operands = (
+        a.reshape(-1, work.rows, tokens),
+        b.reshape(-1, columns, tokens),
+        *_flat(batch, indptr, indices),
+    )
+    parts = call("csr_sampled", results, *operands, plan=target.attribute(plan))[0]
+    return (parts[:, 0] if planes == 1 else parts.sum(1)).astype(dtype).reshape(*batch, work.nse)
+
+
+def softmax(target: Target, values: jax.Array, indptr: jax.Array, totals: bool) -> jax.Array:
+    *batch, nse = values.shape
+    work = Work(math.prod(batch), indptr.shape[-1] - 1, 1, nse, 1, values.dtype.itemsize)
+    plan = _NO_PLAN if target.platform == "cpu" else work.rowwise()
+    spans = _spans(work, native.cpu.csr_span if target.platform == "cpu" else plan.span)
+    scratch = spans * 6 * dtypes.sum_dtype(values.dtype).itemsize
+    results = [((work.matrices, nse), values.dtype), ((scratch,), jnp.uint8)]
+    operands = values.reshape(-1, nse), *_flat(tuple(batch), indptr)
+    result = call("csr_softmax", results, *operands, plan=target.attribute(plan), totals=totals)[0]
+    return result.reshape(values.shape)
+
+
+def expand(values: jax.Array, indptr: jax.Array, indices: jax.Array, columns: int) -> jax.Array:
+    *batch, nse = values.shape
+    shape = (indptr.shape[-1] - 1, columns)
+    operands = values.reshape(-1, nse), *_flat(tuple(batch), indptr, indices)
+    return call("csr_expand", [((math.prod(batch), *shape), values.dtype)], *operands)[0].reshape(
+        *batch, *shape
+    )
+
+
+def pick(dense: jax.Array, indptr: jax.Array, indices: jax.Array) -> jax.Array:
+    batch, nse = dense.shape[:-2], indices.shape[-1]
+    operands = dense.reshape(-1, *dense.shape[-2:]), *_flat(batch, indptr, indices)
+    return call("csr_pick", [((math.prod(batch), nse), dense.dtype)], *operands)[0].reshape(*batch, nse)
+
+
+def sort(rows: jax.Array, columns: jax.Array, height: int) -> list[jax.Array]:
+    *batch, nse = rows.shape
+    results = [((math.prod(batch), size), jnp.int32) for size in (nse, height + 1)]
+    arrays = call("csr_sort", results, rows.reshape(-1, nse), columns.reshape(-1, nse))
+    return [array.reshape(*batch, -1) for array in arrays]
+
+
+def _spans(work: Work, span: int) -> int:
+    return work.matrices * -(-(work.rows + work.nse) // span)
+
+
+def _cpu_scratch(work: Work, sampled: bool) -> int:
+    sizes = work.matrices, work.rows, work.columns, work.nse, work.tokens, work.itemsize
+    return native.cpu.csr_scratch_bytes(*sizes, sampled)

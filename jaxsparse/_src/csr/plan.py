@@ -1,0 +1,92 @@
+"""Which route a GPU takes for a compressed-row product, and how our kernels divide it.
+
+Every rule is here. They are fitted on an H100, to benchmarks/time_csr_plans.cu and `benchmarks/csr.py routes`.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+THREADS = 256  # kThreads in ffi/csr/cuda_kernels.h
+MOST_DENSE_BYTES = 1 << 30  # of scratch, for all matrices of a product that runs on a dense copy
+
+_RESIDENT_BLOCKS = 528
+_L2_BYTES = 25e6  # that every multiprocessor can keep at once
+
+# In each microsecond.
+_GATHERED_BYTES = 8.5e6
+_STREAMED_BYTES = 2.8e6
+_DENSE_FLOPS = {2: 6.5e8, 4: 4.5e7}  # by element size, with every bit of the operands
+_SORTED_ENTRIES = 1.5e4
+
+
+class Plan(NamedTuple):
+    """`Plan` in ffi/csr/cuda_kernels.h."""
+
+    lanes: int
+    run: int
+
+    @property
+    def span(self) -> int:
+        return THREADS // self.lanes * self.run
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """Products of `[rows, columns]` matrices with `[columns, tokens]`, or the sampled products of that size."""
+
+    matrices: int
+    rows: int
+    columns: int
+    nse: int
+    tokens: int
+    itemsize: int
+
+    @property
+    def dense_bytes(self) -> int:
+        return self.matrices * self.rows * self.columns * self.itemsize
+
+    def faster_dense(self, sampled: bool, sorts: bool, turns: bool) -> bool:
+        """Whether a dense product wins, against gathers that may have to sort the pattern or turn their operands."""
+        if self.itemsize not in _DENSE_FLOPS:
+            return False
+        entries, row_bytes = self.matrices * self.nse, self.tokens * self.itemsize
+        gathers = 5 + entries * max(40, row_bytes) * (1.3 if sampled else 1) / _GATHERED_BYTES
+        gathers += sorts * (60 + entries / _SORTED_ENTRIES)
+        gathers += turns * (4 + 2 * self.matrices * (self.rows + self.columns) * row_bytes / _STREAMED_BYTES)
+        copy = self.dense_bytes / _STREAMED_BYTES
+        product = max(copy, 2 * self.dense_bytes / self.itemsize * self.tokens / _DENSE_FLOPS[self.itemsize])
+        return 7 + product + (4.5e-6 * entries if sampled else copy + 3e-6 * entries) < gathers
+
+    def product(self) -> Plan:
+        if self.tokens == 1:
+            return self.rowwise()
+        # A panel is narrower where only that keeps its part of x in L2.
+        lanes = self._lanes(8 if 128 * self.columns <= _L2_BYTES < 256 * self.columns else 16)
+        return self._plan(lanes, -(-self.tokens // (lanes * self._each)))
+
+    def sampled(self) -> tuple[Plan, int]:
+        """And the planes, which are worth their sums where they bring a wide operand into L2."""
+        row_bytes = self.tokens * self.itemsize
+        wide = row_bytes * self.columns > 4 * _L2_BYTES and 128 * self.columns <= _L2_BYTES
+        planes = min(8, row_bytes // 256) if wide else 1
+        return self._plan(self._lanes(8 if row_bytes > 128 else 4), planes), planes
+
+    def rowwise(self) -> Plan:
+        """For a softmax, or a product with one token."""
+        steps = self.matrices * (self.rows + self.nse)
+        return Plan(1, next((run for run in (1, 3, 7) if steps <= 132 * run * (run + 1) // 2 * THREADS), 11))
+
+    @property
+    def _each(self) -> int:
+        """The tokens that a lane takes at once."""
+        whole = 16 // self.itemsize
+        return min(4, whole) if self.tokens % whole else whole
+
+    def _lanes(self, most: int) -> int:
+        return min(most, 1 << (-(-self.tokens // self._each) - 1).bit_length())
+
+    def _plan(self, lanes: int, passes: int) -> Plan:
+        """The shortest spans that all run at once, or else the longest."""
+        steps = self.matrices * passes * (self.rows + self.nse)
+        span = next((span for span in (256, 512, 1024) if steps <= span * _RESIDENT_BLOCKS), 2048)
+        return Plan(lanes, max(1, span * lanes // THREADS - 1))

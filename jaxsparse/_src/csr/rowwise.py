@@ -1,0 +1,93 @@
+"""The softmax of the rows that an `indptr` cuts a list into, and their totals, as primitives.
+
+Giving each entry its row's total is linear and its own transpose, and the softmax's derivative needs nothing else.
+The batch dimensions of `indptr` start those of `values`. Padding becomes zero.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from jaxsparse._src.core import dtypes, native
+from jaxsparse._src.core.compressed import add_at, is_live, lines_of, spread_over
+from jaxsparse._src.core.primitive import (
+    Dims,
+    bind,
+    define,
+    index_to_front,
+    mapped_size,
+    result_like,
+    to_front,
+)
+from jaxsparse._src.csr import custom_calls
+
+
+def softmax(values: jax.Array, indptr: jax.Array, backend: str | None = None) -> jax.Array:
+    return bind(softmax_p, values, indptr, backend=backend)
+
+
+def totals(values: jax.Array, indptr: jax.Array, backend: str | None = None) -> jax.Array:
+    return bind(totals_p, values, indptr, backend=backend)
+
+
+def _reference(values: jax.Array, indptr: jax.Array, only_totals: bool) -> jax.Array:
+    if values.ndim > 1:
+        indptr = jnp.broadcast_to(spread_over(indptr, values.ndim), (*values.shape[:-1], indptr.shape[-1]))
+        return jax.vmap(functools.partial(_reference, only_totals=only_totals))(values, indptr)
+    rows, wide = lines_of(indptr, len(values)), values.astype(dtypes.sum_dtype(values.dtype))
+    zeros = jnp.zeros(len(indptr) - 1, wide.dtype)
+
+    def spread(of_rows: jax.Array) -> jax.Array:
+        return of_rows.at[rows].get(mode="fill", fill_value=0)
+
+    if only_totals:
+        return spread(add_at(zeros, rows, wide)).astype(values.dtype)
+    largest = (zeros + jnp.finfo(wide.dtype).min).at[rows].max(wide, mode="drop")
+    weights = jnp.exp(wide - spread(largest))
+    total = spread(add_at(zeros, rows, weights))
+    return jnp.where(total == 0, 0, weights / total).astype(values.dtype)
+
+
+def _define(name: str, only_totals: bool) -> Primitive:
+    def lower(platform: str | None, values: jax.Array, indptr: jax.Array, backend: str | None) -> jax.Array:
+        if 0 in values.shape or indptr.shape[-1] == 1:
+            return jnp.zeros_like(values)
+        if values.dtype not in dtypes.FLOATS or not native.serves(platform, backend):
+            return _reference(values, indptr, only_totals)
+        target = custom_calls.Target(str(platform), backend == "portable")
+        return custom_calls.softmax(target, values, indptr, only_totals)
+
+    def batch(operands: Sequence[jax.Array], dims: Dims, backend: str | None) -> tuple[jax.Array, int]:
+        size = mapped_size(operands, dims)
+        fronted = to_front(operands[0], dims[0], size), *index_to_front(operands[1:], dims[1:], size)
+        return bind(primitive, *fronted, backend=backend), 0
+
+    primitive = define(
+        name, lambda values, _, backend: result_like(values, values.shape, values.dtype), lower, batch
+    )
+    return primitive
+
+
+def _softmax_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], backend: str | None) -> Any:
+    values, indptr = primals
+    result = softmax(values, indptr, backend)
+    wide = dtypes.sum_dtype(values.dtype)
+    live = is_live(indptr, values.shape[-1], values.ndim)
+    weighted = result.astype(wide) * jnp.where(live, ad.instantiate_zeros(tangents[0]), 0).astype(wide)
+    return result, (weighted - result.astype(wide) * totals(weighted, indptr, backend)).astype(values.dtype)
+
+
+softmax_p = _define("jaxsparse_softmax", only_totals=False)
+ad.primitive_jvps[softmax_p] = _softmax_jvp
+
+totals_p = _define("jaxsparse_row_totals", only_totals=True)
+ad.defjvp(totals_p, lambda tangent, _, indptr, backend: totals(tangent, indptr, backend), None)
+ad.primitive_transposes[totals_p] = lambda ct, _, indptr, backend: [
+    totals(ad.instantiate_zeros(ct), indptr, backend),
+    None,
+]

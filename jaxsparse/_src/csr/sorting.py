@@ -1,0 +1,47 @@
+"""Listing entries by row, as a primitive: XLA's sort is fast on a GPU, and ours on a CPU."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsparse._src.core.primitive import Aval, Dims, bind, define, mapped_size, result_like, to_front
+from jaxsparse._src.csr import custom_calls
+
+
+def sort_entries(rows: jax.Array, columns: jax.Array | None, height: int) -> list[jax.Array]:
+    """The stable order of int32 `[..., entries]` by row and then by any column, and the indptr of that list.
+
+    Padding has the row `height`, and one column.
+    """
+    return bind(sort_p, *([rows] if columns is None else [rows, columns]), height=height)
+
+
+def _abstract(rows: Aval, *columns: Aval, height: int) -> list[Aval]:
+    return [result_like(rows, (*rows.shape[:-1], size), jnp.int32) for size in (rows.shape[-1], height + 1)]
+
+
+def _lower(platform: str | None, *keys: jax.Array, height: int) -> Sequence[jax.Array]:
+    if 0 in keys[0].shape:
+        return [keys[0], jnp.zeros((*keys[0].shape[:-1], height + 1), jnp.int32)]
+    if platform == "cpu":
+        return custom_calls.sort(keys[0], keys[-1], height)
+    if keys[0].ndim > 1:
+        return jax.vmap(functools.partial(_lower, platform, height=height))(*keys)
+    # One key at a time, which is what XLA has a radix sort for.
+    rows, order = jax.lax.sort_key_val(keys[-1], jnp.arange(len(keys[0]), dtype=jnp.int32))
+    if len(keys) > 1:
+        rows, order = jax.lax.sort_key_val(keys[0][order], order)
+    indptr = jnp.searchsorted(rows, jnp.arange(height + 1, dtype=jnp.int32), method="scan_unrolled")
+    return [order, indptr.astype(jnp.int32)]
+
+
+def _batch(keys: Sequence[jax.Array], dims: Dims, height: int) -> Any:
+    size = mapped_size(keys, dims)
+    fronted = [to_front(key, dim, size) for key, dim in zip(keys, dims, strict=True)]
+    return bind(sort_p, *fronted, height=height), (0, 0)
+
+
+sort_p = define("jaxsparse_csr_sort", _abstract, _lower, _batch, multiple_results=True)

@@ -1,0 +1,123 @@
+// Runs the compressed-row kernels under many plans, on even and very uneven rows, with junk in the padding.
+// Each runs on a corrupt pattern first, which may give anything inside its buffers.
+#include "csr_case.cuh"
+
+using namespace jaxsparse;
+using namespace jaxsparse::csr;
+
+namespace {
+
+struct Checker {
+  const Shape& s;
+  DType dtype;
+  const Device& device;
+  Tally& tally;
+  const Pattern &pattern, &corrupt;
+
+  // run(job) and count(job) of a job whose result has this many elements.
+  template <typename Work, typename Run, typename Count>
+  void check(Work p, int64_t elements, const std::string& what, Run run, Count count) const {
+    const int64_t bytes = elements * s.matrices * size_of(p.result_dtype);
+    const Buffer result = allocate(bytes);
+    p.result = result.get();
+    Work spoiled = p;
+    spoiled.first = corrupt.job.first;
+    MUST(run(spoiled));
+    MUST(cudaMemset(result.get(), 0xFF, bytes));
+    MUST(run(p));
+    tally.record(count(p), what + format(" on dtype %d -> %d", int(dtype), int(p.result_dtype)));
+  }
+
+  Buffer dense(int64_t rows, int64_t columns) const { return random_numbers(dtype, s.matrices * rows * columns); }
+
+  void product(int m, Plan plan) const {
+    const int sharers = m % 2 ? 1 : s.sharers;
+    const Buffer x = dense(s.columns, m), values = random_values(pattern.job, dtype, sharers);
+    const Matmul p = {pattern.in(dtype, plan.run % 3 ? dtype : sum_dtype(dtype), {}), m, x.get(), values.get(),
+                      Divisor(sharers)};
+    const Buffer scratch = allocate(scratch_bytes(p, plan.span()));
+    check(
+        p, int64_t{s.rows} * m, format("%d tokens, ", m) + describe(plan),
+        [&](const Matmul& job) { return matmul(job, plan, device, scratch.get(), nullptr); },
+        [](const Matmul& job) { return wrong_results(job); });
+  }
+
+  void sampled_product(int m, Plan plan) const {
+    const int planes = 1 + plan.run % 3;
+    const Buffer a = dense(s.rows, m), b = dense(s.columns, m);
+    const Sampled p = {pattern.in(dtype, planes == 1 ? dtype : sum_dtype(dtype), {}), m, planes, a.get(), b.get()};
+    check(
+        p, int64_t{planes} * p.first.nse, format("sampled, %d tokens, ", m) + describe(plan),
+        [&](const Sampled& job) { return sampled(job, plan, nullptr); },
+        [](const Sampled& job) { return wrong_results(job); });
+  }
+
+  void rowwise(bool totals, Plan plan) const {
+    const Buffer values = random_values(pattern.job, dtype);
+    if (!totals) mask_some(values.get(), dtype, int64_t{s.matrices} * pattern.job.first.nse);
+    const Softmax p = {pattern.in(dtype, dtype, {}), totals, values.get()};
+    const Buffer scratch = allocate(scratch_bytes(p, plan.span()));
+    check(
+        p, p.first.nse, (totals ? "totals, " : "softmax, ") + describe(plan),
+        [&](const Softmax& job) { return softmax(job, plan, device, scratch.get(), nullptr); },
+        [](const Softmax& job) { return wrong_results(job); });
+  }
+
+  void conversion(bool expands) const {
+    const Buffer source = expands ? random_values(pattern.job, dtype) : dense(s.rows, s.columns);
+    const Conversion p = {pattern.in(dtype, dtype, {}), source.get()};
+    check(
+        p, expands ? int64_t{s.rows} * s.columns : p.first.nse, expands ? "expand" : "pick",
+        [&](const Conversion& job) { return (expands ? expand : pick)(job, nullptr); },
+        [&](const Conversion& job) { return wrong_entries(job, expands, s.lengths == Lengths::kOneRow ? 13 : 1); });
+  }
+
+  // Makes stretches of values -inf, some as long as a whole span.
+  static void mask_some(void* values, DType dtype, int64_t count) {
+    for_each(count, [=] __device__(int64_t i) {
+      if (i % 37 < 9 || i % 3000 >= 2300) write(values, dtype, i, -INFINITY);
+    });
+  }
+};
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  Tally tally(argc, argv);
+  const Device device = crowded_device();
+  using L = Lengths;
+  const Shape shapes[] = {
+      {1, 1, 1, 1, 1, L::kEven},
+      {2, 1, 3, 5, 0, L::kEven, 4},
+      {4, 2, 37, 21, 300, L::kEven, 3},
+      {1, 1, 256, 64, 256 * 6, L::kEven, 600},
+      {2, 2, 700, 300, 5000, L::kPowerLaw, 1},
+      {1, 1, 9000, 24, 700, L::kPowerLaw},
+      {1, 1, 12, 17000, 11000, L::kOneRow, 5000},
+      {3, 1, 2100, 1032, 90000, L::kPowerLaw, 0, /*repeats=*/false},
+      {1, 1, 300000, 50, 200000, L::kOneRow},
+  };
+  const std::pair<int, Plan> products[] = {
+      {1, {1, 1}},    {1, {1, 7}},   {1, {1, 3}},  {1, {1, 16}},   {2, {1, 5}},   {3, {4, 9}},
+      {8, {1, 16}},   {8, {2, 3}},   {24, {4, 7}}, {47, {8, 15}},  {47, {2, 1}},  {64, {8, 63}},
+      {72, {16, 11}}, {40, {32, 6}}, {9, {32, 1}}, {264, {32, 512}}};
+  for (const Shape& s : shapes) {
+    if (kEmulated && s.rows + s.entries > 20000) continue;
+    const Pattern pattern = random_pattern(s), corrupt[] = {corrupt_pattern(s, false), corrupt_pattern(s, true)};
+    for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32, DType::kF64}) {
+      const Checker checker = {s, dtype, device, tally, pattern, corrupt[int(dtype) % 2]};
+      for (const auto& [m, plan] : products) {
+        if (tally.wants_next()) checker.product(m, plan);
+        if (tally.wants_next()) checker.sampled_product(m, plan);
+        for (const bool totals : {false, true}) {
+          if (m == 1 && tally.wants_next()) checker.rowwise(totals, plan);
+        }
+      }
+      for (const bool expands : {false, true}) {
+        if (tally.wants_next()) checker.conversion(expands);
+      }
+    }
+    tally.report(format("%d x [%d, %d] with %d entries", s.matrices, s.rows, s.columns, s.entries));
+  }
+  return tally.status();
+}
