@@ -14,6 +14,9 @@ PLUGIN := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo '[cuda13]' || ech
 # The tests of .pt files skip without torch. TORCH= leaves it out.
 TORCH ?= torch==2.13.0
 
+# A folder of real matrices for the benchmarks, which go without if it is missing.
+MATRICES ?= ../shared/matrices
+
 .PHONY: quickstart test lint format cuda-tools test-cuda test-emulated bench
 
 quickstart: $(VENV)/.built
@@ -33,14 +36,14 @@ format: $(VENV)/.lint
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-# Compiles all CUDA code, with or without a GPU: a wheel, time_plans and the checks, in build/cuda.
+# Compiles all CUDA code, with or without a GPU: a wheel, the timers and the checks, in build/cuda.
 cuda-tools: $(BIN)/pip
 	rm -rf build/cuda
 	JAXSPARSE_CUDA=1 $(BIN)/pip wheel --quiet --no-deps --wheel-dir build/cuda \
 	    -Cbuild-dir=build/cuda -Ccmake.define.JAXSPARSE_CUDA_TOOLS=ON .
 
 test-cuda: cuda-tools
-	for check in build/cuda/check_semi build/cuda/check_rows build/cuda/check_block; do \
+	for check in build/cuda/check_semi build/cuda/check_rows build/cuda/check_block build/cuda/check_csr; do \
 	    $$check && $(SANITIZER) memcheck $$check && $(SANITIZER) initcheck $$check 7 && \
 	    $(SANITIZER) synccheck $$check 7 && $(SANITIZER) racecheck $$check 101 || exit; done
 
@@ -48,17 +51,21 @@ test-cuda: cuda-tools
 test-emulated: cuda-tools
 	build/cuda/emulated_check_semi $(or $(EVERY),41)
 	build/cuda/emulated_check_block $(or $(EVERY),127)
+	build/cuda/emulated_check_csr $(or $(EVERY),7)
 	build/cuda/emulated_check_rows
 
 bench: $(VENV)/.bench
 	rm -f $(RESULTS)
 	$(BIN)/python benchmarks/semi.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/block.py cpu --out $(RESULTS)
+	$(BIN)/python benchmarks/csr.py cpu --out $(RESULTS)
 ifneq ($(DRIVER),)
 	$(PIP) torch
 	$(BIN)/python benchmarks/semi.py product portable training float32 --out $(RESULTS)
 	$(BIN)/python benchmarks/block.py product decode skewed training int8 --out $(RESULTS)
 	$(BIN)/python benchmarks/quantized.py weights both --out $(RESULTS)
+	$(BIN)/python benchmarks/csr.py --out $(RESULTS) graph balance pruned routes training \
+	    $(if $(wildcard $(MATRICES)),real --matrices $(MATRICES))
 	$(BIN)/python benchmarks/llama_8b.py --out $(RESULTS)
 endif
 	$(BIN)/python benchmarks/report.py $(RESULTS) --plot build/speedup.svg

@@ -80,6 +80,16 @@ def print_products(rows: list[Row]) -> None:
     )
 
 
+def print_compressed_rows(rows: list[Row]) -> None:
+    labels, names = ["case", "op", "dtype", "m"], list(rows[0]["us"])
+    table([*labels, *names], ([*(r[k] for k in labels), *(number(r["us"][n]) for n in names)] for r in rows))
+    for op, name in itertools.product(dict.fromkeys(r["op"] for r in rows), names[1:]):
+        print(
+            f"{op}, over {name}:", summary([r["us"][name] / r["us"]["ours"] for r in rows if r["op"] == op])
+        )
+    print()
+
+
 def plot(rows: list[Row], path: Path) -> None:
     import matplotlib.pyplot as plt
 
@@ -120,7 +130,7 @@ def main() -> None:
     for name, rows in sections.items():
         spread = max(row["spread"] for row in rows)
         print(f"## {name}: {rows[0]['device']}, jax {rows[0]['jax']}, spread up to {spread:.0%}\n")
-        (print_model if name == "llama" else print_products)(rows)
+        {"llama": print_model, "csr": print_compressed_rows}.get(name.split()[0], print_products)(rows)
     if args.plot and "2:4 product" in sections:
         plot(sections["2:4 product"], args.plot)
 

@@ -1,5 +1,5 @@
-// Times plans of the compressed-row kernels for the jobs named on standard input, and prints CSV. The rules in
-// jaxsparse/_src/csr/plan.py are fitted to its output. A time is the median of replays of a CUDA graph.
+// Times plans of the compressed-row kernels for the jobs named on standard input, and prints CSV. The rules
+// in jaxsparse/_src/csr/plan.py are fitted to its output. A time is the median of replays of a CUDA graph.
 // Each line is
 //   matmul|sampled|softmax|totals|expand|pick  bf16|f16|f32|f64  rows columns entries  even|power|one  tokens
 #include <map>
@@ -22,7 +22,8 @@ struct Request {
     std::vector<Plan> all;
     const int bytes = m * size_of(dtype);
     for (int lanes = 1; lanes <= 32; lanes *= 2) {
-      if (16 * lanes < std::min(64, bytes) || (lanes > 1 && (bytes % 16 ? 2 * lanes >= m : 8 * lanes >= bytes)))
+      if (16 * lanes < std::min(64, bytes) ||
+          (lanes > 1 && (bytes % 16 ? 2 * lanes >= m : 8 * lanes >= bytes)))
         continue;
       for (int run = 1; run <= 16 * lanes; run += lanes == 1 ? 2 : run + 1) {
         if (run >= lanes / 2) all.push_back({lanes, run});
@@ -43,13 +44,15 @@ void time_request(const Request& r, const Pattern& pattern, const Device& device
   const Rows& rows = pattern.job.first;
   const DType wide = sum_dtype(r.dtype);
   const auto dense = [&](int64_t height, int64_t width) { return random_numbers(r.dtype, height * width); };
-  const Buffer values = random_values(pattern.job, r.dtype), x = dense(rows.columns, r.m), y = dense(rows.rows, r.m);
+  const Buffer values = random_values(pattern.job, r.dtype), x = dense(rows.columns, r.m),
+               y = dense(rows.rows, r.m);
   const Buffer planes = allocate(8 * int64_t{rows.nse} * size_of(wide));
   constexpr int kStride = 100003;  // of the results that are checked
   if (r.kernel == "expand" || r.kernel == "pick") {
     const bool expands = r.kernel == "expand";
     const Buffer whole = dense(rows.rows, rows.columns);
-    const Conversion p = {pattern.in(r.dtype, r.dtype, expands ? whole : planes), (expands ? values : whole).get()};
+    const Conversion p = {pattern.in(r.dtype, r.dtype, expands ? whole : planes),
+                          (expands ? values : whole).get()};
     return r.time(
         "", [&](cudaStream_t stream) { return (expands ? expand : pick)(p, stream); },
         [&] { return wrong_entries(p, expands, kStride); });
@@ -62,17 +65,21 @@ void time_request(const Request& r, const Pattern& pattern, const Device& device
           describe(plan), [&](cudaStream_t stream) { return matmul(p, plan, device, scratch.get(), stream); },
           [&] { return wrong_results(p, kStride); });
     } else if (r.kernel == "sampled") {
-      for (int count = 1; count <= 8 && (count == 1 || 16 * plan.lanes * count <= r.m * size_of(r.dtype)); count *= 2) {
-        const Sampled p = {pattern.in(r.dtype, count > 1 ? wide : r.dtype, planes), r.m, count, y.get(), x.get()};
+      for (int count = 1; count <= 8 && (count == 1 || 16 * plan.lanes * count <= r.m * size_of(r.dtype));
+           count *= 2) {
+        const Sampled p = {pattern.in(r.dtype, count > 1 ? wide : r.dtype, planes), r.m, count, y.get(),
+                           x.get()};
         r.time(
             describe(plan) + format(" in %d planes", count),
-            [&](cudaStream_t stream) { return sampled(p, plan, stream); }, [&] { return wrong_results(p, kStride); });
+            [&](cudaStream_t stream) { return sampled(p, plan, stream); },
+            [&] { return wrong_results(p, kStride); });
       }
     } else {
       const Softmax p = {pattern.in(r.dtype, r.dtype, planes), r.kernel == "totals", values.get()};
       const Buffer scratch = allocate(scratch_bytes(p, plan.span()));
       r.time(
-          describe(plan), [&](cudaStream_t stream) { return softmax(p, plan, device, scratch.get(), stream); },
+          describe(plan),
+          [&](cudaStream_t stream) { return softmax(p, plan, device, scratch.get(), stream); },
           [&] { return wrong_results(p, kStride); });
     }
   }
@@ -88,7 +95,9 @@ int main() {
     std::string dtype, lengths;
     Shape s = {1, 1};
     std::istringstream(r.line) >> r.kernel >> dtype >> s.rows >> s.columns >> s.entries >> lengths >> r.m;
-    s.lengths = lengths == "even" ? Lengths::kEven : lengths == "power" ? Lengths::kPowerLaw : Lengths::kOneRow;
+    s.lengths = lengths == "even"    ? Lengths::kEven
+                : lengths == "power" ? Lengths::kPowerLaw
+                                     : Lengths::kOneRow;
     s.repeats = false, r.dtype = dtype_named(dtype);
     const auto key = std::tuple(s.rows, s.columns, s.entries, lengths);
     if (!patterns.count(key)) patterns.emplace(key, random_pattern(s));

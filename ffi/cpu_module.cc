@@ -18,10 +18,12 @@ NB_MODULE(_cpu, module) {
                return block::cpu_copy_bytes(matrices, m, features, element_size, sampled);
              });
   module.attr("csr_span") = csr::kCpuSpan;
-  module.def("csr_scratch_bytes", [](int matrices, int rows, int columns, int nse, int m, int element_size, bool sampled) {
+  module.def("csr_scratch_bytes", [](int matrices, int rows, int columns, int nse, int m, int element_size,
+                                     bool sampled) {
     const DType dtype = element_size == 2 ? DType::kF16 : element_size == 4 ? DType::kF32 : DType::kF64;
     const csr::Job job = {{nullptr, nullptr, rows, columns, nse}, matrices, {}, dtype};
-    return sampled ? csr::cpu_scratch_bytes(csr::Sampled{job, m}) : csr::cpu_scratch_bytes(csr::Matmul{job, m});
+    return sampled ? csr::cpu_scratch_bytes(csr::Sampled{job, m})
+                   : csr::cpu_scratch_bytes(csr::Matmul{job, m});
   });
   constexpr const char* kIsaNames[] = {"baseline", "avx2", "avx512"};
   module.attr("isa") = kIsaNames[int(best_isa())];

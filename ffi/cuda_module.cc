@@ -9,6 +9,7 @@
 
 NB_MODULE(_cuda, module) {
   using namespace jaxsparse;
-  export_handlers(module, {semi::cuda_handlers(), block::cuda_handlers(), csr::cuda_handlers(), rows::cuda_handlers()});
+  export_handlers(
+      module, {semi::cuda_handlers(), block::cuda_handlers(), csr::cuda_handlers(), rows::cuda_handlers()});
   module.def("device_problem", device_problem);
 }

@@ -1,9 +1,12 @@
 """The examples, against torch and transformers."""
 
+import gzip
 import os
+import re
 import shutil
 import sys
 
+import gcn
 import jax
 import jax.numpy as jnp
 import llama
@@ -25,6 +28,46 @@ def test_quickstart(capsys):
     output = capsys.readouterr().out
     assert "SemiSparse(bfloat16[256,256]" in output and "256 of 256 predictions equal" in output
     assert "memory" in output and "1 token " in output
+
+
+def test_both_graph_networks_learn_from_neighbours(capsys):
+    gcn.main(["--nodes", "900", "--steps", "30"])
+    alone, convolution, attention = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
+    assert alone < 75 and convolution > 95 and attention > 85
+
+
+PATH = "%%MatrixMarket matrix coordinate pattern general\n% Zoë's graph\n3 3 2\n1 2\n3 2"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        gzip.compress(PATH.encode()),
+        PATH.encode("cp1252"),
+        PATH.replace("\n", "\r\n").encode("utf-8-sig"),
+        PATH.encode("utf-16"),
+    ],
+    ids=["gzip", "cp1252", "crlf", "utf-16"],
+)
+def test_a_graph_from_a_file(data, tmp_path):
+    (tmp_path / "graph.mtx").write_bytes(data)
+    graph, labels = gcn.read(tmp_path / "graph.mtx", np.random.default_rng(0))
+    assert graph.adjacency().mask().tolist() == [[1, 1, 0], [1, 1, 1], [0, 1, 1]] and labels.shape == (3,)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("3 3 2", "3 4 2", "square"),
+        ("3 3 2", "3 3 9999999999", "up to"),
+        ("1 2", "1 7", "Line 4"),
+        ("%%", "", "banner"),
+    ],
+)
+def test_a_bad_graph_file(old, new, message, tmp_path):
+    (tmp_path / "graph.mtx").write_bytes(PATH.replace(old, new).encode())
+    with pytest.raises(SystemExit, match=rf"graph\.mtx: .*{message}"):
+        gcn.main([str(tmp_path / "graph.mtx")])
 
 
 @pytest.fixture

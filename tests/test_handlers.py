@@ -125,6 +125,55 @@ def test_the_block_handlers_check_their_scratch(name):
         jax.block_until_ready(call_on_blocks(name, {"scratch": zeros(1, dtype="uint8")}))
 
 
+# [3, 5] with 4 entries, and 2 tokens.
+ROWS = {
+    "left": zeros(1, 3, 2),
+    "right": zeros(1, 5, 2),
+    "values": zeros(1, 4),
+    "planes": zeros(1, 1, 4),
+    "indptr": zeros(1, 4, dtype="int32"),
+    "indices": zeros(1, 4, dtype="int32"),
+    "scratch": zeros(1 << 16, dtype="uint8"),
+}
+SIGNATURES = {
+    "matmul": (["right", "values", "indptr", "indices"], "left"),
+    "sampled": (["left", "right", "indptr", "indices"], "planes"),
+    "softmax": (["values", "indptr"], "values"),
+}
+
+
+def call_on_rows(name, change):
+    given, (operands, result) = ROWS | change, SIGNATURES[name]
+    plan = {"lanes": np.int32(given.get("lanes", 1)), "run": np.int32(3), "portable": False}
+    call = jax.ffi.ffi_call(f"jaxsparse_csr_{name}", [given[result], given["scratch"]])
+    return call(
+        *(given[key] for key in operands), plan=plan, **{"totals": False} if name == "softmax" else {}
+    )[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("matmul", {"left": zeros(1, 4, 2)}, r"y\[matrices, rows, m\]"),
+        ("matmul", {"values": zeros(2, 4)}, "a divisor of matrices"),
+        ("matmul", {"right": zeros(1, 0, 2)}, "every size from 1"),
+        ("matmul", {"left": zeros(1, 3, 2, dtype="float16")}, "that of their sums"),
+        ("matmul", {"indices": zeros(1, 3, dtype="int32")}, r"indices\[patterns, nse\]"),
+        ("matmul", {"scratch": zeros(1, dtype="uint8")}, "bytes of scratch"),
+        ("sampled", {"left": zeros(1, 3, 3)}, r"a\[matrices, rows, m\]"),
+        ("sampled", {"indptr": zeros(1, 4)}, "int32 indptr"),
+        ("softmax", {"indptr": zeros(2, 4, dtype="int32")}, "must divide the matrices"),
+        ("softmax", {"values": zeros(1, 4, dtype="int32")}, "must be floats"),
+        ("softmax", {"scratch": zeros(1, dtype="uint8")}, "bytes of scratch"),
+        *[("sampled", {"lanes": 3}, "no plan of 3 lanes")] * (jax.default_backend() == "gpu"),
+    ],
+)
+def test_the_compressed_row_handlers_return_errors(name, change, message):
+    assert not np.any(call_on_rows(name, {}))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        jax.block_until_ready(call_on_rows(name, change))
+
+
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="only a GPU has this handler")
 @pytest.mark.parametrize(
     ("x", "codes", "scales", "message"),

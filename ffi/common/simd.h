@@ -176,6 +176,19 @@ HOST_DEVICE Simd<Real> look_up(const Real* four, Index<Real> index) {
   return (index & 2) != 0 ? (odd ? four[3] - zero : four[2] - zero) : (odd ? four[1] - zero : four[0] - zero);
 }
 
+// Lane i of the result is from[index[i]]. Indices are below 2^31.
+template <typename Real>
+HOST_DEVICE Simd<Real> gather(const Real* from, Simd<uint32_t, Real> index) {
+#if defined(JAXSPARSE_ISA_AVX512)
+  if constexpr (sizeof(Real) == 4) return Simd<Real>(_mm512_i32gather_ps(__m512i(index), from, 4));
+#elif defined(JAXSPARSE_ISA_AVX2)
+  if constexpr (sizeof(Real) == 4) return Simd<Real>(_mm256_i32gather_ps(from, __m256i(index), 4));
+#endif
+  Simd<Real> gathered;
+  for (int i = 0; i < kLanes<Real>; ++i) gathered[i] = from[index[i]];
+  return gathered;
+}
+
 // Lane i of the result is lane Pick::lane(i) of a and b laid end to end.
 template <typename Real, typename Pick, size_t... Lane>
 HOST_DEVICE Simd<Real> shuffle(Simd<Real> a, Simd<Real> b, std::index_sequence<Lane...>) {
@@ -220,12 +233,20 @@ HOST_DEVICE Simd<Real> sum_each(Square<Real>& rows) {
   return rows[0];
 }
 
-// Zeros all but the first `count` lanes.
+// Combines the lanes of a vector.
+template <typename Real, typename Op, int Run = kLanes<Real> / 2>
+HOST_DEVICE Real fold(Simd<Real> vector, Op op) {
+  vector = op(vector, Runs<Real, Run, 1>::of(vector, vector));
+  if constexpr (Run > 1) return fold<Real, Op, Run / 2>(vector, op);
+  return vector[0];
+}
+
+// Replaces all but the first `count` lanes.
 template <typename Real>
-HOST_DEVICE Simd<Real> keep_first(Simd<Real> vector, int count) {
+HOST_DEVICE Simd<Real> keep_first(Simd<Real> vector, int count, Simd<Real> rest = Simd<Real>{}) {
   Index<Real> lanes = {};
   for (int i = 0; i < kLanes<Real>; ++i) lanes[i] = i;
-  return lanes < count ? vector : Simd<Real>{};
+  return lanes < count ? vector : rest;
 }
 
 // Calls fn with `count`, which is from 1 to Most, as a constant.

@@ -4,8 +4,8 @@
 namespace jaxsparse::csr {
 namespace {
 
-// A block builds a tile in shared memory, so each byte of the result is written once. A tile is some whole rows,
-// or a part of one that is too long.
+// A block builds a tile in shared memory, so each byte of the result is written once. A tile is some whole
+// rows, or a part of one that is too long.
 struct Expansion : Conversion {
   int height, width;
   int lanes;  // threads for each row
@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(kThreads) csr_expand(const Expansion p) {
   const int height = min(p.height, rows.rows - top), width = min(p.width, rows.columns - left);
   const T* const values = static_cast<const T*>(p.source) + int64_t{matrix} * rows.nse;
   T* const tile = reinterpret_cast<T*>(ptx::shared_memory());
-  for (int i = threadIdx.x; i * kChunk < height * width; i += kThreads) reinterpret_cast<Chunk*>(tile)[i] = {};
+  for (int i = threadIdx.x; i * kChunk < height * width; i += kThreads)
+    reinterpret_cast<Chunk*>(tile)[i] = {};
   __syncthreads();
 
   for (int row = threadIdx.x / p.lanes; row < height; row += kThreads / p.lanes) {
@@ -80,11 +81,13 @@ __global__ void __launch_bounds__(kThreads) csr_pick(const Planned<Conversion> p
   const Task task = p.task(blockIdx.x);
   const Span span(p.pattern(task.matrix), task.span, p.length);
   const Rows& rows = span.rows;
-  const Bits* const dense = static_cast<const Bits*>(p.source) + int64_t{task.matrix} * rows.rows * rows.columns;
+  const Bits* const dense =
+      static_cast<const Bits*>(p.source) + int64_t{task.matrix} * rows.rows * rows.columns;
   Bits* const values = static_cast<Bits*>(p.result) + int64_t{task.matrix} * rows.nse;
   span.stage<4>(
       [&](int entry, Step step) {
-        return dense[int64_t{min(span.first_row + step.row, rows.rows - 1)} * rows.columns + rows.column(entry)];
+        return dense[int64_t{min(span.first_row + step.row, rows.rows - 1)} * rows.columns +
+                     rows.column(entry)];
       },
       [&](int, Step step, Bits bits) {
         if (!step.ends && step.entry < rows.nse) values[step.entry] = step.live ? bits : 0;
@@ -101,11 +104,16 @@ cudaError_t expand(const Conversion& job, cudaStream_t stream) {
   const int height = std::max<int64_t>(1, std::min<int64_t>(kUsualBytes / size / width, rows / 512));
   int lanes = kThreads;
   while (lanes > 1 && kThreads / lanes < height) lanes /= 2;
-  const Expansion p = {job,   height, width, lanes, Divisor(ceil_div(job.first.columns, width)),
+  const Expansion p = {job,
+                       height,
+                       width,
+                       lanes,
+                       Divisor(ceil_div(job.first.columns, width)),
                        Divisor(ceil_div(job.first.rows, height))};
   const int64_t blocks = int64_t{job.matrices} * p.across.value * p.down.value;
   return with_float(job.dtype, [&](auto type) {
-    return launch(csr_expand<decltype(type)>, {stream, blocks, kThreads, round_up(height * width * size, 16)}, p);
+    return launch(csr_expand<decltype(type)>, {stream, blocks, kThreads, round_up(height * width * size, 16)},
+                  p);
   });
 }
 

@@ -33,7 +33,9 @@ ffi::Error sort(ffi::ThreadPool pool, In rows, In columns, Out order, Out indptr
   JAXSPARSE_CHECK(check_sort(rows, columns, *order, *indptr));
   XlaWorkers workers(pool);
   for (int64_t matrix = 0; matrix < last_dimension(rows, 1); ++matrix) {
-    const auto own = [&](In buffer) { return buffer.typed_data<int32_t>() + matrix * last_dimension(buffer); };
+    const auto own = [&](In buffer) {
+      return buffer.typed_data<int32_t>() + matrix * last_dimension(buffer);
+    };
     sort_entries(own(rows), own(columns), last_dimension(rows), last_dimension(*indptr) - 1, own(*order),
                  own(*indptr), workers);
   }

@@ -1,4 +1,5 @@
-// The compressed-row CPU kernels. Spans have a fixed length, so results do not depend on the number of threads.
+// The compressed-row CPU kernels. Spans have a fixed length, so results do not depend on the number of
+// threads.
 #pragma once
 
 #include "common/workers.h"
@@ -61,8 +62,8 @@ struct CpuSoftmax {
   void (*run)(const Softmax& p, void* scratch, Workers& workers);
 };
 
-// Lists `count` entries by row and then by column, stably: order[i] is the i-th, and indptr[rows + 1] cuts the
-// list. An entry whose row is out of range is padding, and comes last.
+// Lists `count` entries by row and then by column, stably: order[i] is the i-th, and indptr[rows + 1] cuts
+// the list. An entry whose row is out of range is padding, and comes last.
 void sort_entries(const int32_t* rows_of, const int32_t* columns_of, int count, int rows, int32_t* order,
                   int32_t* indptr, Workers& workers);
 

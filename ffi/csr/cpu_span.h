@@ -26,7 +26,8 @@ struct Span {
     entries = least<int64_t>(to - open_row, rows.nse) - first_entry;
   }
 
-  // Calls fn(row, begin, end) on each row's piece, counting from the span's first entry. The open row comes last.
+  // Calls fn(row, begin, end) on each row's piece, counting from the span's first entry. The open row comes
+  // last.
   template <typename Fn>
   HOST_DEVICE void for_each_row(Fn fn) const {
     for (int row = first_row, begin = 0; row <= open_row; ++row) {
@@ -39,20 +40,27 @@ struct Span {
 
   // What follows the last entry repeats a column, so kernels may look ahead.
   void load_columns(SpanBuffer<int32_t>& columns) const {
-    const Rows own = rows;
-    const int first = first_entry, count = entries;
-    for (int i = 0; i < count; ++i) columns.at[i] = own.column(first + i);
+    const int32_t* const from = rows.indices + first_entry;
+    const int64_t count = entries;
+    const uint32_t last = rows.columns - 1;
+    for (int64_t i = 0; i < count; ++i) columns.at[i] = least<uint32_t>(from[i], last);
     for (int i = 0; i < 32; ++i) columns.at[count + i] = 0;
   }
 
-  // `offset` is that of the matrix in values.
-  template <typename Real>
-  void load_values(SpanBuffer<Real>& to, const void* values, DType dtype, int64_t offset) const {
+  // `offset` is that of the matrix in values. Each vector goes through fn(vector, its place, the entries
+  // left).
+  template <typename Real, typename Fn>
+  void load_values(SpanBuffer<Real>& to, const void* values, DType dtype, int64_t offset, Fn fn) const {
     with_type<Real>(dtype, [&](auto type) {
       const auto* from = static_cast<const decltype(type)*>(values) + offset + first_entry;
-      for (int i = 0, count = entries; i < count; i += kLanes<Real>)
-        *reinterpret_cast<Simd<Real>*>(to.at + i) = load<Real>(from + i, count - i);
+      for (int64_t i = 0, count = entries; i < count; i += kLanes<Real>)
+        *reinterpret_cast<Simd<Real>*>(to.at + i) = fn(load<Real>(from + i, count - i), i, count - i);
     });
+  }
+
+  template <typename Real>
+  void load_values(SpanBuffer<Real>& to, const void* values, DType dtype, int64_t offset) const {
+    load_values(to, values, dtype, offset, [](Simd<Real> vector, int64_t, int64_t) { return vector; });
   }
 
  private:
@@ -64,6 +72,20 @@ struct Span {
     return low;
   }
 };
+
+// Folds a piece of a SpanBuffer. It reads whole vectors, so a short row takes no branch on its length.
+template <typename Real, typename Op>
+HOST_DEVICE Real reduce(const Real* numbers, int64_t begin, int64_t end, Real none, Op op) {
+  const Simd<Real> nones = none - Simd<Real>{};
+  Simd<Real> result = nones;
+  for (; end - begin > kLanes<Real>; begin += kLanes<Real>) result = op(result, widen(numbers + begin));
+  return fold<Real>(op(result, keep_first<Real>(widen(numbers + begin), end - begin, nones)), op);
+}
+
+template <typename Real>
+HOST_DEVICE Real total(const Real* numbers, int begin, int end) {
+  return reduce<Real>(numbers, begin, end, 0, [](auto a, auto b) { return a + b; });
+}
 
 // Calls fn with a value of the type that floats of this dtype are summed in.
 template <typename Fn>

@@ -10,7 +10,8 @@ constexpr int kThreads = 256, kMaxSpan = 4096;
 
 // A block takes a span, and its threads work in groups.
 struct Plan {
-  int lanes;  // in a group, which takes up to 16 bytes of tokens for each. One in a softmax, or for one token.
+  int lanes;  // in a group, which takes up to 16 bytes of tokens for each. One in a softmax, or for one
+              // token.
   int run;    // the steps for each group. An odd number keeps groups on different banks of shared memory.
 
   HOST_DEVICE int span() const { return kThreads / lanes * run; }

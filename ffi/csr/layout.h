@@ -1,8 +1,8 @@
 // The jobs that the compressed-row kernels take. jaxsparse/_src/csr/pattern.py draws the layout.
 //
 // Kernels see a matrix as a path of steps: each row's entries, then one step that ends the row, and after the
-// last row the padding. So entry e of row r is step e + r. They cut the path into spans of equal length, which
-// cost about the same whatever the rows are like. A row that a cut divides is mended in a second pass.
+// last row the padding. So entry e of row r is step e + r. They cut the path into spans of equal length,
+// which cost about the same whatever the rows are like. A row that a cut divides is mended in a second pass.
 #pragma once
 
 #include "common/types.h"
@@ -47,21 +47,22 @@ struct Matmul : Job {
   HOST_DEVICE int64_t values_offset(int matrix) const { return int64_t{matrix / value_sharers} * first.nse; }
 };
 
-// result[matrices, planes, nse] = a[matrices, rows, m] @ b[matrices, columns, m].T at the pattern, with zeros as
-// padding. Each plane sums a share of the m tokens.
+// result[matrices, planes, nse] = a[matrices, rows, m] @ b[matrices, columns, m].T at the pattern, with zeros
+// as padding. Each plane sums a share of the m tokens.
 struct Sampled : Job {
   int m, planes;
   const void *a, *b;
 };
 
-// result[matrices, nse] is the softmax of each row of values, or gives each entry the total of its row. Padding
-// becomes zero, and so does the softmax of a row that is all -inf. Reads no indices.
+// result[matrices, nse] is the softmax of each row of values, or gives each entry the total of its row.
+// Padding becomes zero, and so does the softmax of a row that is all -inf. Reads no indices.
 struct Softmax : Job {
   bool totals;
   const void* values;
 };
 
-// From values[matrices, nse] to result[matrices, rows, columns], adding up repeated entries, or the other way.
+// From values[matrices, nse] to result[matrices, rows, columns], adding up repeated entries, or the other
+// way.
 struct Conversion : Job {
   const void* source;
 };

@@ -42,9 +42,7 @@ class Gather {
   void multiply_span(int matrix, int panel, int index) const {
     const Span span(p_.pattern(matrix), index);
     Terms terms;
-    span.load_columns(terms.columns);
-    span.load_values(terms.values, p_.values, p_.dtype, p_.values_offset(matrix));
-    const int64_t number = matrix * spans_ + index;
+    const int64_t number = matrix * spans_ + index, offset = p_.values_offset(matrix);
     const int token = panel * x_.tokens, tokens = least(x_.tokens, p_.m - token);
     if (panel == 0) {
       partials_.cuts[number] = {-1, index};
@@ -58,11 +56,19 @@ class Gather {
     };
     const Real* const x = x_.of(matrix, panel);
     if (x_.tokens == 1) {
+      const int32_t* const indices = span.rows.indices + span.first_entry;
+      const uint32_t last = p_.first.columns - 1;
+      span.load_values(terms.values, p_.values, p_.dtype, offset,
+                       [=](Simd<Real> values, int64_t i, int64_t count) {
+                         return values * at_columns(x, indices + i, count, last);
+                       });
       return span.for_each_row([&](int row, int begin, int end) {
         const Target to = target(row);
-        store<Real>(to.data, to.dtype, to.offset, 1, 1, Simd<Real>{dot(terms, begin, end, x)});
+        store<Real>(to.data, to.dtype, to.offset, 1, 1, Simd<Real>{total(terms.values.at, begin, end)});
       });
     }
+    span.load_columns(terms.columns);
+    span.load_values(terms.values, p_.values, p_.dtype, offset);
     with_vectors<Real>(tokens, [&](auto vectors) {
       span.for_each_row([&](int row, int begin, int end) {
         x_.cached ? multiply_row<vectors, false>(terms, begin, end, x, tokens, target(row))
@@ -71,23 +77,23 @@ class Gather {
     });
   }
 
-  HOST_DEVICE static Real dot(const Terms& terms, int begin, int end, const Real* x) {
-    const auto term = [&](int i) { return terms.values.at[i] * x[uint32_t(terms.columns.at[i])]; };
-    Real a = 0, b = 0, c = 0, d = 0;
-    for (; begin + 4 <= end; begin += 4)
-      a += term(begin), b += term(begin + 1), c += term(begin + 2), d += term(begin + 3);
-    for (; begin < end; ++begin) a += term(begin);
-    return (a + b) + (c + d);
+  // For one token: x at the columns of up to a vector of entries.
+  HOST_DEVICE static Simd<Real> at_columns(const Real* x, const int32_t* indices, int64_t count,
+                                           uint32_t last) {
+    using Columns = Simd<uint32_t, Real>;
+    const Columns read =
+        read_first<Real>(indices, count, [](const int32_t* all) { return read_as<Columns>(all); });
+    return gather<Real>(x, read < last ? read : last - Columns{});
   }
 
   // Narrow panels keep several sets of sums, so that no addition waits for the last.
   template <int Vectors, bool Prefetch>
-  HOST_DEVICE void multiply_row(const Terms& terms, int begin, int end, const Real* x, int tokens,
+  HOST_DEVICE void multiply_row(const Terms& terms, int64_t begin, int64_t end, const Real* x, int tokens,
                                 Target to) const {
     constexpr int kSets = ceil_div(4, Vectors);
     const int64_t pitch = x_.pitch;
     Simd<Real> sums[kSets][Vectors] = {};
-    const auto add = [&](int set, int i) {
+    const auto add = [&](int set, int64_t i) {
       if (Prefetch) prefetch_row<Vectors>(x + terms.columns.at[i + kAhead] * pitch);
       const Real* const row = x + terms.columns.at[i] * pitch;
 #pragma GCC unroll 16
@@ -126,14 +132,16 @@ class Gather {
 };
 
 void matmul(const Matmul& p, void* scratch, Workers& workers) {
-  with_real(p.dtype, [&](auto real) { Gather<decltype(real)>(p, static_cast<char*>(scratch), workers).run(workers); });
+  with_real(p.dtype,
+            [&](auto real) { Gather<decltype(real)>(p, static_cast<char*>(scratch), workers).run(workers); });
 }
 
 }  // namespace
 }  // namespace jaxsparse::csr
 
 template <>
-const jaxsparse::csr::CpuMatmul& jaxsparse::kernels_for<jaxsparse::csr::CpuMatmul, jaxsparse::kCompiledIsa>() {
+const jaxsparse::csr::CpuMatmul&
+jaxsparse::kernels_for<jaxsparse::csr::CpuMatmul, jaxsparse::kCompiledIsa>() {
   static constexpr csr::CpuMatmul kernels = {csr::matmul};
   return kernels;
 }

@@ -3,9 +3,6 @@
 #include "csr/numbers.cuh"
 #include "csr/slice.cuh"
 
-#ifndef VBLOCKS
-#define VBLOCKS 5
-#endif
 namespace jaxsparse::csr {
 namespace {
 
@@ -50,7 +47,8 @@ DEVICE Vector<Y, Count> rounded(const Vector<S, Count>& sums) {
   } else {
     Vector<Y, Count> result;
 #pragma unroll
-    for (int i = 0; i < Count; i += 2) result.words[i / 2] = round_pair<Y>(sums.at[i], sums.at[min(i + 1, Count - 1)]);
+    for (int i = 0; i < Count; i += 2)
+      result.words[i / 2] = round_pair<Y>(sums.at[i], sums.at[min(i + 1, Count - 1)]);
     return result;
   }
 }
@@ -69,7 +67,7 @@ __global__ void __launch_bounds__(kThreads, 4) csr_matmul(const Product<T> p) {
   using S = Sum<T>;
   using Sums = Vector<S, Slice::kCount>;
   constexpr int kBatch = 4;
-  let_mending_start();
+  wait_for_turn(/*first=*/true);
   const Task task = p.task(blockIdx.x);
   const Span span(p.pattern(task.matrix), task.span, p.length);
   Term<S>* const terms = Span::memory<Term<S>>();
@@ -116,9 +114,9 @@ __global__ void __launch_bounds__(kThreads, 4) csr_matmul(const Product<T> p) {
 
 // With one token, neighbouring threads gather for neighbouring entries, whose columns are often close.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, VBLOCKS) csr_matvec(const Product<T> p) {
+__global__ void __launch_bounds__(kThreads, 5) csr_matvec(const Product<T> p) {
   using S = Sum<T>;
-  let_mending_start();
+  wait_for_turn(/*first=*/true);
   const Task task = p.task(blockIdx.x);
   const Span span(p.pattern(task.matrix), task.span, p.length);
   const Numbers<S> numbers(span, p.run);
@@ -127,8 +125,10 @@ __global__ void __launch_bounds__(kThreads, VBLOCKS) csr_matvec(const Product<T>
   p.note_cut(task, span);
   numbers.reduce(S(0), Add());
   const int64_t y = p.y_offset(task, span.first_row);
-  for (int row = 1 + threadIdx.x; row < numbers.rows; row += kThreads) put<T>(p, y + row, numbers.of_row[row]);
-  if (threadIdx.x < 2) p.partials.head(p.number(task))[threadIdx.x] = numbers.of_row[threadIdx.x * numbers.rows];
+  for (int row = 1 + threadIdx.x; row < numbers.rows; row += kThreads)
+    put<T>(p, y + row, numbers.of_row[row]);
+  if (threadIdx.x < 2)
+    p.partials.head(p.number(task))[threadIdx.x] = numbers.of_row[threadIdx.x * numbers.rows];
 }
 
 // A warp for each task finishes the first row that ends in its span.
@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(kThreads) csr_mend_product(const Product<T> p)
   const Task task = p.task(index);
   const int group = threadIdx.x % 32 / p.lanes, groups = 32 / p.lanes;
   const int64_t number = p.number(task);
-  wait_for_spans();
+  wait_for_turn(/*first=*/false);
   // Most rows that are cut began in the span before, so its part is loaded without waiting to hear so.
   const auto partials = p.template slice<Slice>(p.partials.head(number - task.span), task);
   Sums sums = partials.load(group == 0 ? 2 * task.span : -1);
@@ -170,9 +170,9 @@ template <typename T, typename Y, typename Slice>
 cudaError_t run(void (*kernel)(Product<T>), int shared, const Matmul& job, Plan plan, const Device& device,
                 void* scratch, cudaStream_t stream) {
   const Product<T> p = {{job, plan, Slice::panels(job.m, plan.lanes)}, {job, plan.span(), scratch}};
-  JAXSPARSE_TRY(launch(kernel, {stream, p.tasks, kThreads, shared}, p));
-  return launch(csr_mend_product<T, Y, Slice>,
-                {stream, ceil_div(p.tasks, kWarps), kThreads, 0, kPortableShared, 1, /*early=*/device.hopper}, p);
+  JAXSPARSE_TRY(launch(kernel, early(device, {stream, p.tasks, kThreads, shared}), p));
+  return launch(csr_mend_product<T, Y, Slice>, early(device, {stream, ceil_div(p.tasks, kWarps), kThreads}),
+                p);
 }
 
 }  // namespace
@@ -183,12 +183,13 @@ cudaError_t matmul(const Matmul& p, Plan plan, const Device& device, void* scrat
     const auto into = [&](auto result_type) {
       using Y = decltype(result_type);
       if (p.m == 1)
-        return run<T, Y, Slice<1, false>>(csr_matvec<T>, Numbers<Sum<T>>::shared_bytes(plan.span()), p, plan, device, scratch, stream);
+        return run<T, Y, Slice<1, false>>(csr_matvec<T>, Numbers<Sum<T>>::shared_bytes(plan.span()), p, plan,
+                                          device, scratch, stream);
       return with_slice<T>(p.m, p.x, p.result, [&](auto slice) {
         using Chosen = decltype(slice);
         const int shared = Span::kBytes + round_up(plan.span(), 2) * sizeof(Term<Sum<T>>) +
-   kWarps * plan.lanes * Chosen::kCount * sizeof(Sum<T>);
-return run<T, Y, Chosen>(csr_matmul<T, Y, Chosen>, shared, p, plan, device, scratch, stream);
+                           kWarps * plan.lanes * Chosen::kCount * sizeof(Sum<T>);
+        return run<T, Y, Chosen>(csr_matmul<T, Y, Chosen>, shared, p, plan, device, scratch, stream);
       });
     };
     return p.result_dtype == p.dtype ? into(T{}) : into(Sum<T>{});

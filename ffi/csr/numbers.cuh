@@ -4,16 +4,13 @@
 
 #include "csr/span.cuh"
 
-#ifndef FILL
-#define FILL 8
-#endif
 namespace jaxsparse::csr {
 
 template <typename S>
 class Numbers {
  public:
   const uint32_t first_entry;
-  const int entries, rows;  // that end in the span
+  const int entries, rows;           // that end in the span
   S *const of_entry, *const of_row;  // of_row[rows] belongs to the row that is left open
 
   static int shared_bytes(int length) { return Span::kBytes + (length + 1 + kWarps) * sizeof(S); }
@@ -32,12 +29,12 @@ class Numbers {
   // Gives each entry the number load(entry). Padding is a row of its own, so what it holds stays there.
   template <typename Load>
   DEVICE void fill(Load load) const {
-    constexpr int kBatch = FILL;
+    constexpr int kBatch = 8;
     const uint32_t last = min(first_entry + entries, nse_) - 1;
 #pragma unroll 1
     for (int first = threadIdx.x; first < entries; first += kBatch * kThreads) {
       S loaded[kBatch];
-      
+
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) loaded[j] = load(min(first_entry + first + j * kThreads, last));
 #pragma unroll
@@ -62,7 +59,8 @@ class Numbers {
     walk([&](S& number, S&) { tail.at[0] = op(tail.at[0], number); },
          [&](S& result) { result = tail.at[0], tail.at[0] = none; });
     const bool ended = ends_ & ((1u << run_) - 1);
-    const S carried = Span::carry(tail, ended, 1, none, op, reinterpret_cast<Vector<S, 1>*>(of_row + rows + 1)).at[0];
+    const S carried =
+        Span::carry(tail, ended, 1, none, op, reinterpret_cast<Vector<S, 1>*>(of_row + rows + 1)).at[0];
     if (ended) of_row[own_row_] = op(carried, of_row[own_row_]);
     if (threadIdx.x == kThreads - 1) of_row[rows] = tail.at[0];
     __syncthreads();

@@ -1,5 +1,5 @@
-// The sampled compressed-row product on the CPU, compiled once per instruction set. Each panel of tokens passes
-// through all spans, and adds to the sums of those before it.
+// The sampled compressed-row product on the CPU, compiled once per instruction set. Each panel of tokens
+// passes through all spans, and adds to the sums of those before it.
 #include "common/simd_epilogue.h"
 #include "csr/cpu_span.h"
 
@@ -81,7 +81,8 @@ void sampled(const Sampled& p, void* scratch, Workers& workers) {
 }  // namespace jaxsparse::csr
 
 template <>
-const jaxsparse::csr::CpuSampled& jaxsparse::kernels_for<jaxsparse::csr::CpuSampled, jaxsparse::kCompiledIsa>() {
+const jaxsparse::csr::CpuSampled&
+jaxsparse::kernels_for<jaxsparse::csr::CpuSampled, jaxsparse::kCompiledIsa>() {
   static constexpr csr::CpuSampled kernels = {csr::sampled};
   return kernels;
 }

@@ -1,5 +1,5 @@
-// The sampled compressed-row product. A group takes a few neighbouring entries at a time, and goes through the
-// panels of its plane. Planes pass through all spans in turn, so that their part of b stays in L2.
+// The sampled compressed-row product. A group takes a few neighbouring entries at a time, and goes through
+// the panels of its plane. Planes pass through all spans in turn, so that their part of b stays in L2.
 #include "csr/slice.cuh"
 #include "csr/span.cuh"
 

@@ -8,8 +8,8 @@
 namespace jaxsparse::csr {
 namespace {
 
-// For x up to zero, or NaN. With x = n log 2 + r, it is 2^n times a Taylor series in r. What would be subnormal
-// is zero.
+// For x up to zero, or NaN. With x = n log 2 + r, it is 2^n times a Taylor series in r. What would be
+// subnormal is zero.
 HOST_DEVICE Simd<float> exponential(Simd<float> x) {
   constexpr float kRounder = 0x1.8p23f;  // leaves the nearest integer in the low bits of a sum
   const Simd<float> shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
@@ -42,22 +42,18 @@ class Rowwise {
   }
 
  private:
-  template <typename Op>
-  HOST_DEVICE static Real reduce(const Real* numbers, int begin, int end, Real none, Op op) {
-    Real result = none;
-    if (end - begin >= 2 * kWidth) {
-      Simd<Real> lanes = none - Simd<Real>{};
-      for (; begin + kWidth <= end; begin += kWidth) lanes = op(lanes, widen(numbers + begin));
-      for (int i = 0; i < kWidth; ++i) result = op(result, lanes[i]);
-    }
-    for (; begin < end; ++begin) result = op(result, numbers[begin]);
-    return result;
+  // Applies fn to a piece of a SpanBuffer. It writes whole vectors, whose excess the next row overwrites.
+  template <typename Fn>
+  HOST_DEVICE static void update(const Real* from, Real* to, int64_t begin, int64_t end, Fn fn) {
+    do {
+      const Simd<Real> results = fn(widen(from + begin));
+      std::memcpy(to + begin, &results, sizeof results);
+    } while ((begin += kWidth) < end);
   }
 
   // From weights, or from anything if the totals are wanted, to results.
-  HOST_DEVICE void finish(Real* numbers, int begin, int end, Real total) const {
-    const Real scale = total == 0 ? 0 : 1 / total;
-    for (int i = begin; i < end; ++i) numbers[i] = p_.totals ? total : numbers[i] * scale;
+  HOST_DEVICE Simd<Real> finish(Simd<Real> weights, Real sum) const {
+    return p_.totals ? sum - Simd<Real>{} : weights * (sum == 0 ? 0 : 1 / sum);
   }
 
   void put(const Real* numbers, int64_t offset, int count) const {
@@ -68,7 +64,7 @@ class Rowwise {
   void visit(int matrix, int index) const {
     const Span span(p_.pattern(matrix), index);
     const int64_t offset = int64_t{matrix} * p_.first.nse;
-    SpanBuffer<Real> buffer;
+    SpanBuffer<Real> buffer, spare;
     span.load_values(buffer, p_.values, p_.dtype, offset);
     Real* const numbers = buffer.at;
     Piece<Real> pieces[] = {{0, 0, span.first_row < span.open_row ? span.first_row : -1},
@@ -76,20 +72,21 @@ class Rowwise {
     if (!p_.totals) {
       span.for_each_row([&](int row, int begin, int end) {
         // This may drop a NaN, which reaches the total all the same.
-        const Real largest = reduce(numbers, begin, end, kLowest, [](auto a, auto b) { return a < b ? b : a; });
-        for (int i = begin; i < end; ++i) numbers[i] -= largest;
+        const Real largest =
+            reduce(numbers, begin, end, kLowest, [](auto a, auto b) { return a < b ? b : a; });
+        update(numbers, spare.at, begin, end, [&](Simd<Real> values) { return values - largest; });
         for (Piece<Real>& piece : pieces) piece.largest = piece.row == row ? largest : piece.largest;
       });
       for (int i = 0; i < span.entries; i += kWidth)
-        *reinterpret_cast<Simd<Real>*>(numbers + i) = exponential(widen(numbers + i));
+        *reinterpret_cast<Simd<Real>*>(numbers + i) = exponential(widen(spare.at + i));
     }
     span.for_each_row([&](int row, int begin, int end) {
-      if (row == p_.first.rows) return void(std::memset(numbers + begin, 0, (end - begin) * sizeof(Real)));
-      const Real total = reduce(numbers, begin, end, 0, [](auto a, auto b) { return a + b; });
-      finish(numbers, begin, end, total);
-      for (Piece<Real>& piece : pieces) piece.total = piece.row == row ? total : piece.total;
+      const Real sum = row < p_.first.rows ? total(numbers, begin, end) : 0;
+      update(numbers, spare.at, begin, end,
+             [&](Simd<Real> weights) { return row < p_.first.rows ? finish(weights, sum) : Simd<Real>{}; });
+      for (Piece<Real>& piece : pieces) piece.total = piece.row == row ? sum : piece.total;
     });
-    put(numbers, offset + span.first_entry, span.entries);
+    put(spare.at, offset + span.first_entry, span.entries);
     std::memcpy(pieces_ + 2 * (matrix * spans_ + index), pieces, sizeof pieces);
   }
 
@@ -100,17 +97,17 @@ class Rowwise {
     if (at.first_span >= at.last_span) return;
     const Piece<Real>* const pieces = pieces_ + 2 * matrix * spans_;
     Real largest = kLowest;
-    double total = 0;
+    double sum = 0;
     for (int span = at.first_span; span <= at.last_span; ++span) {
       const Piece<Real>& piece = pieces[at.piece(span)];
-      if (piece.largest > largest) total *= exp(double(largest) - piece.largest), largest = piece.largest;
-      total += piece.total * exp(double(piece.largest) - largest);
+      if (piece.largest > largest) sum *= exp(double(largest) - piece.largest), largest = piece.largest;
+      sum += piece.total * exp(double(piece.largest) - largest);
     }
     const int64_t offset = int64_t{matrix} * p_.first.nse + at.begin;
     for (int i = 0, count = at.end - at.begin; i < count; i += kWidth) {
-      Simd<Real> numbers = exponential(load<Real>(p_.values, p_.dtype, offset + i, count - i) - largest);
-      finish(reinterpret_cast<Real*>(&numbers), 0, kWidth, total);
-      store<Real>(p_.result, p_.result_dtype, offset + i, 1, count - i, numbers);
+      const Simd<Real> weights =
+          exponential(load<Real>(p_.values, p_.dtype, offset + i, count - i) - largest);
+      store<Real>(p_.result, p_.result_dtype, offset + i, 1, count - i, finish(weights, sum));
     }
   }
 
@@ -127,7 +124,8 @@ void softmax(const Softmax& p, void* scratch, Workers& workers) {
 }  // namespace jaxsparse::csr
 
 template <>
-const jaxsparse::csr::CpuSoftmax& jaxsparse::kernels_for<jaxsparse::csr::CpuSoftmax, jaxsparse::kCompiledIsa>() {
+const jaxsparse::csr::CpuSoftmax&
+jaxsparse::kernels_for<jaxsparse::csr::CpuSoftmax, jaxsparse::kCompiledIsa>() {
   static constexpr csr::CpuSoftmax kernels = {csr::softmax};
   return kernels;
 }

@@ -35,7 +35,7 @@ DEVICE double share(double weight, double total) { return total == 0 ? 0 : weigh
 template <typename T>
 __global__ void __launch_bounds__(kThreads) csr_softmax(const Rowwise p) {
   using S = Sum<T>;
-  let_mending_start();
+  wait_for_turn(/*first=*/true);
   const Task task = p.task(blockIdx.x);
   const Span span(p.pattern(task.matrix), task.span, p.length);
   const int64_t offset = int64_t{task.matrix} * p.first.nse;
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kMenders, 1) csr_mend_softmax(const Rowwise p)
   using S = Sum<T>;
   const Task task = p.task(blockIdx.x / 2);
   const Piece<S>* const pieces = static_cast<Piece<S>*>(p.pieces) + 2 * p.number({task.matrix, 0, 0});
-  wait_for_spans();
+  wait_for_turn(/*first=*/false);
   const int row = pieces[2 * int64_t{task.span} + blockIdx.x % 2].row;
   if (row < 0) return;
   const Placing at(p.pattern(task.matrix), row, task.span, p.length);
@@ -98,7 +98,8 @@ __global__ void __launch_bounds__(kMenders, 1) csr_mend_softmax(const Rowwise p)
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       if (first + j * kMenders < at.end)
-        put<T>(p, offset + first + j * kMenders, p.totals ? total : share(exponential(loaded[j] - largest), total));
+        put<T>(p, offset + first + j * kMenders,
+               p.totals ? total : share(exponential(loaded[j] - largest), total));
     }
   }
 }
@@ -109,9 +110,10 @@ cudaError_t softmax(const Softmax& job, Plan plan, const Device& device, void* s
   return with_float(job.dtype, [&](auto type) {
     using T = decltype(type);
     const Rowwise p = {{job, plan, 1}, scratch};
-    JAXSPARSE_TRY(launch(csr_softmax<T>, {stream, p.tasks, kThreads, Numbers<Sum<T>>::shared_bytes(p.length)}, p));
-    return launch(csr_mend_softmax<T>,
-                  {stream, 2 * p.tasks, kMenders, 0, kPortableShared, 1, /*early=*/device.hopper}, p);
+    JAXSPARSE_TRY(launch(csr_softmax<T>,
+                         early(device, {stream, p.tasks, kThreads, Numbers<Sum<T>>::shared_bytes(p.length)}),
+                         p));
+    return launch(csr_mend_softmax<T>, early(device, {stream, 2 * p.tasks, kMenders}), p);
   });
 }
 

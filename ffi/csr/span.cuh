@@ -8,18 +8,16 @@ namespace jaxsparse::csr {
 
 constexpr int kWarps = kThreads / 32;
 
-// On Hopper the kernel that mends starts early, which hides its launch.
-DEVICE void let_mending_start() {
+// On Hopper the kernels that come in pairs are launched `early`, which hides some of the cost. Each calls
+// this before it touches global memory. The first of a pair then lets the second start.
+DEVICE void wait_for_turn([[maybe_unused]] bool first) {
 #if __CUDA_ARCH__ >= 900
-  ptx::launch_dependents();
+  ptx::wait_for_prerequisite();
+  if (first) ptx::launch_dependents();
 #endif
 }
 
-DEVICE void wait_for_spans() {
-#if __CUDA_ARCH__ >= 900
-  ptx::wait_for_prerequisite();
-#endif
-}
+inline Launch early(const Device& device, Launch config) { return config.early = device.hopper, config; }
 
 struct Task {
   int matrix, part, span;
@@ -98,8 +96,8 @@ class Span {
     return (uint64_t{shared().ends[i / 32 + 1]} << 32 | shared().ends[i / 32]) >> i % 32;
   }
 
-  // Calls use(i, step, load(entry, step)) on each step, with Batch loads under way in each thread. A step that is not
-  // live loads some other entry, so that no load waits behind a branch.
+  // Calls use(i, step, load(entry, step)) on each step, with Batch loads under way in each thread. A step
+  // that is not live loads some other entry, so that no load waits behind a branch.
   template <int Batch, typename Load, typename Use>
   DEVICE void stage(Load load, Use use) const {
 #pragma unroll 1
@@ -109,7 +107,8 @@ class Span {
 #pragma unroll
       for (int j = 0; j < Batch; ++j) steps[j] = step(min(first + j * kThreads, length - 1));
 #pragma unroll
-      for (int j = 0; j < Batch; ++j) loaded[j] = load(least<uint32_t>(steps[j].entry, rows.nse - 1), steps[j]);
+      for (int j = 0; j < Batch; ++j)
+        loaded[j] = load(least<uint32_t>(steps[j].entry, rows.nse - 1), steps[j]);
 #pragma unroll
       for (int j = 0; j < Batch; ++j) {
         if (first + j * kThreads < length) use(first + j * kThreads, steps[j], loaded[j]);

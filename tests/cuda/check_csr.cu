@@ -28,13 +28,15 @@ struct Checker {
     tally.record(count(p), what + format(" on dtype %d -> %d", int(dtype), int(p.result_dtype)));
   }
 
-  Buffer dense(int64_t rows, int64_t columns) const { return random_numbers(dtype, s.matrices * rows * columns); }
+  Buffer dense(int64_t rows, int64_t columns) const {
+    return random_numbers(dtype, s.matrices * rows * columns);
+  }
 
   void product(int m, Plan plan) const {
     const int sharers = m % 2 ? 1 : s.sharers;
     const Buffer x = dense(s.columns, m), values = random_values(pattern.job, dtype, sharers);
-    const Matmul p = {pattern.in(dtype, plan.run % 3 ? dtype : sum_dtype(dtype), {}), m, x.get(), values.get(),
-                      Divisor(sharers)};
+    const Matmul p = {pattern.in(dtype, plan.run % 3 ? dtype : sum_dtype(dtype), {}), m, x.get(),
+                      values.get(), Divisor(sharers)};
     const Buffer scratch = allocate(scratch_bytes(p, plan.span()));
     check(
         p, int64_t{s.rows} * m, format("%d tokens, ", m) + describe(plan),
@@ -45,7 +47,8 @@ struct Checker {
   void sampled_product(int m, Plan plan) const {
     const int planes = 1 + plan.run % 3;
     const Buffer a = dense(s.rows, m), b = dense(s.columns, m);
-    const Sampled p = {pattern.in(dtype, planes == 1 ? dtype : sum_dtype(dtype), {}), m, planes, a.get(), b.get()};
+    const Sampled p = {pattern.in(dtype, planes == 1 ? dtype : sum_dtype(dtype), {}), m, planes, a.get(),
+                       b.get()};
     check(
         p, int64_t{planes} * p.first.nse, format("sampled, %d tokens, ", m) + describe(plan),
         [&](const Sampled& job) { return sampled(job, plan, nullptr); },
@@ -69,7 +72,9 @@ struct Checker {
     check(
         p, expands ? int64_t{s.rows} * s.columns : p.first.nse, expands ? "expand" : "pick",
         [&](const Conversion& job) { return (expands ? expand : pick)(job, nullptr); },
-        [&](const Conversion& job) { return wrong_entries(job, expands, s.lengths == Lengths::kOneRow ? 13 : 1); });
+        [&](const Conversion& job) {
+          return wrong_entries(job, expands, s.lengths == Lengths::kOneRow ? 13 : 1);
+        });
   }
 
   // Makes stretches of values -inf, some as long as a whole span.
@@ -97,13 +102,14 @@ int main(int argc, char** argv) {
       {3, 1, 2100, 1032, 90000, L::kPowerLaw, 0, /*repeats=*/false},
       {1, 1, 300000, 50, 200000, L::kOneRow},
   };
-  const std::pair<int, Plan> products[] = {
-      {1, {1, 1}},    {1, {1, 7}},   {1, {1, 3}},  {1, {1, 16}},   {2, {1, 5}},   {3, {4, 9}},
-      {8, {1, 16}},   {8, {2, 3}},   {24, {4, 7}}, {47, {8, 15}},  {47, {2, 1}},  {64, {8, 63}},
-      {72, {16, 11}}, {40, {32, 6}}, {9, {32, 1}}, {264, {32, 512}}};
+  const std::pair<int, Plan> products[] = {{1, {1, 1}},    {1, {1, 7}},   {1, {1, 3}},  {1, {1, 16}},
+                                           {2, {1, 5}},    {3, {4, 9}},   {8, {1, 16}}, {8, {2, 3}},
+                                           {24, {4, 7}},   {47, {8, 15}}, {47, {2, 1}}, {64, {8, 63}},
+                                           {72, {16, 11}}, {40, {32, 6}}, {9, {32, 1}}, {264, {32, 512}}};
   for (const Shape& s : shapes) {
     if (kEmulated && s.rows + s.entries > 20000) continue;
-    const Pattern pattern = random_pattern(s), corrupt[] = {corrupt_pattern(s, false), corrupt_pattern(s, true)};
+    const Pattern pattern = random_pattern(s),
+                  corrupt[] = {corrupt_pattern(s, false), corrupt_pattern(s, true)};
     for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32, DType::kF64}) {
       const Checker checker = {s, dtype, device, tally, pattern, corrupt[int(dtype) % 2]};
       for (const auto& [m, plan] : products) {

@@ -68,7 +68,8 @@ inline Pattern corrupt_pattern(const Shape& s, bool wild) {
   const int patterns = s.matrices / s.sharers, nse = s.entries + s.padding;
   const auto noise = [&, seed = new_seed()](int count, int range) {
     std::vector<int32_t> numbers(count);
-    for (int i = 0; i < count; ++i) numbers[i] = wild ? scramble(seed + i) : scramble(seed + i) % (range + 5) - 2;
+    for (int i = 0; i < count; ++i)
+      numbers[i] = wild ? scramble(seed + i) : scramble(seed + i) % (range + 5) - 2;
     return numbers;
   };
   return {s, noise(patterns * (s.rows + 1), nse), noise(patterns * nse, s.columns)};
@@ -78,9 +79,10 @@ inline Pattern corrupt_pattern(const Shape& s, bool wild) {
 inline Buffer random_values(const Job& p, DType dtype, int sharers = 1) {
   const int nse = p.first.nse;
   const Buffer buffer = allocate(int64_t{p.matrices} / sharers * nse * size_of(dtype));
-  for_each(int64_t{p.matrices} / sharers * nse, [=, data = buffer.get(), seed = new_seed()] __device__(int64_t i) {
-    write_random(data, dtype, i, seed, i % nse >= p.pattern(i / nse * sharers).start(p.first.rows));
-  });
+  for_each(int64_t{p.matrices} / sharers * nse,
+           [=, data = buffer.get(), seed = new_seed()] __device__(int64_t i) {
+             write_random(data, dtype, i, seed, i % nse >= p.pattern(i / nse * sharers).start(p.first.rows));
+           });
   return buffer;
 }
 
@@ -114,7 +116,8 @@ inline unsigned wrong_results(const Matmul& p, int64_t stride = 1) {
 
 inline unsigned wrong_results(const Sampled& p, int64_t stride = 1) {
   return count_wrong(int64_t{p.matrices} * p.first.nse, stride, [=] __device__(int64_t i) {
-    const int64_t matrix = i / p.first.nse, entry = i % p.first.nse, first = matrix * p.planes * p.first.nse + entry;
+    const int64_t matrix = i / p.first.nse, entry = i % p.first.nse,
+                  first = matrix * p.planes * p.first.nse + entry;
     const Rows rows = p.pattern(matrix);
     const int row = row_of(rows, entry);
     Exact exact;
@@ -135,10 +138,14 @@ inline unsigned wrong_results(const Softmax& p, int64_t stride = 1) {
     const Rows rows = p.pattern(matrix);
     const int64_t offset = int64_t{matrix} * rows.nse, begin = offset + rows.start(row),
                   end = offset + (row < rows.rows ? rows.start(row + 1) : rows.nse);
-    const auto term = [&](int64_t e) { return p.totals ? read(p.values, p.dtype, e) : exp(read(p.values, p.dtype, e)); };
+    const auto term = [&](int64_t e) {
+      return p.totals ? read(p.values, p.dtype, e) : exp(read(p.values, p.dtype, e));
+    };
     Exact total;
     for (int64_t e = begin; e < end && row < rows.rows; ++e) total.add(term(e));
-    const double tolerance = p.dtype == DType::kBF16 ? 0x1.01p-8 : p.dtype == DType::kF16 ? 0x1.01p-11 : 0x1p-19;
+    const double tolerance = p.dtype == DType::kBF16  ? 0x1.01p-8
+                             : p.dtype == DType::kF16 ? 0x1.01p-11
+                                                      : 0x1p-19;
     bool wrong = false;
     for (int64_t e = begin; e < end; ++e) {
       const double expected = total.sum == 0 ? 0 : term(e) / total.sum;

@@ -12,6 +12,8 @@ MOST_DENSE_BYTES = 1 << 30  # of scratch, for all matrices of a product that run
 _RESIDENT_BLOCKS = 528
 _L2_BYTES = 25e6  # that every multiprocessor can keep at once
 
+_DENSE_OVERHEAD = {2: 7, 4: 12}  # microseconds, by element size
+
 # In each microsecond.
 _GATHERED_BYTES = 8.5e6
 _STREAMED_BYTES = 2.8e6
@@ -55,13 +57,20 @@ class Work:
         gathers += turns * (4 + 2 * self.matrices * (self.rows + self.columns) * row_bytes / _STREAMED_BYTES)
         copy = self.dense_bytes / _STREAMED_BYTES
         product = max(copy, 2 * self.dense_bytes / self.itemsize * self.tokens / _DENSE_FLOPS[self.itemsize])
-        return 7 + product + (4.5e-6 * entries if sampled else copy + 3e-6 * entries) < gathers
+        return (
+            _DENSE_OVERHEAD[self.itemsize]
+            + product
+            + (4.5e-6 * entries if sampled else copy + 3e-6 * entries)
+            < gathers
+        )
 
     def product(self) -> Plan:
         if self.tokens == 1:
             return self.rowwise()
-        # A panel is narrower where only that keeps its part of x in L2.
-        lanes = self._lanes(8 if 128 * self.columns <= _L2_BYTES < 256 * self.columns else 16)
+        # Panels are as wide as lets their part of x stay in L2. If none can, width spares DRAM small reads.
+        lanes = self._lanes(
+            next((lanes for lanes in (32, 16, 8) if 16 * lanes * self.columns <= _L2_BYTES), 16)
+        )
         return self._plan(lanes, -(-self.tokens // (lanes * self._each)))
 
     def sampled(self) -> tuple[Plan, int]:
@@ -74,7 +83,7 @@ class Work:
     def rowwise(self) -> Plan:
         """For a softmax, or a product with one token."""
         steps = self.matrices * (self.rows + self.nse)
-        return Plan(1, next((run for run in (1, 3, 7) if steps <= 132 * run * (run + 1) // 2 * THREADS), 11))
+        return Plan(1, 3 if steps < 7e4 else 5 if steps < 2e5 else 7 if steps < 6e5 else 15)
 
     @property
     def _each(self) -> int:
