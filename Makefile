@@ -45,7 +45,7 @@ cuda-tools: $(BIN)/pip
 test-cuda: cuda-tools
 	for check in build/cuda/check_semi build/cuda/check_rows build/cuda/check_block build/cuda/check_csr; do \
 	    $$check && $(SANITIZER) memcheck $$check && $(SANITIZER) initcheck $$check 7 && \
-	    $(SANITIZER) synccheck $$check 7 && $(SANITIZER) racecheck $$check 101 || exit; done
+	    $(SANITIZER) synccheck $$check 7 && $(SANITIZER) racecheck $$check 101 valid || exit; done
 
 # The same checks on the CPU, which is slow enough to take a sample of them.
 test-emulated: cuda-tools

@@ -96,10 +96,11 @@ def graph_cases() -> Iterator[Case]:
 
 
 def balance_cases() -> Iterator[Case]:
-    for kind, (fn, m) in itertools.product(
-        ("even", "power law", "long row"), [(product, 1), (product, 32), (sampled, 32), (softmax, 1)]
-    ):
-        yield case(kind, graphs.graph(kind), fn, "float32", m, cusparse=False)
+    """On whole numbers, since the reference rounds too much in a sum of a million others."""
+    for kind in "even", "power law", "wide", "wide, long row":
+        for fn, m in (product, 1), (product, 32), (sampled, 32), (softmax, 1):
+            made = case(kind, graphs.graph(kind).rint(), fn, "float32", m, cusparse=False)
+            yield made._replace(x=jax.tree.map(jnp.round, made.x))
 
 
 def real_cases(folder: Path) -> Iterator[Case]:
@@ -161,13 +162,11 @@ def training_cases() -> Iterator[Case]:
     }
     expected = functools.partial(step, spread=functools.partial(product, backend="xla"))
     x = kernels, normal((graphs.NODES, widths[0]), "float32")
+    whole = {"case": "power law", "op": "GCN step", "dtype": "float32", "m": 256}
+    yield Case(whole, x, forms, expected, 4000, tolerance=2e-2)
+    alone = functools.partial(step, spread=lambda h, _: jax.lax.optimization_barrier(h))
     yield Case(
-        {"case": "power law", "op": "GCN step", "dtype": "float32", "m": 256},
-        x,
-        forms,
-        expected,
-        4000,
-        tolerance=2e-2,
+        whole | {"op": "its dense layers alone"}, x, {"ours": (alone, ())}, alone, 2000, tolerance=2e-2
     )
 
 

@@ -27,13 +27,13 @@ def graph(kind: str) -> Matrix:
     """Nodes are numbered at random, so neighbours are not near each other in memory.
 
     "power law": degrees in and out follow one with exponent 2.5. "even": edges fall anywhere.
-    "long row": as "even", on a million columns, but one row holds a million entries.
+    "wide": the same on a million columns. "wide, long row": one row then holds a million entries.
     """
     rng = np.random.default_rng(1)
     ends = rng.random((2, 2 * EDGES)) ** (3 if kind == "power law" else 1)
-    width = 1_000_000 if kind == "long row" else NODES
+    width = 1_000_000 if kind.startswith("wide") else NODES
     rows, columns = (ends * [[NODES], [width]]).astype(np.int64)
-    if kind == "long row":
+    if kind.endswith("long row"):
         rows[:width], columns[:width] = 0, np.arange(width)
     first = np.sort(np.unique(rows * width + columns, return_index=True)[1])[:EDGES]
     names = rng.permutation(NODES)

@@ -82,11 +82,15 @@ def print_products(rows: list[Row]) -> None:
 
 def print_compressed_rows(rows: list[Row]) -> None:
     labels, names = ["case", "op", "dtype", "m"], list(rows[0]["us"])
-    table([*labels, *names], ([*(r[k] for k in labels), *(number(r["us"][n]) for n in names)] for r in rows))
-    for op, name in itertools.product(dict.fromkeys(r["op"] for r in rows), names[1:]):
-        print(
-            f"{op}, over {name}:", summary([r["us"][name] / r["us"]["ours"] for r in rows if r["op"] == op])
-        )
+    lines = ([*(r[key] for key in labels), *(number(time) for time in r["us"].values())] for r in rows)
+    table([*labels, *names], lines)
+    gains: dict[str, list[float]] = {}
+    for row in rows:
+        for name in row["us"].keys() - {"ours"}:
+            work = f"{row['op']}{' by a vector' * (row['m'] == 1)}, over {name}"
+            gains.setdefault(work, []).append(row["us"][name] / row["us"]["ours"])
+    for work, ratios in sorted(gains.items()):
+        print(f"{work}: {summary(ratios)}")
     print()
 
 

@@ -25,7 +25,7 @@ struct Request {
       if (16 * lanes < std::min(64, bytes) ||
           (lanes > 1 && (bytes % 16 ? 2 * lanes >= m : 8 * lanes >= bytes)))
         continue;
-      for (int run = 1; run <= 16 * lanes; run += lanes == 1 ? 2 : run + 1) {
+      for (int run = 1; run <= 16 * lanes; run += lanes == 1 ? 1 : run + 1) {
         if (run >= lanes / 2) all.push_back({lanes, run});
       }
     }
@@ -98,8 +98,8 @@ int main() {
     s.lengths = lengths == "even"    ? Lengths::kEven
                 : lengths == "power" ? Lengths::kPowerLaw
                                      : Lengths::kOneRow;
-    s.repeats = false, r.dtype = dtype_named(dtype);
-    const auto key = std::tuple(s.rows, s.columns, s.entries, lengths);
+    s.repeats = r.kernel != "expand", r.dtype = dtype_named(dtype);
+    const auto key = std::tuple(s.rows, s.columns, s.entries, lengths + char(s.repeats));
     if (!patterns.count(key)) patterns.emplace(key, random_pattern(s));
     time_request(r, patterns.at(key), device);
   }

@@ -8,7 +8,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import linen as nn
 from flax import nnx
-from helpers import assert_product, assert_trees_close, assert_trees_equal, block, normal, semi
+from helpers import assert_product, assert_trees_close, assert_trees_equal, block, csr, normal, semi
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -261,7 +261,8 @@ def test_block_layers_accept_annotations_and_stay_replicated():
 def test_quantised_layers_train_only_their_bias_and_restore(kind, quantize, tmp_path):
     make = lambda seed: NNX[kind](18, 6, quantize=quantize, dtype=jnp.bfloat16, rngs=nnx.Rngs(seed))
     layer = make(0)
-    layer.matrix = w = semi((18, 6))[0] if kind == "2:4" else jaxsparse.prune(normal((18, 6)), (4, 2), 0.4)
+    pruning = {"2:4": ("2:4",), "block": ((4, 2), 0.4), "csc": ("unstructured", 0.4)}[kind]
+    layer.matrix = w = jaxsparse.prune(normal((18, 6)), *pruning)
     assert_trees_equal(layer.matrix.dequantize(), jaxsparse.quantize(w, quantize).dequantize())
     assert layer(X).dtype == jnp.bfloat16
     assert_product(layer(X), X.astype(jnp.bfloat16), layer.matrix.to_dense())
@@ -288,3 +289,22 @@ def test_intercept_takes_blocks_and_quantised_kernels(quantize):
             dict(zip(("params", "sparsity"), jaxsparse.split(params), strict=True)),
         ):
             assert_product(nn.Dense(8).apply(variables, X), X, params["kernel"].to_dense(), params["bias"])
+
+
+def test_unstructured_layers_share_entries_evenly_and_take_either_orientation():
+    layer = SparseLinear(18, 6, nse=20, rngs=nnx.Rngs(0))
+    assert sorted(np.diff(layer.matrix.indptr)) == [3, 3, 3, 3, 4, 4]
+    w, dense = csr((18, 6))
+    layer.matrix = w.with_transpose()
+    assert type(layer.matrix) is jaxsparse.CSC and layer.matrix.nse == w.nse
+    assert_product(layer(X), X, dense)
+    stock = nnx.Linear(18, 6, use_bias=False, rngs=nnx.Rngs(0))
+    twin = jaxsparse.to_flax({"weight": jaxsparse.asarray(dense.T)}, stock)
+    assert type(twin) is SparseLinear
+    assert_product(twin(X), X, dense)
+    model = SparseDense(6, nse=w.nse + 3, use_bias=False)
+    variables = jaxsparse.to_flax({"kernel": dense}, jax.eval_shape(model.init, KEY, X))
+    assert_product(model.apply(variables, X), X, dense)
+    for options, message in ({}, "either sparsity or nse"), ({"nse": 109}, "108 entries, not 109"):
+        with pytest.raises(ValueError, match=message):
+            SparseDense(6, **options).init(KEY, X)

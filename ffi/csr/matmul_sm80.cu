@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kThreads, 4) csr_matmul(const Product<T> p) {
 
 // With one token, neighbouring threads gather for neighbouring entries, whose columns are often close.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 5) csr_matvec(const Product<T> p) {
+__global__ void __launch_bounds__(kThreads, 6) csr_matvec(const Product<T> p) {
   using S = Sum<T>;
   wait_for_turn(/*first=*/true);
   const Task task = p.task(blockIdx.x);

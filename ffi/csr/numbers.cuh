@@ -29,7 +29,7 @@ class Numbers {
   // Gives each entry the number load(entry). Padding is a row of its own, so what it holds stays there.
   template <typename Load>
   DEVICE void fill(Load load) const {
-    constexpr int kBatch = 8;
+    constexpr int kBatch = 5;
     const uint32_t last = min(first_entry + entries, nse_) - 1;
 #pragma unroll 1
     for (int first = threadIdx.x; first < entries; first += kBatch * kThreads) {

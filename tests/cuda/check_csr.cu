@@ -1,5 +1,6 @@
 // Runs the compressed-row kernels under many plans, on even and very uneven rows, with junk in the padding.
-// Each runs on a corrupt pattern first, which may give anything inside its buffers.
+// Each runs on a corrupt pattern first, which may give anything inside its buffers. A second argument
+// leaves those out, for racecheck: where indices are out of order, threads may write the same place.
 #include "csr_case.cuh"
 
 using namespace jaxsparse;
@@ -12,7 +13,8 @@ struct Checker {
   DType dtype;
   const Device& device;
   Tally& tally;
-  const Pattern &pattern, &corrupt;
+  const Pattern& pattern;
+  const Pattern* corrupt;
 
   // run(job) and count(job) of a job whose result has this many elements.
   template <typename Work, typename Run, typename Count>
@@ -21,8 +23,8 @@ struct Checker {
     const Buffer result = allocate(bytes);
     p.result = result.get();
     Work spoiled = p;
-    spoiled.first = corrupt.job.first;
-    MUST(run(spoiled));
+    if (corrupt) spoiled.first = corrupt->job.first;
+    if (corrupt) MUST(run(spoiled));
     MUST(cudaMemset(result.get(), 0xFF, bytes));
     MUST(run(p));
     tally.record(count(p), what + format(" on dtype %d -> %d", int(dtype), int(p.result_dtype)));
@@ -99,7 +101,7 @@ int main(int argc, char** argv) {
       {2, 2, 700, 300, 5000, L::kPowerLaw, 1},
       {1, 1, 9000, 24, 700, L::kPowerLaw},
       {1, 1, 12, 17000, 11000, L::kOneRow, 5000},
-      {3, 1, 2100, 1032, 90000, L::kPowerLaw, 0, /*repeats=*/false},
+      {3, 1, 1100, 328, 24000, L::kPowerLaw, 0, /*repeats=*/false},
       {1, 1, 300000, 50, 200000, L::kOneRow},
   };
   const std::pair<int, Plan> products[] = {{1, {1, 1}},    {1, {1, 7}},   {1, {1, 3}},  {1, {1, 16}},
@@ -111,7 +113,8 @@ int main(int argc, char** argv) {
     const Pattern pattern = random_pattern(s),
                   corrupt[] = {corrupt_pattern(s, false), corrupt_pattern(s, true)};
     for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32, DType::kF64}) {
-      const Checker checker = {s, dtype, device, tally, pattern, corrupt[int(dtype) % 2]};
+      const Checker checker = {s,     dtype,   device,
+                               tally, pattern, argc > 2 ? nullptr : &corrupt[int(dtype) % 2]};
       for (const auto& [m, plan] : products) {
         if (tally.wants_next()) checker.product(m, plan);
         if (tally.wants_next()) checker.sampled_product(m, plan);

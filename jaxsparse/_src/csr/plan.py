@@ -4,12 +4,14 @@ Every rule is here. They are fitted on an H100, to benchmarks/time_csr_plans.cu 
 """
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 THREADS = 256  # kThreads in ffi/csr/cuda_kernels.h
 MOST_DENSE_BYTES = 1 << 30  # of scratch, for all matrices of a product that runs on a dense copy
 
 _RESIDENT_BLOCKS = 528
+_SHORT_SPAN, _LONG_SPAN = 224, 1984
 _L2_BYTES = 25e6  # that every multiprocessor can keep at once
 
 _DENSE_OVERHEAD = {2: 7, 4: 12}  # microseconds, by element size
@@ -95,7 +97,8 @@ class Work:
         return min(most, 1 << (-(-self.tokens // self._each) - 1).bit_length())
 
     def _plan(self, lanes: int, passes: int) -> Plan:
-        """The shortest spans that all run at once, or else the longest."""
+        """Spans fill the GPU a whole number of times. Runs are one short of whole batches of four."""
         steps = self.matrices * passes * (self.rows + self.nse)
-        span = next((span for span in (256, 512, 1024) if steps <= span * _RESIDENT_BLOCKS), 2048)
-        return Plan(lanes, max(1, span * lanes // THREADS - 1))
+        span = steps / _RESIDENT_BLOCKS / math.ceil(steps / _RESIDENT_BLOCKS / _LONG_SPAN)
+        run = math.ceil(max(span, _SHORT_SPAN) * lanes / THREADS)
+        return Plan(lanes, run | 3 if run > 1 else 1)
