@@ -26,6 +26,8 @@ from jaxsparse._src.core.primitive import (
 )
 from jaxsparse._src.csr import custom_calls
 
+_STRETCH = 128
+
 
 def softmax(values: jax.Array, indptr: jax.Array, backend: str | None = None) -> jax.Array:
     return bind(softmax_p, values, indptr, backend=backend)
@@ -45,11 +47,18 @@ def _reference(values: jax.Array, indptr: jax.Array, only_totals: bool) -> jax.A
     def spread(of_rows: jax.Array) -> jax.Array:
         return of_rows.at[rows].get(mode="fill", fill_value=0)
 
+    def row_totals(terms: jax.Array) -> jax.Array:
+        """In two stages, since a long row would lose bits to one chain of additions."""
+        stretch = rows + jnp.arange(len(rows), dtype=rows.dtype) // _STRETCH
+        count = len(indptr) + len(rows) // _STRETCH
+        owners = jnp.full(count, len(zeros), rows.dtype).at[stretch].min(rows)
+        return spread(add_at(zeros, owners, add_at(jnp.zeros(count, terms.dtype), stretch, terms)))
+
     if only_totals:
-        return spread(add_at(zeros, rows, wide)).astype(values.dtype)
+        return row_totals(wide).astype(values.dtype)
     largest = (zeros + jnp.finfo(wide.dtype).min).at[rows].max(wide, mode="drop")
     weights = jnp.exp(wide - spread(largest))
-    total = spread(add_at(zeros, rows, weights))
+    total = row_totals(weights)
     return jnp.where(total == 0, 0, weights / total).astype(values.dtype)
 
 
