@@ -108,6 +108,7 @@ __global__ void __launch_bounds__(kThreads, 4) csr_matmul(const Product<T> p) {
   for (int i = 0; i < Slice::kCount; ++i) head.at[i] += carried.at[i];
   const auto partials = p.template slice<Slice>(p.partials.head(p.number(task)), task);
   if (row > own_row) own_row ? y.store(own_row, rounded<Y>(head)) : partials.store(0, head);
+  if (threadIdx.x < p.lanes && !span.rows_ended()) partials.store(0, head);  // mending loads it regardless
   if (threadIdx.x >= kThreads - p.lanes) partials.store(1, sums);
   p.note_cut(task, span);
 }
