@@ -35,7 +35,7 @@ endfunction()
 
 add_module(_cpu ffi/cpu_module.cc ffi/semi/handlers.cc ffi/semi/cpu_handlers.cc
            ffi/block/handlers.cc ffi/block/cpu_handlers.cc ffi/csr/handlers.cc ffi/csr/cpu_handlers.cc
-           ffi/csr/sort_cpu.cc)
+           ffi/csr/sort_cpu.cc ffi/host/turn.cc)
 if(JAXSPARSE_SANITIZE)
   set(SANITIZE -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   target_compile_options(_cpu PRIVATE ${SANITIZE})

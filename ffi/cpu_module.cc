@@ -4,12 +4,14 @@
 #include "common/module.h"
 #include "csr/cpu_kernels.h"
 #include "csr/handlers.h"
+#include "host/bindings.h"
 #include "semi/cpu_kernels.h"
 #include "semi/handlers.h"
 
 NB_MODULE(_cpu, module) {
   using namespace jaxsparse;
   export_handlers(module, {semi::cpu_handlers(), block::cpu_handlers(), csr::cpu_handlers()});
+  host::export_routines(module);
   module.def("semi_scratch_bytes", [](int64_t matrices, int64_t m, int64_t k, int element_size) {
     return semi::cpu_scratch_bytes(matrices, m, k, element_size);
   });

@@ -8,7 +8,8 @@ from jaxsparse._src.core.diagnostics import SparseEfficiencyWarning
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.csr.matrix import CSC, CSR
 from jaxsparse._src.interop.to_flax import to_flax
-from jaxsparse._src.interop.torch_weights import load_torch
+from jaxsparse._src.interop.load_torch import load_torch
+from jaxsparse._src.interop.store import load, save
 from jaxsparse._src.layers.linen import BlockSparseDense, SemiSparseDense, SparseDense, TrainState, intercept
 from jaxsparse._src.ops.convert import asarray
 from jaxsparse._src.ops.matmul import matmul, sampled_matmul
@@ -34,6 +35,7 @@ __all__ = [
     "TrainState",
     "asarray",
     "intercept",
+    "load",
     "load_torch",
     "matmul",
     "merge",
@@ -41,6 +43,7 @@ __all__ = [
     "prune",
     "quantize",
     "sampled_matmul",
+    "save",
     "softmax",
     "split",
     "stack",

@@ -22,7 +22,7 @@ from jaxsparse._src.block.kernels import BlockKernels
 from jaxsparse._src.block.reference import Reference
 from jaxsparse._src.core import compressed
 from jaxsparse._src.core.compressed import check_lines, lines_of
-from jaxsparse._src.core.diagnostics import eagerly, in_matrix
+from jaxsparse._src.core.diagnostics import in_matrix
 from jaxsparse._src.core.pattern import Kernels, Pattern, Product
 from jaxsparse._src.core.ranking import highest
 
@@ -139,8 +139,7 @@ class BlockPattern(Pattern):
             "the block pattern is corrupt",
         )
         check_lines(np.asarray(self.indptr), np.asarray(self.indices), self.grid[1], names, context, rise=1)
-        with eagerly(self):
-            compressed.check_transpose(self, _rebuilt(self), context)
+        compressed.check_transpose(self, context)
 
     def live(self, ndim: int) -> jax.Array:
         index = jnp.arange(self.nblocks, dtype=jnp.int32).reshape(*[1] * len(self.batch_shape), self.nblocks)
@@ -307,9 +306,3 @@ def _from_grid(stored: jax.Array, nblocks: int, shape: tuple[int, ...], block_sh
     else:
         rows, columns = jnp.nonzero(stored, size=nblocks, fill_value=stored.shape)
     return BlockPattern.from_sorted(rows.astype(jnp.int32), columns.astype(jnp.int32), shape, block_shape)
-
-
-@jax.jit
-def _rebuilt(pattern: BlockPattern) -> BlockPattern:
-    """With the lists by column derived anew."""
-    return BlockPattern.from_sorted(*pattern.places(), pattern.stored_shape, pattern.block_shape)

@@ -1,5 +1,6 @@
 """Lists of indices cut into lines by an `indptr`, as block and compressed-row formats keep them."""
 
+import math
 from typing import Any
 
 import jax
@@ -116,12 +117,34 @@ def leaf_problem(pattern: Any) -> str | None:
     return None
 
 
-def check_transpose(pattern: Any, expected: Any, context: str) -> None:
-    """Raises `ValueError` where a pattern's lists by column differ from those that were derived anew."""
-    for name in "indptr_t", "indices_t", "order_t":
-        differs = np.asarray(getattr(pattern, name)) != np.asarray(getattr(expected, name))
+def by_column_on_host(indptr: np.ndarray, indices: np.ndarray, width: int) -> dict[str, np.ndarray]:
+    """`indptr_t`, `indices_t` and `order_t` of valid lists, in NumPy."""
+
+    def running_counts(numbers: np.ndarray, count: int) -> np.ndarray:
+        """How many of each list's numbers are at most 0, 1 and so on. None exceeds `count`."""
+        batch = numbers.shape[:-1]
+        offsets = np.arange(math.prod(batch)).reshape(*batch, 1) * (count + 1)
+        counts = np.bincount((numbers + offsets).ravel(), minlength=offsets.size * (count + 1))
+        return counts.reshape(*batch, count + 1)[..., :-1].cumsum(-1, dtype=np.int32)
+
+    live = np.arange(indices.shape[-1]) < indptr[..., -1:]
+    keys = np.where(live, indices, width)
+    order = np.argsort(keys, kind="stable").astype(np.int32)
+    rows = running_counts(indptr[..., 1:], indices.shape[-1])
+    return {
+        "indptr_t": running_counts(keys.astype(np.int64) + 1, width + 1),
+        "indices_t": np.take_along_axis(rows, order, -1) * live,
+        "order_t": order,
+    }
+
+
+def check_transpose(pattern: Any, context: str) -> None:
+    """Raises `ValueError` where a pattern's lists by column differ from those that are derived anew."""
+    indptr, indices = np.asarray(pattern.indptr), np.asarray(pattern.indices)
+    for name, expected in by_column_on_host(indptr, indices, pattern.indptr_t.shape[-1] - 1).items():
+        differs = np.asarray(getattr(pattern, name)) != expected
         if name != "indptr_t":
-            differs &= np.arange(differs.shape[-1]) < np.asarray(pattern.indptr)[..., -1:]
+            differs &= np.arange(differs.shape[-1]) < indptr[..., -1:]
         if differs.any():
             *batch, at = first_true(differs)
             raise ValueError(f"{context}: {name}[{at}]{in_matrix(batch)} disagrees with indices and indptr")

@@ -77,6 +77,11 @@ class SparseMatrix:
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
     @property
+    def kernel_shape(self) -> tuple[int, ...] | None:
+        """The shape of the N-d Flax kernel that each matrix stands for, such as `[in, heads, width]`, if any."""
+        return self.pattern.kernel_shape
+
+    @property
     def mT(self) -> Self:
         """Each matrix transposed: a view of the same leaves."""
         return self._with(self.values, self.pattern.flipped())

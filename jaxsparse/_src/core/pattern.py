@@ -70,6 +70,7 @@ class Pattern(abc.ABC):
     """
 
     transposed: bool = False  # users see the transpose of the stored matrix
+    kernel_shape: tuple[int, ...] | None = None  # of the N-d Flax kernel that one matrix stands for
 
     format: ClassVar[str]
     index_names: ClassVar[tuple[str, ...]]  # the fields that are leaves; the others are static
@@ -177,8 +178,8 @@ class Pattern(abc.ABC):
 
     def is_like(self, other: "Pattern") -> bool:
         """Whether the two have one format, orientation and shape, whatever their batch dimensions and indices."""
-        static = self._flatten()[1] == other._flatten()[1]
-        return self.format == other.format and static and self.shape == other.shape
+        mine, theirs = (dict(pattern._flatten()[1], kernel_shape=None) for pattern in (self, other))
+        return self.format == other.format and mine == theirs and self.shape == other.shape
 
     def flipped(self) -> Self:
         return dataclasses.replace(self, transposed=not self.transposed)

@@ -216,9 +216,7 @@ class TwoWayCsrPattern(CsrPattern):
     has_transpose = True
 
     def bare(self) -> CsrPattern:  # type: ignore[override]
-        return CsrPattern(
-            indices=self.indices, indptr=self.indptr, columns=self.columns, transposed=self.transposed
-        )
+        return CsrPattern(indices=self.indices, indptr=self.indptr, **dict(self._flatten()[1]))
 
     def problem(self) -> str | None:
         if problem := super().problem():
@@ -227,7 +225,7 @@ class TwoWayCsrPattern(CsrPattern):
 
     def validate(self) -> None:
         super().validate()
-        compressed.check_transpose(self, self.bare().with_transpose(), "the pattern is corrupt")
+        compressed.check_transpose(self, "the pattern is corrupt")
 
     def by_column(self) -> tuple[jax.Array, jax.Array, jax.Array]:
         return self.indices_t, self.indptr_t, self.order_t

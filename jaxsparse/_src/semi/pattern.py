@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsparse._src.core.diagnostics import describe, first_true, in_matrix
 from jaxsparse._src.core.pattern import Pattern, Product
@@ -74,12 +75,12 @@ class SemiPattern(Pattern):
         )
 
     def validate(self) -> None:
-        with jax.ensure_compile_time_eval():
-            bad = _bad_groups(self.meta, self.k)
-            if not bad.any():
-                return
-            *batch, group, column = index = first_true(bad)
-            code = int(self.meta[(*batch, group // 4, column)]) >> 4 * (group % 4) & 15
+        meta = np.asarray(self.meta)
+        bad = _bad_groups(meta, self.k)
+        if not bad.any():
+            return
+        *batch, group, column = index = first_true(bad)
+        code = int(meta[(*batch, group // 4, column)]) >> 4 * (group % 4) & 15
         raise ValueError(
             f"the 2:4 pattern is corrupt at {name_group(index, self.k, self.transposed)}: positions {code & 3} and "
             f"{code >> 2} must rise, and lie inside the matrix where the group has room"
@@ -159,8 +160,13 @@ def _select(scores: jax.Array) -> jax.Array:
     return layout.select(scores.astype(jnp.uint8) if scores.dtype == bool else scores)
 
 
-@jax.jit(static_argnums=1)
-def _bad_groups(meta: jax.Array, k: int) -> jax.Array:
-    first, second = jnp.unstack(layout.positions(meta, meta.ndim).astype(jnp.int32), axis=-2)
-    room = k - 4 * jax.lax.broadcasted_iota(jnp.int32, first.shape, meta.ndim - 2)
-    return (first >= second) | (room >= 1) & (first >= room) | (room >= 2) & (second >= room)
+def _bad_groups(meta: np.ndarray, k: int) -> np.ndarray:
+    *batch, words, n = meta.shape
+    bad = np.empty((*batch, 4 * words, n), bool)
+    for nibble in range(4):
+        codes = (meta >> 4 * nibble).astype(np.uint8)
+        room = k - 4 * np.arange(nibble, 4 * words, 4)[:, None]
+        first, second = codes & 3, codes >> 2 & 3
+        limits = [np.where(room > i, room.clip(0, 4), 4).astype(np.uint8) for i in range(2)]
+        bad[..., nibble::4, :] = (first >= np.minimum(second, limits[0])) | (second >= limits[1])
+    return bad

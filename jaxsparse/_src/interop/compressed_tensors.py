@@ -1,0 +1,111 @@
+"""Decoders for the formats of compressed-tensors."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxsparse._src.core.diagnostics import describe, first_true
+from jaxsparse._src.host import build, detect
+from jaxsparse._src.host.arrays import bits, empty, in_parallel, pieces
+from jaxsparse._src.interop import semi_layouts
+from jaxsparse._src.interop.sources import Config, Decoded, Scales, Source
+
+# A byte of a bitmask as two codes. Zero marks a group that does not keep exactly two.
+_CODE = np.array([0, 0, 0, 4, 0, 8, 9, 0, 0, 12, 13, 0, 14, 0, 0, 0], np.uint8)
+_CODES = (_CODE[:, None] << 4 | _CODE).ravel()
+
+
+def bitmask(compressed: Source, mask: Source, shape: Source, row_offsets: Source | None = None) -> Decoded:
+    """Both bitmask formats. That of 2:4 keeps its values as a matrix."""
+    sizes = shape.array().ravel()
+    if sizes.dtype.kind not in "iu" or len(sizes) > 32:
+        raise ValueError(f"its shape is given as {describe(sizes)}")
+    *leading, k = full = tuple(sizes.tolist()) or (1,)
+    if mask.dtype != "uint8" or (mask.shape or (1,)) != (*leading, -(-k // 8)) or k < 0:
+        raise ValueError(f"its shape {full} does not fit its data: the bitmask is {describe(mask)}")
+    flags, values = mask.array().reshape(math.prod(leading), -(-k // 8)), compressed.array()
+    if k % 8 and (flags[:, -1] >> k % 8).any():
+        raise ValueError(f"its bitmask has bits set past column {k - 1}")
+    if values.ndim == 2 and len(full) == 2:
+        return Decoded(_two_of_four(flags, values, k))
+    starts = np.concatenate([[0], np.bitwise_count(flags).sum(1, dtype=np.int64).cumsum()])
+    if starts[-1] != values.size:
+        raise ValueError(f"its bitmask has {starts[-1]} bits set, but it has {values.size} values")
+    if row_offsets and len(full) == 2 and not np.array_equal(row_offsets.array(), starts[:-1]):
+        raise ValueError("its row_offsets disagree with its bitmask")
+    dense = empty((len(flags), k), values.dtype)
+
+    def fill(rows: slice) -> None:
+        at = np.flatnonzero(np.unpackbits(flags[rows], axis=1, count=k, bitorder="little").view(bool))
+        part = bits(dense)[rows].reshape(-1)
+        part[:] = 0
+        part[at] = bits(values).reshape(-1)[starts[rows.start] : starts[rows.stop]]
+
+    in_parallel(fill, pieces(*dense.shape))
+    dense = dense.reshape(sizes)
+    matrix = detect.compressed(dense, known_pruned=True)
+    return Decoded(dense if matrix is None else matrix)
+
+
+def _two_of_four(flags: np.ndarray, values: np.ndarray, k: int) -> Any:
+    if k % 4 or values.shape != (len(flags), k // 2):
+        raise ValueError(f"its values, {describe(values)}, are not half of its shape {(len(flags), k)}")
+    if k % 8:
+        flags[:, -1] |= 0x30  # a group of padding
+    codes = np.empty_like(flags)
+    in_parallel(lambda rows: _CODES.take(flags[rows], out=codes[rows], mode="clip"), pieces(*flags.shape))
+    if (wrong := (codes & 15 == 0) | (codes < 16)).any():
+        row, byte = first_true(wrong)
+        raise ValueError(f"its bitmask does not keep two of every four in row {row}, from column {8 * byte} on")
+    return build.semi_from_rows(values, codes)
+
+
+def marlin(packed: Source, meta: Source, scale_packed: Source) -> Decoded:
+    matrix, scale = semi_layouts.marlin(packed.array(), meta.array()), scale_packed.array()
+    m, k = matrix.shape
+    if scale.ndim != 2 or scale.shape[1] != m or len(scale) not in (1, k / 128):
+        raise ValueError(f"its scales, {describe(scale)}, are not for one group of {(m, k)}, or for groups of 128")
+    if len(scale) > 2:
+        r = np.arange(m)
+        scale = scale[:, r - r % 8 + 2 * (r % 4) + r // 4 % 2]
+    return Decoded(matrix, Scales(scale.T, None, (1, k // len(scale))))
+
+
+def scaled(
+    config: Config,
+    weight: Source,
+    weight_scale: Source,
+    weight_zero_point: Source | None = None,
+    weight_g_idx: Source | None = None,
+) -> Decoded:
+    """Scales are for the tensor, for rows, for groups of columns or for blocks."""
+    decoded, scale = weight.read(), weight_scale.array()
+    shape = decoded.stored.shape
+    scale = scale.reshape(*scale.shape, *[1] * (len(shape) - scale.ndim))
+    if decoded.scales or scale.ndim != len(shape) or not scale.size:
+        raise ValueError(f"its scales, {describe(weight_scale)}, do not fit its shape {shape}")
+    group = tuple(_group(size, count, config) for size, count in zip(shape, scale.shape, strict=True))
+    zero = weight_zero_point and weight_zero_point.array()
+    if zero is not None and zero.size != scale.size:
+        raise ValueError(f"its zero points, {describe(zero)}, do not fit its scales, {describe(weight_scale)}")
+    columns = weight_g_idx and weight_g_idx.array()
+    if columns is not None and (columns == -1).all():  # never set
+        columns = None
+    if columns is not None and (columns.shape != shape[-1:] or ((columns < 0) | (columns >= scale.shape[-1])).any()):
+        raise ValueError(f"its weight_g_idx does not give each column one of {scale.shape[-1]} groups")
+    return decoded._replace(scales=Scales(scale, None if zero is None else zero.reshape(scale.shape), group, columns))
+
+
+def _group(size: int, count: int, config: Config) -> int:
+    """How many of `size` rows or columns share each of `count` scales. Only the config knows of a short last group."""
+    if count in (1, size):
+        return max(1, size // count)
+    stated = set()
+    for scheme in (config().get("quantization_config", {}).get("config_groups") or {}).values():
+        weights = scheme.get("weights") or {}
+        stated |= {weights.get("group_size"), *(weights.get("block_structure") or ())}
+    fitting = [side for side in stated if isinstance(side, int) and side > 0 and -(-size // side) == count]
+    if len(fitting) != 1 and size % count:
+        raise ValueError(f"its {count} scales do not divide {size} entries, and no config.json says how they do")
+    return fitting[0] if len(fitting) == 1 else size // count

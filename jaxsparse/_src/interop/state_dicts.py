@@ -1,0 +1,73 @@
+"""Finds the weights among what a training checkpoint holds."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from jaxsparse._src.interop import torch_tensors
+from jaxsparse._src.interop.key_groups import unwrapped
+from jaxsparse._src.interop.sources import Source, Sources, blaming
+
+_WEIGHT_KEYS = ("state_dict", "model_state_dict", "model")
+_DEEPEST = 8
+
+
+def weights_in(saved: Any, origin: Any) -> dict[str, Any]:
+    """The model's tensors, without its optimizer's state and counters, and with the masks of its sparsifier."""
+    weights, masks = _state_dict(saved, origin, _DEEPEST), _sparsifier_masks(saved, 2)
+    for name in list(weights):
+        layer, found, rest = name.rpartition("parametrizations.")
+        if found and rest.endswith(".original"):
+            tensor = rest.removesuffix(".original")
+            if (mask := masks.get(unwrapped([layer + tensor])[0])) is not None:
+                weights.setdefault(f"{layer}parametrizations.{tensor}.0.mask", mask)
+    return weights
+
+
+def sources_of(tensors: Mapping[str, Any], origin: Any) -> Sources:
+    sources: Sources = {}
+    tied: dict[Any, Source] = {}
+    for name, tensor in tensors.items():
+        with blaming(origin, name):
+            dtype, nbytes = torch_tensors.dtype_name(tensor), torch_tensors.stored_bytes(tensor)
+            source = Source(tuple(tensor.shape), dtype, nbytes, functools.partial(torch_tensors.decode, tensor))
+            sources[name] = tied.setdefault(torch_tensors.identity(tensor), source)
+    return sources
+
+
+def _state_dict(saved: Any, origin: Any, depth: int) -> dict[str, Any]:
+    from torch import is_tensor
+
+    if not isinstance(saved, Mapping):
+        raise ValueError(f"{origin} holds a {type(saved).__name__}, not a state dict")
+    named = [key for key in _WEIGHT_KEYS if isinstance(saved.get(key), Mapping)]
+    nested = [key for key, value in saved.items() if isinstance(value, Mapping) and any(map(is_tensor, value.values()))]
+    tensors = {str(key): value for key, value in saved.items() if is_tensor(value)}
+    only_counters = all(tensor.ndim == 0 for tensor in tensors.values())
+    if depth and (inner := named if len(named) == 1 else nested if len(nested) == 1 and only_counters else None):
+        return _state_dict(saved[inner[0]], origin, depth - 1)
+    if nested:
+        raise ValueError(
+            f"{origin} holds several sets of tensors, among them {nested[:8]}. Save the model's state dict alone."
+        )
+    for key, value in saved.items():
+        if isinstance(value, list | tuple):
+            tensors |= {f"{key}.{i}": item for i, item in enumerate(value) if is_tensor(item)}
+    if not tensors:
+        raise ValueError(f"{origin} holds no tensors under {list(saved)[:8]}")
+    return tensors
+
+
+def _sparsifier_masks(saved: Any, depth: int) -> dict[str, Any]:
+    """By the name of their weight. A `torch.ao` sparsifier keeps them at `["state"][name]["mask"]`."""
+    from torch import is_tensor
+
+    if not isinstance(saved, Mapping):
+        return {}
+    masks = {}
+    for value in saved.values() if depth else ():
+        masks |= _sparsifier_masks(value, depth - 1)
+    for name, state in saved["state"].items() if isinstance(saved.get("state"), Mapping) else ():
+        if isinstance(state, Mapping) and is_tensor(state.get("mask")):
+            masks[unwrapped([str(name)])[0]] = state["mask"]
+    return masks

@@ -1,0 +1,171 @@
+"""Our own file: a tree of arrays and matrices in safetensors."""
+
+import difflib
+import json
+import os
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsparse._src.core.diagnostics import describe
+from jaxsparse._src.core.matrix import SparseMatrix
+from jaxsparse._src.core.pattern import Pattern
+from jaxsparse._src.interop import progress, safetensors_files
+from jaxsparse._src.interop.placing import place_like
+from jaxsparse._src.interop.sources import blaming
+from jaxsparse._src.interop.tree_codec import Decoder, Encoder, Stored, key_of, name_of
+
+VERSION = 1
+
+
+def save(path: str | os.PathLike[str], tree: Any) -> None:
+    """Writes a pytree of arrays and sparse matrices to one safetensors file, bit for bit.
+
+    Leaves may also be patterns, PRNG keys, Python numbers and strings. A file that was at `path` stays whole until
+    the new one is.
+    """
+    encoder = Encoder()
+    text = json.dumps(encoder.encode(tree), separators=(",", ":"))
+    metadata = {"format": "jaxsparse", "format_version": str(VERSION), "tree": text, "tree_crc32": _crc(text)}
+    safetensors_files.write(Path(path).expanduser(), encoder.arrays, metadata)
+
+
+def load(path: str | os.PathLike[str], like: Any = None) -> Any:
+    """Reads what `save` wrote, and checks every index and checksum.
+
+    Arrays come back as JAX's, but for 64-bit ones that JAX would narrow, which stay NumPy's.
+
+    Args:
+        path: The file.
+        like: A tree, real or from `eval_shape`, whose structure and shardings the result takes. Without it,
+            containers other than dictionaries, lists, tuples and named tuples come back as dictionaries.
+
+    Raises:
+        ValueError: The file is damaged, is of a newer version, or does not fit `like`.
+
+    Example:
+        >>> import tempfile, jax.numpy as jnp, jaxsparse
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jaxsparse.save(f"{folder}/w", {"w": [jaxsparse.prune(jnp.ones((16, 3)))], "step": 7})
+        ...     jaxsparse.load(f"{folder}/w")
+        {'w': [SemiSparse(float32[16,3], nse=24)], 'step': 7}
+    """
+    path = Path(path).expanduser()
+    tree = open_tree(path)
+    if like is None:
+        read = read_each(path, tree, lambda _, leaf: _placed(leaf))
+        return _rebuilt(tree, lambda steps, _: read[steps])
+    wanted, structure = jax.tree.flatten_with_path(like, is_leaf=_is_whole)
+    likes, problems = {tuple(map(key_of, steps)): leaf for steps, leaf in wanted}, []
+
+    def fit(steps: tuple[Any, ...], leaf: Any) -> Any:
+        if steps not in likes:
+            return None
+        if _kind(leaf) != _kind(likes[steps]):
+            problems.append(f"{name_of(steps)!r} is {_show(leaf)}, but like has {_show(likes[steps])}")
+            return None
+        return _placed(leaf, likes[steps])
+
+    read = read_each(path, tree, fit, share=False)
+    missing = {name_of(steps) for steps in likes.keys() - read.keys()}
+    for name in (name_of(steps) for steps in read if steps not in likes):
+        near = difflib.get_close_matches(name, missing, n=1, cutoff=0.4)
+        problems.append(f"{name!r} is left over" + "".join(f" (is it {other!r}?)" for other in near))
+    if problems := problems + [f"{name!r} is missing" for name in sorted(missing)]:
+        raise ValueError(f"{path} does not fit like:\n  " + "\n  ".join(problems))
+    return jax.tree.unflatten(structure, [read[steps] for steps in likes])
+
+
+def is_ours(metadata: Mapping[str, str]) -> bool:
+    return metadata.get("format") == "jaxsparse"
+
+
+def open_tree(path: Path) -> Any:
+    """With a `Stored` for each array and matrix."""
+    if safetensors_files.kind_of(path) != "safetensors":
+        raise ValueError(f"{path} is no safetensors file, or is damaged. For torch's, use jaxsparse.load_torch.")
+    tensors, metadata = safetensors_files.read_header(path)
+    if not is_ours(metadata):
+        raise ValueError(f"{path} was not written by jaxsparse.save. For torch's, use jaxsparse.load_torch.")
+    if (version := metadata.get("format_version", "")) != str(VERSION):
+        newer = version.isdecimal() and version.lstrip("0")
+        advice = "which is newer. Upgrade jaxsparse" if newer else "so it is damaged"
+        raise ValueError(f"{path} has format version {version!r} in place of {VERSION}, {advice}.")
+    text = metadata.get("tree", "")
+    if _crc(text) != metadata.get("tree_crc32"):
+        raise ValueError(f"{path} is damaged: the checksum of its tree is wrong")
+    try:
+        return Decoder(tensors).decode(json.loads(text))
+    except KeyError as error:
+        raise ValueError(f"{path} is damaged: {error} is missing") from None
+    except (AttributeError, RecursionError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: its tree cannot be read: {error!r}") from None
+
+
+def read_each(
+    path: Path, tree: Any, fn: Callable[[tuple[Any, ...], Any], Any], share: bool = True
+) -> dict[tuple[Any, ...], Any]:
+    """`fn(steps, leaf)` by the steps to each leaf, reading one at a time. With `share`, tied leaves get one result."""
+    leaves: dict[tuple[Any, ...], Any] = {}
+    _rebuilt(tree, leaves.__setitem__)
+    results, done = {}, {}
+    nbytes = sum(leaf.nbytes for leaf in leaves.values() if isinstance(leaf, Stored))
+    with progress.bar("Reading", nbytes) as advance:
+        for steps, leaf in leaves.items():
+            if not isinstance(leaf, Stored):
+                results[steps] = fn(steps, leaf)
+                continue
+            if leaf not in done or not share:
+                with blaming(path, name_of(steps)):
+                    whole = leaf.read()
+                done[leaf] = fn(steps, whole)
+            results[steps] = done[leaf]
+            advance(leaf.nbytes)
+    return results
+
+
+def _rebuilt(node: Any, fn: Callable[[tuple[Any, ...], Any], Any], steps: tuple[Any, ...] = ()) -> Any:
+    """As `jax.tree.map_with_path`, which would sort the keys of a dictionary."""
+    if isinstance(node, Mapping):
+        items = {key: _rebuilt(child, fn, (*steps, key)) for key, child in node.items()}
+        return items if type(node) is dict else type(node)(items)  # type: ignore[call-arg]
+    if isinstance(node, list | tuple):
+        keys = getattr(node, "_fields", range(len(node)))
+        children = [_rebuilt(child, fn, (*steps, key)) for key, child in zip(keys, node, strict=True)]
+        return children if isinstance(node, list) else tuple.__new__(type(node), children)
+    return None if node is None else fn(steps, node)
+
+
+def _crc(text: str) -> str:
+    return str(zlib.crc32(text.encode()))
+
+
+def _is_whole(node: Any) -> bool:
+    return isinstance(node, SparseMatrix | Pattern)
+
+
+def _kind(leaf: Any) -> Any:
+    """What a leaf must share with `like`'s. A Python number, such as a step count, stands for any scalar."""
+    if _is_whole(leaf):
+        pattern = leaf if isinstance(leaf, Pattern) else leaf.pattern
+        dtypes = None if leaf is pattern else (leaf.values.dtype, leaf.dtype)
+        return type(leaf), pattern.format, pattern.transposed, pattern.arguments().get("block_shape"), leaf.shape, dtypes
+    return np.shape(leaf) and (leaf.shape, leaf.dtype)
+
+
+def _show(leaf: Any) -> str:
+    return str(leaf) if _is_whole(leaf) else describe(leaf)
+
+
+def _placed(leaf: Any, like: Any = None) -> Any:
+    def place(array: Any, like: Any = None) -> Any:
+        if isinstance(array, np.ndarray) and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+            return array
+        return jax.block_until_ready(place_like(array, like)) if hasattr(array, "shape") else array
+
+    arrays, structure = jax.tree.flatten(leaf)
+    return jax.tree.unflatten(structure, map(place, arrays, jax.tree.leaves(like) or [None] * len(arrays)))
