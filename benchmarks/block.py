@@ -10,8 +10,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from cases import Form, Row, Section, compare, enough, forward_and_backward, main
+from cases import Form, Row, Section, compare, forward_and_backward, main
 from quantized import as_codes
+from timing import enough
 
 import jaxsparse
 

@@ -14,7 +14,6 @@ from timing import JitLoop, check, measure, record
 
 import jaxsparse
 
-ROTATED_BYTES = 250e6  # of each form's weights: several times any cache
 Row = dict[str, Any]
 
 
@@ -30,12 +29,6 @@ class Form(NamedTuple):
 class Section(NamedTuple):
     shapes: Sequence[str]  # in x out
     tokens: Sequence[int]
-
-
-def enough(make: Callable[[int], Any]) -> list[Any]:
-    """`make(0)`, `make(1)` and so on, until they outgrow the caches."""
-    first = make(0)
-    return [first, *map(make, range(1, min(64, max(4, round(ROTATED_BYTES / first.nbytes)))))]
 
 
 def forward_and_backward(operands: tuple[jax.Array, jax.Array], w: Any) -> tuple[jax.Array, ...]:

@@ -8,8 +8,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from cases import Form, Row, Section, compare, enough, main
+from cases import Form, Row, Section, compare, main
 from semi import random_weight
+from timing import enough
 
 import jaxsparse
 

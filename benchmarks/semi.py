@@ -10,7 +10,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from cases import Form, Row, Section, compare, enough, forward_and_backward, main
+from cases import Form, Row, Section, compare, forward_and_backward, main
+from timing import enough
 
 import jaxsparse
 

@@ -7,9 +7,11 @@ from jaxsparse._src.block.matrix import BlockSparse
 from jaxsparse._src.core.diagnostics import SparseEfficiencyWarning
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.csr.matrix import CSC, CSR
-from jaxsparse._src.interop.to_flax import to_flax
+from jaxsparse._src.interop.from_torch import from_torch
 from jaxsparse._src.interop.load_torch import load_torch
 from jaxsparse._src.interop.store import load, save
+from jaxsparse._src.interop.to_flax import to_flax
+from jaxsparse._src.interop.to_torch import to_torch
 from jaxsparse._src.layers.linen import BlockSparseDense, SemiSparseDense, SparseDense, TrainState, intercept
 from jaxsparse._src.ops.convert import asarray
 from jaxsparse._src.ops.matmul import matmul, sampled_matmul
@@ -34,6 +36,7 @@ __all__ = [
     "SparseMatrix",
     "TrainState",
     "asarray",
+    "from_torch",
     "intercept",
     "load",
     "load_torch",
@@ -48,4 +51,5 @@ __all__ = [
     "split",
     "stack",
     "to_flax",
+    "to_torch",
 ]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from jaxsparse._src.semi import layout
 from jaxsparse._src.semi.matrix import SemiSparse
 from jaxsparse._src.semi.pattern import SemiPattern
 
-Lists = tuple[np.ndarray, np.ndarray, np.ndarray]  # values, indices and indptr
+Lists = tuple[Any, Any, Any]  # NumPy's values, indices and indptr
 
 _SMALL_BYTES, _MOST_GROWTH = 64 << 20, 256
 
@@ -33,7 +34,7 @@ def check_growth(shape: Sequence[int], needed: int, stored: int) -> None:
         )
 
 
-def semi(values: np.ndarray, meta: np.ndarray, k: int) -> SemiSparse:
+def semi(values: Any, meta: Any, k: int) -> SemiSparse:
     """The matrix `[m, k]` that is 2:4 along its rows."""
     return SemiSparse(values, SemiPattern(meta=meta, pad=-k % layout.WORD, transposed=True))
 
@@ -60,7 +61,7 @@ def block(lists: Lists, shape: Sequence[int]) -> BlockSparse:
     values, indices, indptr = lists
     sides = values.shape[-2], values.shape[-1]
     check_size(indices.shape[-1], sides)
-    by_column = by_column_on_host(indptr, indices, grid_of(tuple(shape), sides)[1])
+    by_column: dict[str, Any] = by_column_on_host(indptr, indices, grid_of(tuple(shape), sides)[1])
     pad = -shape[-2] % sides[0], -shape[-1] % sides[1]
     return BlockSparse(
         values, BlockPattern(indices=indices, indptr=indptr, **by_column, block_shape=sides, pad=pad)

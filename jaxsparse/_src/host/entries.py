@@ -18,7 +18,10 @@ def places(matrix: SparseMatrix) -> Iterator[tuple[slice, np.ndarray, np.ndarray
         at = np.arange(part.start, part.stop)
         if pattern.format == "semi":
             shifts = (2 * (at % 8)).astype(np.uint16)[:, None]
-            rows, columns = (at // 2 * 4)[:, None] + (pattern.meta[at // 8] >> shifts & 3), np.arange(shape[1])
+            rows, columns = (
+                (at // 2 * 4)[:, None] + (pattern.meta[at // 8] >> shifts & 3),
+                np.arange(shape[1]),
+            )
         else:
             rows = np.searchsorted(pattern.indptr[1:], at.astype(np.int32), side="right")
             columns = pattern.indices[part]

@@ -27,7 +27,7 @@ _ENTRIES = (
 
 class Checkpoint:
     def __init__(self, path: Path) -> None:
-        self.path = _entry_of(path) if path.is_dir() else path
+        self.path = entry_of(path)
         self.files: list[Path] = []
         self._pickles = Pickles()
         self.sources = self._open(self.path)
@@ -73,11 +73,18 @@ class Checkpoint:
         return sources
 
 
-def _entry_of(folder: Path) -> Path:
-    found = (sorted(path for path in folder.glob(entry) if not path.name.startswith(".")) for entry in _ENTRIES)
+def entry_of(folder: Path) -> Path:
+    """The file that a folder's checkpoint starts from, or else the path itself."""
+    if not folder.is_dir():
+        return folder
+    found = (
+        sorted(path for path in folder.glob(entry) if not path.name.startswith(".")) for entry in _ENTRIES
+    )
     entries = next(filter(None, found), [])
     if not entries:
-        raise ValueError(f"{folder} holds none of {', '.join(_ENTRIES[4:])}. Name the checkpoint file itself.")
+        raise ValueError(
+            f"{folder} holds none of {', '.join(_ENTRIES[4:])}. Name the checkpoint file itself."
+        )
     if len(entries) > 1:
         raise ValueError(
             f"{folder} holds {entries[0].name!r} and {entries[1].name!r}, and no one index of shards. "

@@ -57,7 +57,9 @@ def _two_of_four(flags: np.ndarray, values: np.ndarray, k: int) -> Any:
     in_parallel(lambda rows: _CODES.take(flags[rows], out=codes[rows], mode="clip"), pieces(*flags.shape))
     if (wrong := (codes & 15 == 0) | (codes < 16)).any():
         row, byte = first_true(wrong)
-        raise ValueError(f"its bitmask does not keep two of every four in row {row}, from column {8 * byte} on")
+        raise ValueError(
+            f"its bitmask does not keep two of every four in row {row}, from column {8 * byte} on"
+        )
     return build.semi_from_rows(values, codes)
 
 
@@ -65,7 +67,9 @@ def marlin(packed: Source, meta: Source, scale_packed: Source) -> Decoded:
     matrix, scale = semi_layouts.marlin(packed.array(), meta.array()), scale_packed.array()
     m, k = matrix.shape
     if scale.ndim != 2 or scale.shape[1] != m or len(scale) not in (1, k / 128):
-        raise ValueError(f"its scales, {describe(scale)}, are not for one group of {(m, k)}, or for groups of 128")
+        raise ValueError(
+            f"its scales, {describe(scale)}, are not for one group of {(m, k)}, or for groups of 128"
+        )
     if len(scale) > 2:
         r = np.arange(m)
         scale = scale[:, r - r % 8 + 2 * (r % 4) + r // 4 % 2]
@@ -86,15 +90,21 @@ def scaled(
     if decoded.scales or scale.ndim != len(shape) or not scale.size:
         raise ValueError(f"its scales, {describe(weight_scale)}, do not fit its shape {shape}")
     group = tuple(_group(size, count, config) for size, count in zip(shape, scale.shape, strict=True))
-    zero = weight_zero_point and weight_zero_point.array()
+    zero = weight_zero_point.array() if weight_zero_point else None
     if zero is not None and zero.size != scale.size:
-        raise ValueError(f"its zero points, {describe(zero)}, do not fit its scales, {describe(weight_scale)}")
-    columns = weight_g_idx and weight_g_idx.array()
+        raise ValueError(
+            f"its zero points, {describe(zero)}, do not fit its scales, {describe(weight_scale)}"
+        )
+    columns = weight_g_idx.array() if weight_g_idx else None
     if columns is not None and (columns == -1).all():  # never set
         columns = None
-    if columns is not None and (columns.shape != shape[-1:] or ((columns < 0) | (columns >= scale.shape[-1])).any()):
+    if columns is not None and (
+        columns.shape != shape[-1:] or ((columns < 0) | (columns >= scale.shape[-1])).any()
+    ):
         raise ValueError(f"its weight_g_idx does not give each column one of {scale.shape[-1]} groups")
-    return decoded._replace(scales=Scales(scale, None if zero is None else zero.reshape(scale.shape), group, columns))
+    return decoded._replace(
+        scales=Scales(scale, None if zero is None else zero.reshape(scale.shape), group, columns)
+    )
 
 
 def _group(size: int, count: int, config: Config) -> int:
@@ -107,5 +117,7 @@ def _group(size: int, count: int, config: Config) -> int:
         stated |= {weights.get("group_size"), *(weights.get("block_structure") or ())}
     fitting = [side for side in stated if isinstance(side, int) and side > 0 and -(-size // side) == count]
     if len(fitting) != 1 and size % count:
-        raise ValueError(f"its {count} scales do not divide {size} entries, and no config.json says how they do")
+        raise ValueError(
+            f"its {count} scales do not divide {size} entries, and no config.json says how they do"
+        )
     return fitting[0] if len(fitting) == 1 else size // count

@@ -24,7 +24,9 @@ class _Group(NamedTuple):
 
 def unwrapped(names: Iterable[str]) -> list[str]:
     """Without what `torch.compile` and FSDP put into names, and `DataParallel` in front of all of them."""
-    names = [re.sub(r"(^|(?<=\.))(_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.", "", name) for name in names]
+    names = [
+        re.sub(r"(^|(?<=\.))(_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.", "", name) for name in names
+    ]
     while names and all(name.startswith("module.") for name in names):
         names = [name.removeprefix("module.") for name in names]
     return names
@@ -39,7 +41,9 @@ def joined(sources: Sources, config: Config, origin: Any) -> Sources:
         groups = {}
         for name in sources:
             with blaming(origin, name):
-                if (match := re.fullmatch(pattern, name, re.DOTALL)) and (group := rule(match[1], sources, config)):
+                if (match := re.fullmatch(pattern, name, re.DOTALL)) and (
+                    group := rule(match[1], sources, config)
+                ):
                     groups[name] = group
         used = {key for group in groups.values() for key in (*group.keys, *group.optional, *group.dropped)}
         result: Sources = {}
@@ -101,8 +105,8 @@ def _parametrized(prefix: str, sources: Sources, _: Config) -> _Group:
             "it is the input of a parametrization other than a mask. Call "
             "torch.nn.utils.parametrize.remove_parametrizations before saving."
         )
-    layer, _, name = prefix.rpartition("parametrizations.")
-    return _Group(layer + name, [f"{prefix}.original", *masks], functools.partial(_masked, binary=True))
+    name = "".join(prefix.rsplit("parametrizations.", 1))
+    return _Group(name, [f"{prefix}.original", *masks], functools.partial(_masked, binary=True))
 
 
 def _bitmask(stem: str, sources: Sources, _: Config) -> _Group | None:
@@ -126,7 +130,9 @@ def _scaled(layer: str, sources: Sources, config: Config) -> _Group | None:
     if keys[0] not in sources or not re.fullmatch(r"u?int8|float8\w+", sources[keys[0]].dtype):
         return None
     optional = (f"{layer}weight_zero_point", f"{layer}weight_g_idx")
-    dropped = tuple(f"{layer}{side}_{part}" for side in ("input", "output") for part in ("scale", "zero_point"))
+    dropped = tuple(
+        f"{layer}{side}_{part}" for side in ("input", "output") for part in ("scale", "zero_point")
+    )
     return _Group(keys[0], keys, functools.partial(compressed_tensors.scaled, config), optional, dropped)
 
 

@@ -43,7 +43,7 @@ def load_torch(
     Raises:
         ValueError: Names the file, the key and what is wrong with it.
     """
-    reader = Reader.of_file(path, compress)
+    reader = Reader.of_checkpoint(Checkpoint(Path(path).expanduser()), compress)
     return reader.each(lambda source: reader.place(source, reader.read(source), device), progress)
 
 
@@ -51,16 +51,21 @@ class Reader:
     """Reads weights into host memory, and gathers its warnings so that each is given once."""
 
     def __init__(
-        self, sources: Sources, config: Config, origin: Any, compress: bool, conv1d: Collection[str] | None = None
+        self,
+        sources: Sources,
+        config: Config,
+        origin: Any,
+        compress: bool,
+        conv1d: Collection[str] | None = None,
     ) -> None:
         self.sources, self.origin, self.compress = joined(sources, config, origin), origin, compress
         self._names = {source: name for name, source in reversed(self.sources.items())}
-        self.conv1d = {self.sources[name] for name in conv1d or _conv1d(self.sources, config) if name in self.sources}
+        conv1d = _conv1d(self.sources, config) if conv1d is None else conv1d
+        self.conv1d = {self.sources[name] for name in conv1d if name in self.sources}
         self._notes: dict[str, list[str]] = collections.defaultdict(list)
 
     @classmethod
-    def of_file(cls, path: str | os.PathLike[str], compress: bool) -> "Reader":
-        checkpoint = Checkpoint(Path(path).expanduser())
+    def of_checkpoint(cls, checkpoint: Checkpoint, compress: bool) -> "Reader":
         return cls(checkpoint.sources, lambda: checkpoint.config, checkpoint.path, compress)
 
     def each(self, fn: Callable[[Source], Any], progress: bool) -> dict[str, Any]:
@@ -71,7 +76,11 @@ class Reader:
                 results[source] = fn(source)
                 advance(source.nbytes)
         for note, names in self._notes.items():
-            which = f"{names[0]!r} was" if len(names) == 1 else f"{len(names)} tensors, such as {names[0]!r}, were"
+            which = (
+                f"{names[0]!r} was"
+                if len(names) == 1
+                else f"{len(names)} tensors, such as {names[0]!r}, were"
+            )
             warnings.warn(f"{self.origin}: {which} {note}.", stacklevel=3)
         return {name: results[source] for name, source in self.sources.items()}
 
@@ -85,7 +94,9 @@ class Reader:
         if decoded.assumed:
             self._notes[decoded.assumed].append(name)
         if unheld:
-            self._notes[f"quantised, and multiplied out to float32: a Quantized cannot hold {unheld}"].append(name)
+            self._notes[f"quantised, and multiplied out to float32: a Quantized cannot hold {unheld}"].append(
+                name
+            )
         return _transposed(weight) if flip else weight
 
     def place(self, source: Source, weight: Weight, device: Any) -> Any:

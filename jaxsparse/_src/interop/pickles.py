@@ -55,7 +55,9 @@ class Pickles:
 
     def open(self, path: Path, zipped: bool) -> Sources:
         if importlib.util.find_spec("torch") is None:
-            raise ImportError(f"{path} is a pickle, and reading it needs torch: install jaxsparse's [torch] extra")
+            raise ImportError(
+                f"{path} is a pickle, and reading it needs torch: install jaxsparse's [torch] extra"
+            )
         try:
             mapped, names = zipped and _check_archive(path), _names(path, zipped)
         except Exception as error:  # these readers raise nearly every kind on a cut file
@@ -104,7 +106,9 @@ def _names(path: Path, zipped: bool) -> list[str]:
         except pickle.UnpicklingError:  # which loading will explain
             return []
     with path.open("rb") as file:  # three small pickles come first
-        names = {str(name) for _ in range(4) for op, name, _ in pickletools.genops(file) if op.name == "GLOBAL"}
+        names = {
+            str(name) for _ in range(4) for op, name, _ in pickletools.genops(file) if op.name == "GLOBAL"
+        }
     return [name.replace(" ", ".").replace("__builtin__.", "builtins.") for name in names]
 
 

@@ -24,7 +24,9 @@ DTYPES = {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
     **{f"F{width}": f"float{width}" for width in (16, 32, 64)},
-    **{f"{kind[0].upper()}{width}": f"{kind}{width}" for kind in ("int", "uint") for width in (8, 16, 32, 64)},
+    **{
+        f"{kind[0].upper()}{width}": f"{kind}{width}" for kind in ("int", "uint") for width in (8, 16, 32, 64)
+    },
 }
 
 
@@ -89,7 +91,9 @@ def check_writable(path: Path) -> None:
 def write(path: Path, arrays: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
     """Of contiguous arrays. What `path` held stays until the new file is whole and on the disk."""
     specs = {
-        name: safetensors.TensorSpec(dtype=a.dtype.name, shape=a.shape, data_ptr=a.ctypes.data, data_len=a.nbytes)
+        name: safetensors.TensorSpec(
+            dtype=a.dtype.name, shape=a.shape, data_ptr=a.ctypes.data, data_len=a.nbytes
+        )
         for name, a in arrays.items()
     }
     check_writable(path)

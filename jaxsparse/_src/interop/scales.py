@@ -1,5 +1,7 @@
 """Turns a decoded weight into its final form: scaled, and compressed if it was dense."""
 
+from typing import Any
+
 import numpy as np
 
 from jaxsparse._src.core import dtypes
@@ -15,7 +17,9 @@ def finished(decoded: Decoded, compress: bool) -> tuple[Weight, str]:
     """And if a quantised weight had to become float32, what a `Quantized` could not hold."""
 
     def smallest(weight: Weight, known_pruned: bool = False) -> Weight:
-        found = detect.compressed(weight, known_pruned) if compress and isinstance(weight, np.ndarray) else None
+        found = (
+            detect.compressed(weight, known_pruned) if compress and isinstance(weight, np.ndarray) else None
+        )
         return weight if found is None else found
 
     stored, scales, _ = decoded
@@ -61,7 +65,8 @@ def _dense_product(stored: np.ndarray, scales: Scales) -> np.ndarray:
 
 
 def _sparse_product(stored: SparseMatrix, scales: Scales) -> SparseMatrix:
-    values, groups = empty(stored.values.shape, np.float32), _groups(stored.shape, scales)
+    values: Any = empty(stored.values.shape, np.float32)
+    groups = _groups(stored.shape, scales)
     for part, *at in places(stored):
         rows, columns = (of.take(index, mode="clip") for of, index in zip(groups, at, strict=True))
         with np.errstate(all="ignore"):

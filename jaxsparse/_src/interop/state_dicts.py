@@ -30,7 +30,9 @@ def sources_of(tensors: Mapping[str, Any], origin: Any) -> Sources:
     for name, tensor in tensors.items():
         with blaming(origin, name):
             dtype, nbytes = torch_tensors.dtype_name(tensor), torch_tensors.stored_bytes(tensor)
-            source = Source(tuple(tensor.shape), dtype, nbytes, functools.partial(torch_tensors.decode, tensor))
+            source = Source(
+                tuple(tensor.shape), dtype, nbytes, functools.partial(torch_tensors.decode, tensor)
+            )
             sources[name] = tied.setdefault(torch_tensors.identity(tensor), source)
     return sources
 
@@ -41,10 +43,16 @@ def _state_dict(saved: Any, origin: Any, depth: int) -> dict[str, Any]:
     if not isinstance(saved, Mapping):
         raise ValueError(f"{origin} holds a {type(saved).__name__}, not a state dict")
     named = [key for key in _WEIGHT_KEYS if isinstance(saved.get(key), Mapping)]
-    nested = [key for key, value in saved.items() if isinstance(value, Mapping) and any(map(is_tensor, value.values()))]
+    nested = [
+        key
+        for key, value in saved.items()
+        if isinstance(value, Mapping) and any(map(is_tensor, value.values()))
+    ]
     tensors = {str(key): value for key, value in saved.items() if is_tensor(value)}
     only_counters = all(tensor.ndim == 0 for tensor in tensors.values())
-    if depth and (inner := named if len(named) == 1 else nested if len(nested) == 1 and only_counters else None):
+    if depth and (
+        inner := named if len(named) == 1 else nested if len(nested) == 1 and only_counters else None
+    ):
         return _state_dict(saved[inner[0]], origin, depth - 1)
     if nested:
         raise ValueError(
@@ -64,7 +72,7 @@ def _sparsifier_masks(saved: Any, depth: int) -> dict[str, Any]:
 
     if not isinstance(saved, Mapping):
         return {}
-    masks = {}
+    masks: dict[str, Any] = {}
     for value in saved.values() if depth else ():
         masks |= _sparsifier_masks(value, depth - 1)
     for name, state in saved["state"].items() if isinstance(saved.get("state"), Mapping) else ():

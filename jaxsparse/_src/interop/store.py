@@ -84,10 +84,18 @@ def is_ours(metadata: Mapping[str, str]) -> bool:
     return metadata.get("format") == "jaxsparse"
 
 
+def is_our_file(path: Path) -> bool:
+    return safetensors_files.kind_of(path) == "safetensors" and is_ours(
+        safetensors_files.read_header(path)[1]
+    )
+
+
 def open_tree(path: Path) -> Any:
     """With a `Stored` for each array and matrix."""
     if safetensors_files.kind_of(path) != "safetensors":
-        raise ValueError(f"{path} is no safetensors file, or is damaged. For torch's, use jaxsparse.load_torch.")
+        raise ValueError(
+            f"{path} is no safetensors file, or is damaged. For torch's, use jaxsparse.load_torch."
+        )
     tensors, metadata = safetensors_files.read_header(path)
     if not is_ours(metadata):
         raise ValueError(f"{path} was not written by jaxsparse.save. For torch's, use jaxsparse.load_torch.")
@@ -153,7 +161,14 @@ def _kind(leaf: Any) -> Any:
     if _is_whole(leaf):
         pattern = leaf if isinstance(leaf, Pattern) else leaf.pattern
         dtypes = None if leaf is pattern else (leaf.values.dtype, leaf.dtype)
-        return type(leaf), pattern.format, pattern.transposed, pattern.arguments().get("block_shape"), leaf.shape, dtypes
+        return (
+            type(leaf),
+            pattern.format,
+            pattern.transposed,
+            pattern.arguments().get("block_shape"),
+            leaf.shape,
+            dtypes,
+        )
     return np.shape(leaf) and (leaf.shape, leaf.dtype)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import difflib
-import re
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,14 +13,17 @@ from flax.core import meta
 
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import SparseMatrix
-from jaxsparse._src.layers.nnx import Pattern, SparseLayer, sparse_twin
-from jaxsparse._src.ops.conform import as_kernel, conform
+from jaxsparse._src.interop import flax_layouts
+from jaxsparse._src.interop.flax_names import Named, Paths, is_variables, named
+from jaxsparse._src.interop.placing import place_like, replicated
+from jaxsparse._src.interop.tree_codec import name_of
+from jaxsparse._src.layers.nnx import Pattern, SparseLayer
+from jaxsparse._src.layers.twins import has_twin, sparse_twin
+from jaxsparse._src.ops.conform import as_kernel, conform, recompressed, with_kernel_shape
+from jaxsparse._src.ops.convert import asarray
 from jaxsparse._src.ops.trees import is_fixed, is_matrix, merge, split, stack
 
 Rename = Callable[[str], str | tuple[str, int] | None]
-
-# What Flax calls torch's leaves.
-_LEAF_NAMES = {"weight": ("kernel", "embedding", "scale"), "running_mean": ("mean",), "running_var": ("var",)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,46 +32,38 @@ class _Slot:
 
     like: Any
     required: bool = True
-    stock_kernel: bool = False  # it takes a sparse weight as it comes
+    kernel: bool = False
+    layer: Any = None  # that owns it, in NNX
 
 
-def to_flax(weights: Mapping[str, Any], like: Any, *, rename: Rename | None = None) -> Any:
+def to_flax(weights: Any, like: Any, *, rename: Rename | None = None) -> Any:
     """Returns a new NNX model, or new Linen variables, like `like` and filled with `weights`.
 
-    `layers.0.fc.weight` goes to `layers/0/fc` or `layers_0/fc`, as its `kernel` (transposed), `embedding` or
-    `scale`. Each leaf takes the format, dtype and sharding that it has in `like`. A sparse weight for a stock
-    layer stays sparse: an `nnx.Linear` is replaced by a sparse layer, and an `nn.Dense` then needs
+    `layers.0.fc.weight` goes to `layers/0/fc` or `layers_0/fc`, as its `kernel`, `embedding` or `scale`, with its
+    axes in Flax's order. Each leaf takes the format, dtype and sharding that it has in `like`. A sparse weight for
+    a stock linear layer stays sparse: in NNX the layer is replaced by a sparse one, and in Linen it then needs
     `jaxsparse.intercept()`.
 
     Args:
-        weights: Torch names, as from `load_torch`, or a nested Flax tree; dense or sparse.
+        weights: Torch names, as from `load_torch`; or a nested Flax tree, an NNX state or an NNX model.
         like: An NNX model or Linen variables, real or from `eval_shape`. It is not changed.
         rename: Maps a weight's name to a "/"-joined path (without `params/`), to `(path, index)` for one layer
             of a stack, or to None to skip it.
 
     Raises:
-        ValueError: Lists everything that is missing, left over, of the wrong shape or not 2:4.
+        ValueError: Lists everything that is missing, left over, of the wrong shape or not sparse enough.
     """
     fill = _fill_nnx if isinstance(like, nnx.Module) else _fill_linen
-    return fill(like, lambda slots: _fill(slots, _named(weights), rename or (lambda name: name)))
+    return fill(like, lambda slots: _fill(slots, named(weights), rename or (lambda name: name)))
 
 
 Filler = Callable[[dict[str, _Slot]], dict[str, Any]]
 
 
-def _join(path: tuple[Any, ...]) -> str:
-    return "/".join(map(str, path))
-
-
-def _is_variables(tree: Mapping[str, Any]) -> bool:
-    """Whether it holds Linen's collections. A model of quantised layers may have no "params"."""
-    return any(isinstance(tree.get(collection), Mapping) for collection in ("params", "sparsity"))
-
-
 def _fill_linen(like: Any, fill: Filler) -> dict[str, Any]:
     if not isinstance(like, Mapping):
         raise TypeError(f"to_flax: like must be an NNX module or Linen variables, not {describe(like)}")
-    collections = like if _is_variables(like) else {"params": like}
+    collections = like if is_variables(like) else {"params": like}
     boxes = traverse_util.flatten_dict(dict(collections))
     flat = {
         path: box.unbox(apply_constraint=False) if isinstance(box, meta.Partitioned) else box
@@ -77,19 +72,19 @@ def _fill_linen(like: Any, fill: Filler) -> dict[str, Any]:
     slots = {}
     for (collection, *path), leaf in flat.items():
         if is_fixed(fixed := flat.get(("sparsity", *path))):
-            slots[_join(tuple(path))] = _Slot(merge(flat.get(("params", *path)), fixed), stock_kernel=True)
+            slots[name_of(tuple(path))] = _Slot(merge(flat.get(("params", *path)), fixed), kernel=True)
         elif collection != "sparsity":
             required = collection in ("params", "batch_stats")
-            slots[_join(tuple(path))] = _Slot(leaf, required, stock_kernel=path[-1] == "kernel")
+            slots[name_of(tuple(path))] = _Slot(leaf, required, kernel=path[-1] == "kernel")
     filled = fill(slots)
     for key, box in boxes.items():
-        leaf = filled.get(_join(key[1:]))
+        leaf = filled.get(name_of(key[1:]))
         if leaf is not None and ("sparsity", *key[1:]) in flat:
             leaf = split(leaf)[key[0] == "sparsity"]
         if leaf is not None:
             boxes[key] = box.replace_boxed(leaf) if isinstance(box, meta.AxisMetadata) else leaf
     variables = traverse_util.unflatten_dict(boxes)
-    return variables if _is_variables(like) else variables.get("params", {})
+    return variables if is_variables(like) else variables.get("params", {})
 
 
 def _fill_nnx(like: nnx.Module, fill: Filler) -> nnx.Module:
@@ -101,83 +96,46 @@ def _fill_nnx(like: nnx.Module, fill: Filler) -> nnx.Module:
         if isinstance(node, nnx.Variable) and not isinstance(node, Pattern)
     }
     slots = {
-        _join(path): _Slot(
-            variable.get_value(), isinstance(variable, nnx.Param | nnx.BatchStat), path[-1] == "kernel"
+        name_of(path): _Slot(
+            variable.get_value(),
+            required=isinstance(variable, nnx.Param | nnx.BatchStat),
+            kernel=path[-1] == "kernel",
+            layer=nodes.get(path[:-1]),
         )
         for path, variable in variables.items()
     }
     kernels = {(*path, "kernel"): node for path, node in nodes.items() if isinstance(node, SparseLayer)}
-    slots |= {_join(path): _Slot(layer.matrix, stock_kernel=True) for path, layer in kernels.items()}
+    slots |= {name_of(path): _Slot(layer.matrix, kernel=True, layer=layer) for path, layer in kernels.items()}
     filled = fill(slots)
     for path, layer in kernels.items():
-        layer._store(filled.pop(_join(path)))
+        layer._store(filled.pop(name_of(path)))
     twins = {}
     for path, variable in variables.items():
-        layer, leaf = nodes[path[:-1]], filled.get(_join(path))
-        if isinstance(leaf, SparseMatrix):
-            if type(layer) is not nnx.Linear:
-                raise ValueError(
-                    f"to_flax: the weight for {_join(path)!r} is sparse, but {type(layer).__name__} needs a dense "
-                    "one. Pass its to_dense(), or load with compress=False."
-                )
-            twins[path[:-1]] = sparse_twin(layer, leaf)
+        if isinstance(leaf := filled.get(name_of(path)), SparseMatrix) and not is_matrix(
+            variable.get_value()
+        ):
+            twins[id(variable)] = sparse_twin(nodes[path[:-1]], leaf)
         elif leaf is not None:
             variable.set_value(leaf)
-    by_kernel = {id(nodes[path].kernel): twin for path, twin in twins.items()}
     return nnx.recursive_map(
-        lambda _, node: by_kernel.get(id(node.kernel), node) if type(node) is nnx.Linear else node, model
+        lambda _, node: twins.get(id(node.kernel), node) if has_twin(node) else node, model
     )
 
 
-def _named(weights: Mapping[str, Any]) -> dict[str, tuple[Any, bool]]:
-    """Each weight by its name, with whether it is laid out as in torch."""
-    if not isinstance(weights, Mapping):
-        raise TypeError(
-            f"to_flax: weights must be a mapping, such as load_torch returns, not {describe(weights)}"
-        )
-    trees = [weights]
-    if _is_variables(weights):
-        variables = meta.unbox(weights)
-        trees = [
-            merge(variables.get("params", {}), variables.get("sparsity")),
-            variables.get("batch_stats", {}),
-        ]
-    leaves = {path: leaf for tree in trees for path, leaf in traverse_util.flatten_dict(dict(tree)).items()}
-    return {
-        _join(path): (
-            leaf,
-            trees[0] is weights and len(path) == 1 and not re.search(r"(^|[./])kernel$", path[0]),
-        )
-        for path, leaf in leaves.items()
-        if not str(path[-1]).endswith("num_batches_tracked")
-    }
-
-
-def _unnumbered(path: str) -> str:
-    """Spells Linen's `layers_0/` as NNX and torch do."""
-    return re.sub(r"_(\d+)(?=/)", r"/\1", path)
-
-
-def _find(name: str, paths: Mapping[str, str]) -> str | None:
-    """`paths` maps each path, in both spellings, to itself."""
-    *parents, leaf = re.split(r"[./]", name)
-    spellings = [name, *("/".join([*parents, last]) for last in (leaf, *_LEAF_NAMES.get(leaf, ())))]
-    return next((paths[path] for path in (*spellings, *map(_unnumbered, spellings)) if path in paths), None)
-
-
-def _fill(slots: dict[str, _Slot], weights: dict[str, tuple[Any, bool]], rename: Rename) -> dict[str, Any]:
-    paths = {_unnumbered(path): path for path in slots} | {path: path for path in slots}
-    sources: dict[str, dict[int | None, str]] = {}
+def _fill(slots: dict[str, _Slot], weights: list[Named], rename: Rename) -> dict[str, Any]:
+    paths = Paths(slots)
+    sources: dict[str, dict[int | None, Named]] = {}
     left_over, problems = {}, []
-    for name in weights:
-        target = rename(name)
+    for weight in weights:
+        target = rename(weight.name)
         if target is None:
             continue
         wanted, index = (target, None) if isinstance(target, str) else target
-        if (path := _find(wanted, paths)) is None:
-            left_over[name] = wanted
-        elif (earlier := sources.setdefault(path, {}).setdefault(index, name)) != name:
-            problems.append(f"{earlier!r} and {name!r} both go to {path!r}")
+        if not (found := paths.destinations(wanted, weight)):
+            left_over[weight.name] = wanted
+        for path, part in found.items():
+            if (earlier := sources.setdefault(path, {}).setdefault(index, part)) is not part:
+                problems.append(f"{earlier.name!r} and {weight.name!r} both go to {path!r}")
     missing = [path for path, slot in slots.items() if slot.required and path not in sources]
     for name, wanted in left_over.items():
         near = difflib.get_close_matches(wanted.replace(".", "/"), missing, n=1, cutoff=0.4)
@@ -185,11 +143,9 @@ def _fill(slots: dict[str, _Slot], weights: dict[str, tuple[Any, bool]], rename:
     problems += [f"{path!r} is missing" for path in missing]
 
     filled = {}
-    for path, names in sources.items():
+    for path, parts in sources.items():
         try:
-            filled[path] = _assemble(
-                path, slots[path], {index: (name, *weights[name]) for index, name in names.items()}
-            )
+            filled[path] = _assemble(path, slots[path], parts)
         except ValueError as error:
             problems.append(str(error))
     if problems:
@@ -200,16 +156,18 @@ def _fill(slots: dict[str, _Slot], weights: dict[str, tuple[Any, bool]], rename:
     return filled
 
 
-def _assemble(path: str, slot: _Slot, parts: dict[int | None, tuple[str, Any, bool]]) -> Any:
+def _assemble(path: str, slot: _Slot, parts: dict[int | None, Named]) -> Any:
     """One leaf, from a whole weight (index None) or from each layer of a stack."""
-    shape = tuple(slot.like.shape)
+    shape = tuple(getattr(slot.like, "shape", ()))
     if set(parts) == {None}:
-        leaf = _convert(path, slot, shape, *parts[None])
+        leaf = _convert(path, slot, shape, parts[None])
     elif shape and set(parts) == set(range(shape[0])):
-        layers = [_convert(path, slot, shape[1:], *parts[i]) for i in range(shape[0])]
+        layers = [_convert(path, slot, shape[1:], parts[i]) for i in range(shape[0])]
         if len(set(map(is_matrix, layers))) > 1:
-            raise ValueError(f"{path!r} would stack sparse and dense layers. Load with compress=False.")
-        leaf = stack(layers) if is_matrix(layers[0]) else jnp.stack(layers)
+            raise ValueError(
+                f"{path!r} would stack sparse and dense layers. Pass their to_dense(), or load with compress=False."
+            )
+        leaf = _stacked(layers) if is_matrix(layers[0]) else jnp.stack(layers)
     else:
         raise ValueError(
             f"{path!r} of shape {shape} got the layers {list(parts)}, not one for each index of its first axis"
@@ -217,53 +175,55 @@ def _assemble(path: str, slot: _Slot, parts: dict[int | None, tuple[str, Any, bo
     likes = jax.tree.leaves(slot.like)
     if is_matrix(leaf) and not is_matrix(slot.like):
         leaf = as_kernel(leaf)
-        shards = leaf.pattern.shards_like_dense and not is_fixed(leaf)
-        likes = [slot.like if shards else _replicated(slot.like)] * len(jax.tree.leaves(leaf))
-    placed = list(map(_place, jax.tree.leaves(leaf), likes))
+        shards = leaf.pattern.shards_like_dense and not is_fixed(leaf) and not leaf.kernel_shape
+        likes = [slot.like if shards else replicated(slot.like)] * len(jax.tree.leaves(leaf))
+    placed = list(map(place_like, jax.tree.leaves(leaf), likes))
     return jax.tree.unflatten(jax.tree.structure(leaf), placed)
 
 
-def _convert(path: str, slot: _Slot, shape: tuple[int, ...], name: str, weight: Any, from_torch: bool) -> Any:
-    weight = weight if is_matrix(weight) else jnp.asarray(weight)
-    if from_torch and path.rpartition("/")[2] == "kernel":
-        if weight.ndim != 2:
-            raise ValueError(
-                f"{name!r} is {describe(weight)}, and only a linear layer's weight can become a kernel"
-            )
-        weight = weight.mT
-    if weight.shape != shape:
-        raise ValueError(f"{name!r} gives shape {weight.shape}, but {path!r} needs {shape}")
-    if (
-        jnp.issubdtype(weight.dtype, jnp.integer)
-        and jnp.issubdtype(slot.like.dtype, jnp.floating)
-        and slot.stock_kernel
-    ):
-        raise ValueError(f"{name!r} is {weight.dtype}, so it is quantised and {path!r} would lack its scale")
-    if is_matrix(weight) and not (slot.stock_kernel or is_matrix(slot.like)):
-        weight = weight.to_dense()  # an embedding, say
+def _stacked(layers: list[Any]) -> SparseMatrix:
+    """Each layer of a checkpoint has its own smallest format, and a stack needs one that holds them all."""
+    if all(layer.pattern.is_like(layers[0].pattern) for layer in layers):
+        return stack(layers)
+    formats = {layer.pattern.format for layer in layers}
+    options: dict[str, Any] = {"format": "2:4" if "semi" in formats else "csc"}
+    if formats == {"block"}:
+        sides = zip(*(layer.block_shape for layer in layers), strict=True)
+        options = {"format": "block", "block_shape": tuple(math.gcd(*side) for side in sides)}
     try:
-        if is_matrix(slot.like):
-            return conform(weight, slot.like)
-        return (as_kernel(weight) if is_matrix(weight) else weight).astype(slot.like.dtype)
+        alike = [asarray(layer, **options) for layer in layers]
+    except ValueError:  # not all are 2:4
+        alike = [asarray(layer, "csc") for layer in layers]
+    return stack(with_kernel_shape(layer, layers[0].kernel_shape) for layer in alike)
+
+
+def _convert(path: str, slot: _Slot, shape: tuple[int, ...], source: Named) -> Any:
+    name, weight, like = source.name, source.read(), slot.like
+    dtype = like.dtype if hasattr(like, "dtype") else jnp.result_type(like)
+    if slot.kernel and jnp.issubdtype(weight.dtype, jnp.integer) and jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"{name!r} is {weight.dtype}, so it is quantised and {path!r} would lack its scale")
+    if slot.kernel:
+        weight = flax_layouts.kernel(weight, source.from_torch, shape, like, slot.layer)
+    elif is_matrix(weight) and not is_matrix(like):
+        weight = weight.to_dense()  # an embedding, say
+    elif path.rpartition("/")[2] == "bias" and weight.shape == (math.prod(shape),):
+        weight = weight.reshape(shape)  # into heads
+    headed = is_matrix(weight) and weight.kernel_shape and (*weight.shape[:-2], *weight.kernel_shape)
+    if shape not in (weight.shape, headed):
+        raise ValueError(f"{name!r} gives shape {weight.shape}, but {path!r} needs {shape}")
+    if is_matrix(weight) and not (is_matrix(like) or slot.layer is None or has_twin(slot.layer)):
+        raise ValueError(
+            f"{name!r} is sparse, but the {type(slot.layer).__name__} that holds {path!r} needs a dense one. "
+            "Pass its to_dense(), or load with compress=False."
+        )
+    try:
+        if is_matrix(like):
+            return conform(recompressed(weight, like) if is_matrix(weight) else weight, like)
+        if is_matrix(weight):
+            return with_kernel_shape(as_kernel(weight), weight.kernel_shape).astype(dtype)
+        return weight.astype(dtype)
     except ValueError as error:
-        advice = " Pass its to_dense()." * is_matrix(weight)
+        advice = " Pass its to_dense()." * (is_matrix(weight) and not is_matrix(like))
         raise ValueError(
             f"{name!r}, as [in, out], does not fit {path!r}: {str(error).rstrip('.')}.{advice}"
         ) from None
-
-
-def _replicated(like: Any) -> Any:
-    """For leaves that the dense kernel's sharding does not suit."""
-    sharding = getattr(like, "sharding", None)
-    if not isinstance(sharding, jax.NamedSharding):
-        return like
-    return jax.ShapeDtypeStruct((), like.dtype, sharding=sharding.update(spec=jax.P()))
-
-
-def _place(array: jax.Array, like: Any) -> jax.Array:
-    sharding = getattr(like, "sharding", None)
-    if isinstance(sharding, jax.NamedSharding) and isinstance(sharding.mesh, jax.sharding.AbstractMesh):
-        sharding = None if sharding.mesh.empty else sharding.spec  # on the mesh in use
-    return (
-        array if sharding is None or not getattr(like, "committed", True) else jax.device_put(array, sharding)
-    )

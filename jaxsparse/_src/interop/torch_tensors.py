@@ -40,7 +40,9 @@ def dtype_name(tensor: Any) -> str:
 
 
 def is_plain(tensor: Any) -> bool:
-    return not (_is_wrapper(tensor) or tensor.is_quantized or tensor.is_meta) and "strided" in str(tensor.layout)
+    return not (_is_wrapper(tensor) or tensor.is_quantized or tensor.is_meta) and "strided" in str(
+        tensor.layout
+    )
 
 
 def identity(tensor: Any) -> Any:
@@ -79,7 +81,9 @@ def _array(tensor: Any) -> np.ndarray:
         dtype = jnp.dtype(dtype_name(tensor))
     except TypeError:
         raise ValueError(f"its dtype is {tensor.dtype}, which jaxsparse does not read") from None
-    build.check_growth(tensor.shape, math.prod(tensor.shape) * dtype.itemsize, tensor.untyped_storage().nbytes())
+    build.check_growth(
+        tensor.shape, math.prod(tensor.shape) * dtype.itemsize, tensor.untyped_storage().nbytes()
+    )
     array = empty(tensor.shape, dtype)
     if array.size:
         torch.from_numpy(as_bytes(array)).view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
@@ -122,7 +126,10 @@ def _coo(tensor: Any) -> Decoded:
 
 def _blocks(values: Any, indices: Any, indptr: Any, shape: tuple[int, ...], by_column: bool) -> SparseMatrix:
     """Of torch's three tensors. By column, it is built as the transpose of the matrix by row."""
-    step, lists = -1 if by_column else 1, (_array(values.mT if by_column else values), _array(indices), _array(indptr))
+    step, lists = (
+        -1 if by_column else 1,
+        (_array(values.mT if by_column else values), _array(indices), _array(indptr)),
+    )
     *batch, height, width = shape
     sides, (height, width) = lists[0].shape[len(shape) - 1 :], (height, width)[::step]
     if len(sides) != 2 or 0 in sides or height % sides[0] or width % sides[1]:
@@ -151,14 +158,18 @@ def _compressed(tensor: Any) -> Decoded:
 _LAYOUTS: dict[str, Callable[[Any], Decoded]] = {
     "torch.strided": _strided,
     "torch.sparse_coo": _coo,
-    **dict.fromkeys(("torch.sparse_csr", "torch.sparse_csc", "torch.sparse_bsr", "torch.sparse_bsc"), _compressed),
+    **dict.fromkeys(
+        ("torch.sparse_csr", "torch.sparse_csc", "torch.sparse_bsr", "torch.sparse_bsc"), _compressed
+    ),
 }
 
 
 # torch's semi-structured tensors.
 
 
-def _either_way(tensor: Any, transposed: bool, unpack: Callable[[tuple[int, ...]], SparseMatrix]) -> SparseMatrix:
+def _either_way(
+    tensor: Any, transposed: bool, unpack: Callable[[tuple[int, ...]], SparseMatrix]
+) -> SparseMatrix:
     return unpack(tuple(tensor.shape)[::-1]).mT if transposed else unpack(tuple(tensor.shape))
 
 
@@ -166,12 +177,16 @@ def _cutlass(tensor: Any) -> Decoded:
     transposed = tensor.packed is None
     packed, meta = (tensor.packed_t, tensor.meta_t) if transposed else (tensor.packed, tensor.meta)
     codes = _array(meta.permute(2, 0, 1) if meta.ndim == 3 else meta)
-    return Decoded(_either_way(tensor, transposed, lambda shape: semi_layouts.cutlass(_array(packed), codes, shape)))
+    return Decoded(
+        _either_way(tensor, transposed, lambda shape: semi_layouts.cutlass(_array(packed), codes, shape))
+    )
 
 
 def _cusparselt(tensor: Any) -> Decoded:
     if tensor.meta is not None or tensor.meta_t is not None:
-        raise ValueError("prune_dense_static_sort packed it for cuSPARSELt, in an unknown order. Save its to_dense().")
+        raise ValueError(
+            "prune_dense_static_sort packed it for cuSPARSELt, in an unknown order. Save its to_dense()."
+        )
     transposed = tensor.packed is None
     packed = _array(tensor.packed_t if transposed else tensor.packed)
     matrix = _either_way(tensor, transposed, lambda shape: semi_layouts.cusparselt(packed, shape))
@@ -188,10 +203,15 @@ def _early_semi_structured(tensor: Any) -> Decoded:
         matrix, assumed = semi_layouts.cutlass(*parts, shape), ""
     elif getattr(tensor, "compressed_tensor_cusparselt", None) is not None:
         shape = tuple(tensor.shape)[:: -1 if tensor.transposed else 1]
-        matrix, assumed = semi_layouts.cusparselt(_array(tensor.compressed_tensor_cusparselt), shape), _CUSPARSELT
+        matrix, assumed = (
+            semi_layouts.cusparselt(_array(tensor.compressed_tensor_cusparselt), shape),
+            _CUSPARSELT,
+        )
     else:
         shape = tuple(tensor.shape)
-        matrix = semi_layouts.cutlass(*semi_layouts.split_buffer(_array(tensor.compressed_tensor), shape), shape)
+        matrix = semi_layouts.cutlass(
+            *semi_layouts.split_buffer(_array(tensor.compressed_tensor), shape), shape
+        )
         assumed = _TORCH_2_1
     return Decoded(matrix.mT if tensor.transposed else matrix, assumed=assumed)
 
@@ -202,7 +222,9 @@ def _early_semi_structured(tensor: Any) -> Decoded:
 def _scales(shape: tuple[int, ...], scale: np.ndarray, zero: np.ndarray | None, group: Any) -> Scales:
     counts = [size // max(1, side) for size, side in zip(shape, group, strict=True)]
     if scale.size != math.prod(counts) or math.prod(counts) * math.prod(group) != math.prod(shape):
-        raise ValueError(f"its scales, {describe(scale)}, do not fit its shape {shape} in groups of {tuple(group)}")
+        raise ValueError(
+            f"its scales, {describe(scale)}, do not fit its shape {shape} in groups of {tuple(group)}"
+        )
     return Scales(scale.reshape(counts), None if zero is None else zero.reshape(counts), tuple(group))
 
 
@@ -211,7 +233,9 @@ def _scaled(tensor: Any, inner: Decoded, fields: Any) -> Decoded:
     if inner.stored.shape != shape:
         raise ValueError(f"its shape {shape} does not fit its data, {describe(inner.stored)}")
     if zero is not None and zero.is_floating_point() and zero.any():
-        raise ValueError("its zero points are floats, which jaxsparse does not read. Dequantise it in torch first.")
+        raise ValueError(
+            "its zero points are floats, which jaxsparse does not read. Dequantise it in torch first."
+        )
     zero = None if zero is None else _array(zero)
     return inner._replace(scales=_scales(shape, _array(fields.scale), zero, tensor.block_size))
 
@@ -223,7 +247,9 @@ def _affine(tensor: Any) -> Decoded:
         return _scaled(tensor, Decoded(matrix, assumed=_CUSPARSELT), inner)
     if type(inner).__name__ == "PlainAQTTensorImpl":
         return _scaled(tensor, Decoded(_array(inner.int_data)), inner)
-    return _scaled(tensor, _bsr_fields(inner) if "BlockSparse" in type(inner).__name__ else decode(inner), inner)
+    return _scaled(
+        tensor, _bsr_fields(inner) if "BlockSparse" in type(inner).__name__ else decode(inner), inner
+    )
 
 
 def _int8(tensor: Any) -> Decoded:
@@ -245,7 +271,9 @@ def _xformers(tensor: Any) -> Decoded:
     if tensor.ndim != 3 or values.shape[:-1] != tensor.shape[:1]:
         raise ValueError(f"its values, {describe(values)}, do not fit its shape {tuple(tensor.shape)}")
     build.check_growth(tensor.shape, 0, 0)
-    entries, *pattern = build.tidy((_array(values).T, _array(indices), _array(indptr)), tensor.shape[1:], ("row", "column"))
+    entries, *pattern = build.tidy(
+        (_array(values).T, _array(indices), _array(indptr)), tensor.shape[1:], ("row", "column")
+    )
     return Decoded(build.csr((np.ascontiguousarray(entries.T), pattern[0], pattern[1]), tensor.shape[2]))
 
 

@@ -78,7 +78,9 @@ class Encoder:
         if type(key) is tuple:
             return {"type": "tuple", "items": [self._key(item, path) for item in key]}
         if key is not None and not _kind(_SCALARS, key):
-            raise TypeError(f"save: {name_of(path)!r} has the key {key!r}, which is no string, number or tuple")
+            raise TypeError(
+                f"save: {name_of(path)!r} has the key {key!r}, which is no string, number or tuple"
+            )
         return self.encode(key)
 
     def _leaf(self, node: Any, path: tuple[Any, ...]) -> Node:
@@ -114,13 +116,21 @@ class Encoder:
             return {"type": "key", "impl": str(jax.random.key_impl(array)), "data": data}
         if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool) or array.dtype.kind == "m":
             raise TypeError(f"save: {name_of(path)!r} is {describe(array)}, which holds no numbers")
-        array = np.asarray(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder(), order="C")
+        array = np.asarray(
+            array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder(), order="C"
+        )
         name = name_of(path).encode(errors="backslashreplace").decode()
         while name in self.arrays or name in ("", "__metadata__"):
             name += "~"
         self.arrays[name] = array if array.dtype.name in DTYPES.values() else as_bytes(array)
         crc = zlib.crc32(as_bytes(array).data)
-        return {"type": "array", "tensor": name, "dtype": array.dtype.name, "shape": array.shape, "crc32": crc}
+        return {
+            "type": "array",
+            "tensor": name,
+            "dtype": array.dtype.name,
+            "shape": array.shape,
+            "crc32": crc,
+        }
 
 
 def name_of(path: tuple[Any, ...]) -> str:
@@ -157,7 +167,7 @@ class Decoder:
             return _SEQUENCES[kind](map(self.decode, node["items"]))
         if kind in (*_MAPPINGS, "node"):
             items = {self.decode(key): self.decode(child) for key, child in node["items"]}
-            return _MAPPINGS[kind](items) if kind in _MAPPINGS else _named_tuple(*node["class"], items)
+            return _MAPPINGS[kind](items) if kind in _MAPPINGS else _named_tuple(items, *node["class"])
         nbytes = sum(self._tensors[array["tensor"]].nbytes for array in _arrays_in(node))
         return self._seen.setdefault(repr(node), Stored(nbytes, functools.partial(self._read, node)))
 
@@ -177,7 +187,9 @@ class Decoder:
         if dtype.name not in DTYPES.values():
             return tensor.read().view(dtype).reshape(shape)
         if (tensor.dtype, tensor.shape) != (dtype.name, shape):
-            raise ValueError(f"the tensor {node['tensor']!r} is {describe(tensor)}, but was saved as {dtype}{list(shape)}")
+            raise ValueError(
+                f"the tensor {node['tensor']!r} is {describe(tensor)}, but was saved as {dtype}{list(shape)}"
+            )
         return tensor.read()
 
 
@@ -210,7 +222,7 @@ def _built(node: Node, arrays: Mapping[str, np.ndarray]) -> Any:
 def _pattern(node: Node, leaves: dict[str, Any]) -> Pattern:
     k, n = shape = as_sizes(node["stored_shape"], "stored_shape", "load", least=0)
     kernel_shape = node["kernel_shape"] and tuple(map(int, node["kernel_shape"]))
-    fields = leaves | {"transposed": bool(node["transposed"]), "kernel_shape": kernel_shape}
+    fields: dict[str, Any] = leaves | {"transposed": bool(node["transposed"]), "kernel_shape": kernel_shape}
     pattern: Pattern
     match node["format"]:
         case "semi":
@@ -227,7 +239,7 @@ def _pattern(node: Node, leaves: dict[str, Any]) -> Pattern:
     return pattern
 
 
-def _named_tuple(module: str, name: str, items: dict[Any, Any]) -> Any:
+def _named_tuple(items: dict[Any, Any], module: str, name: str) -> Any:
     """Or else the dictionary. A file makes nothing be imported, and none of a class's own code run."""
     cls = vars(sys.modules[module]).get(name) if module in sys.modules else None
     if isinstance(cls, type) and issubclass(cls, tuple) and getattr(cls, "_fields", None) == tuple(items):

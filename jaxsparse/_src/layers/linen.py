@@ -1,5 +1,6 @@
 """Flax Linen layers."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,6 +15,7 @@ from flax.training import train_state
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
+from jaxsparse._src.layers.features import as_tuple, joined
 from jaxsparse._src.layers.initializers import (
     initial_values,
     quantized,
@@ -27,10 +29,10 @@ from jaxsparse._src.ops.trees import merge
 
 
 def _apply(layer: Any, inputs: jax.Array, matrix: SparseMatrix, activation: str | None = None) -> jax.Array:
-    """What `nn.Dense` does once it has its kernel."""
-    bias = (
-        layer.param("bias", layer.bias_init, (layer.features,), layer.param_dtype) if layer.use_bias else None
-    )
+    """What `nn.Dense` or `nn.DenseGeneral` does once it has its kernel, with the features on one axis."""
+    bias = None
+    if layer.use_bias:
+        bias = layer.param("bias", layer.bias_init, as_tuple(layer.features), layer.param_dtype).ravel()
     if isinstance(matrix, Quantized):
         inputs, _, bias = layer.promote_dtype(inputs, jnp.zeros((), matrix.dtype), bias, dtype=layer.dtype)
     else:
@@ -197,27 +199,28 @@ class TrainState(train_state.TrainState):
 def _interceptor(
     call: Callable[..., Any], args: Any, kwargs: Any, context: nn.module.InterceptorContext
 ) -> Any:
-    layer = context.module
-    if (
-        isinstance(layer, nn.Dense)
-        and type(layer).__call__ is nn.Dense.__call__
-        and context.method_name == "__call__"
-    ):
-        kernel = meta.unbox(layer.get_variable("params", "kernel"))
-        if layer.has_variable("sparsity", "kernel"):
-            kernel = merge(kernel, meta.unbox(layer.get_variable("sparsity", "kernel")))
-        if isinstance(kernel, SparseMatrix):
-            inputs = args[0] if args else kwargs["inputs"]
-            if kernel.shape[1:] != (layer.features,):
-                raise TypeError(
-                    f"Dense at {'/'.join(layer.path)!r} has {layer.features} features, but its kernel is {kernel}"
-                )
-            return _apply(layer, inputs, kernel)
-    return call(*args, **kwargs)
+    layer: Any = context.module
+    stock = any(
+        isinstance(layer, cls) and type(layer).__call__ is cls.__call__ for cls in (nn.Dense, nn.DenseGeneral)
+    )
+    if not stock or context.method_name != "__call__":
+        return call(*args, **kwargs)
+    kernel = meta.unbox(layer.get_variable("params", "kernel"))
+    if layer.has_variable("sparsity", "kernel"):
+        kernel = merge(kernel, meta.unbox(layer.get_variable("sparsity", "kernel")))
+    if not isinstance(kernel, SparseMatrix):
+        return call(*args, **kwargs)
+    name, features = f"{type(layer).__name__} at {'/'.join(layer.path)!r}", as_tuple(layer.features)
+    if getattr(layer, "batch_dims", ()) != ():
+        raise TypeError(f"{name} has batch_dims, and so needs a dense kernel, not {kernel}")
+    if kernel.shape[1:] != (math.prod(features),):
+        raise TypeError(f"{name} has {layer.features} features, but its kernel is {kernel}")
+    y = _apply(layer, joined(args[0] if args else kwargs["inputs"], getattr(layer, "axis", -1)), kernel)
+    return y.reshape(*y.shape[:-1], *features)
 
 
 def intercept() -> AbstractContextManager[None]:
-    """A context in which stock `nn.Dense` layers accept sparse kernels.
+    """A context in which stock `nn.Dense` and `nn.DenseGeneral` layers, and so attention, accept sparse kernels.
 
     A kernel may be a whole matrix in `params`, or split between `params` and `sparsity`.
     """

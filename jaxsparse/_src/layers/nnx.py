@@ -122,11 +122,15 @@ class SparseLayer(nnx.Module):
         (object.__setattr__ if name == "matrix" else nnx.Module.__setattr__)(self, name, value)
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        matrix, bias = self.matrix, None if self.bias is None else self.bias.get_value()
+        y = self._apply(inputs, None if self.bias is None else self.bias.get_value())
+        return y if out_sharding is None else jax.reshard(y, out_sharding)
+
+    def _apply(self, inputs: jax.Array, bias: jax.Array | None) -> jax.Array:
+        matrix = self.matrix
         whole = isinstance(matrix, Quantized)
         values = jnp.zeros((), matrix.dtype) if whole else matrix.values
         inputs, values, bias = self.promote_dtype((inputs, values, bias), dtype=self.dtype)
-        y = matmul(
+        return matmul(
             inputs,
             matrix if whole else matrix.with_values(values),
             bias=bias,
@@ -134,7 +138,6 @@ class SparseLayer(nnx.Module):
             precision=self.precision,
             preferred_element_type=self.preferred_element_type,
         )
-        return y if out_sharding is None else jax.reshard(y, out_sharding)
 
 
 class SemiSparseLinear(SparseLayer):
@@ -209,28 +212,3 @@ class SparseLinear(SparseLayer):
             return random_csc_pattern(key, shape, sparsity, nse, type(self).__name__)
 
         super().__init__(in_features, out_features, random_pattern, rngs=rngs, **options)
-
-
-_LAYERS = {"semi": SemiSparseLinear, "block": BlockSparseLinear, "csr": SparseLinear}
-
-
-def sparse_twin(linear: nnx.Linear, matrix: SparseMatrix) -> SparseLayer:
-    """A layer that holds `matrix`, with the settings and annotations of a stock layer, and its very bias."""
-    names = ("use_bias", "dtype", "param_dtype", "precision", "promote_dtype", "preferred_element_type")
-    settings = {name: getattr(linear, name) for name in names} | matrix.pattern.arguments()
-    for count in settings.keys() & {"nblocks", "nse"}:
-        settings[count] = 0  # a padded matrix may have room for more than a fresh layer could hold
-    if isinstance(matrix, Quantized):
-        settings |= {"quantize": matrix.values.dtype, "quantize_activations": matrix.activations}
-    twin = nnx.eval_shape(
-        lambda: _LAYERS[matrix.pattern.format](
-            linear.in_features,
-            linear.out_features,
-            rngs=nnx.Rngs(0),
-            kernel_metadata=linear.kernel.get_metadata(),
-            **settings,
-        )
-    )
-    twin.bias = linear.bias
-    twin._store(matrix)
-    return twin

@@ -1,5 +1,6 @@
 """Fits a weight to the kernel of a layer."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,6 +15,23 @@ def as_kernel(matrix: SparseMatrix) -> SparseMatrix:
         return matrix.with_matrix(as_kernel(matrix.matrix))
     matrix = matrix.pattern.for_layers(matrix.values)
     return matrix.pattern.broadcast_to(matrix.shape[:-2]).holding(matrix.values)
+
+
+def with_kernel_shape(matrix: SparseMatrix, shape: tuple[int, ...] | None) -> SparseMatrix:
+    if isinstance(matrix, Quantized):
+        return matrix.with_matrix(with_kernel_shape(matrix.matrix, shape))
+    return dataclasses.replace(matrix.pattern, kernel_shape=shape).holding(matrix.values)
+
+
+def recompressed(matrix: SparseMatrix, like: SparseMatrix) -> SparseMatrix:
+    """In the format of `like`, by way of a dense copy if it is in another. Raises `ValueError` if it cannot be."""
+    mine, theirs = matrix.pattern, like.pattern
+    sides = mine.arguments().get("block_shape") == theirs.arguments().get("block_shape")
+    if mine.format == theirs.format and sides and not (mine.format == "semi" and mine.transposed):
+        return matrix
+    if isinstance(matrix, Quantized):
+        return matrix.with_matrix(recompressed(matrix.matrix, like))
+    return theirs.compress_like(matrix.to_dense())
 
 
 def conform(weight: Any, like: SparseMatrix, resize: bool = False) -> SparseMatrix:
@@ -37,6 +55,7 @@ def conform(weight: Any, like: SparseMatrix, resize: bool = False) -> SparseMatr
         if stored.nse > like.nse:
             raise ValueError(f"it is {stored}, which stores more than {like} has room for")
         stored = stored.pattern.padded(stored.values, like.pattern.values_shape)
+    stored = with_kernel_shape(stored, like.kernel_shape)
     if isinstance(like, Quantized) and isinstance(matrix, Quantized):
         return like.with_matrix(
             stored, jnp.broadcast_to(matrix.scale, (*stored.shape[:-2], 1, stored.shape[-1]))

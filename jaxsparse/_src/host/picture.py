@@ -1,0 +1,24 @@
+"""A small picture of where a matrix of any size has its nonzeros."""
+
+import numpy as np
+
+from jaxsparse._src.core.matrix import SparseMatrix
+from jaxsparse._src.host.arrays import pieces
+from jaxsparse._src.host.entries import nonzeros
+
+
+def occupancy(matrix: np.ndarray | SparseMatrix, most: int) -> np.ndarray:
+    """The share of nonzeros in each cell of a grid with at most that many on a side, for a single matrix."""
+    (m, k), (h, w) = matrix.shape, (-(-size // most) for size in matrix.shape)
+    heights, widths = (np.diff([*range(0, size, side), size]) for size, side in ((m, h), (k, w)))
+    counts = np.zeros((len(heights), len(widths)))
+    if isinstance(matrix, SparseMatrix):
+        for rows, columns, _ in nonzeros(matrix):
+            counts += np.bincount(rows // h * len(widths) + columns // w, minlength=counts.size).reshape(
+                counts.shape
+            )
+    else:
+        for part in pieces(m, k):
+            sums = np.add.reduceat(matrix[part] != 0, np.arange(0, k, w), axis=1, dtype=np.int64)
+            np.add.at(counts, np.arange(part.start, part.stop) // h, sums)
+    return counts / np.outer(heights, widths)
