@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
-from jaxsparse import CSR, BlockSparse, SemiSparse
+from jaxsparse import CSR, BlockSparse, SemiSparse, SparseMatrix
 from jaxsparse._src.block.pattern import BlockPattern
 from jaxsparse._src.csr.pattern import CsrPattern
 
@@ -178,3 +178,18 @@ def assert_trees_close(actual, expected, tolerance=1e-5):
 
 def assert_trees_equal(actual, expected):
     assert_trees_close(actual, expected, tolerance=0)
+
+
+def as_dense(weight):
+    return np.asarray(weight.to_dense() if isinstance(weight, SparseMatrix) else weight)
+
+
+def assert_same_bits(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for mine, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        if isinstance(theirs, jax.Array) and jnp.issubdtype(theirs.dtype, jax.dtypes.prng_key):
+            assert mine.dtype == theirs.dtype
+            mine, theirs = jax.random.key_data(mine), jax.random.key_data(theirs)
+        assert hasattr(mine, "dtype") == hasattr(theirs, "dtype")
+        mine, theirs = np.asarray(mine), np.asarray(theirs)
+        assert (mine.shape, mine.dtype, mine.tobytes()) == (theirs.shape, theirs.dtype, theirs.tobytes())

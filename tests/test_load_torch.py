@@ -1,7 +1,13 @@
 """load_torch on files that torch and safetensors really write."""
 
+import argparse
+import collections
+import datetime
 import json
+import subprocess
 import sys
+import zipfile
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -63,7 +69,7 @@ def test_what_is_not_pruned_or_would_grow_stays_dense(tmp_path):
 
 def test_narrowing_to_32_bits_warns(tmp_path):
     save_file({"steps": np.array([7]), "w": normal((3,), "float64")}, tmp_path / "w")
-    with pytest.warns(UserWarning, match="1 tensors, such as 'w'"):
+    with pytest.warns(UserWarning, match="'w' was changed when cut"):
         load_torch(tmp_path / "w")
 
 
@@ -76,7 +82,7 @@ def test_shards(tmp_path):
     assert_loaded(load_torch(tmp_path))
     for change, error, message in [
         ({"extra": "part-0.safetensors"}, ValueError, "does not hold it"),
-        ({"extra": "gone.safetensors"}, FileNotFoundError, "'gone.safetensors', which is missing"),
+        ({"extra": "gone.safetensors"}, FileNotFoundError, "'extra' in the shard 'gone.safetensors', which"),
         ({"extra": "../part-0.safetensors"}, ValueError, "not the name of a shard"),
     ]:
         index.write_text(json.dumps({"weight_map": files | change}))
@@ -98,11 +104,22 @@ def test_shards(tmp_path):
             "model_state_dict": state,
             "optimizer": {"state": {0: state}},
         },
-        lambda state: {"net": state, "epoch": 3},
+        lambda state: {
+            "mine": {"best": state},
+            "opt": {"state": {0: state}, "param_groups": []},
+            "loss": state["fc.bias"][0],
+        },
+        lambda state: {
+            "model": state,
+            "args": argparse.Namespace(out=Path("runs"), sizes=range(3)),
+            "best": np.float64(0.9),
+            "history": collections.defaultdict(list, loss=np.ones(3)),
+            "time": datetime.datetime(2020, 1, 1),
+        },
         lambda state: {name: tensor.t().contiguous().t().requires_grad_() for name, tensor in state.items()},
         lambda state: state | {"fc.__weight_mma_mask": state["fc.weight"] != 0},
     ],
-    ids=["plain", "wrappers", "checkpoint", "own key", "strides", "asp"],
+    ids=["plain", "wrappers", "checkpoint", "own key", "settings", "strides", "asp"],
 )
 @pytest.mark.parametrize("zipped", [True, False])
 def test_pickles_as_users_save_them(wrap, zipped, state, torch, tmp_path):
@@ -125,6 +142,82 @@ def test_a_mask_that_was_never_removed_is_applied(state, torch, tmp_path):
     assert_loaded(load_torch(tmp_path / "w.pt"), {"weight": layer.weight.detach().numpy()}, ["weight"])
 
 
+def test_a_sparsifiers_masks_are_found_beside_the_model(torch, tmp_path):
+    from torch.ao.pruning import WeightNormSparsifier
+
+    model, sparsifier = (
+        torch.nn.Sequential(torch.nn.Linear(32, 4, bias=False)),
+        WeightNormSparsifier(1.0, (1, 4), 2),
+    )
+    sparsifier.prepare(model, [{"tensor_fqn": "0.weight"}])
+    sparsifier.step()
+    state = {f"module.{name}": tensor for name, tensor in model.state_dict().items()}
+    torch.save({"model": state, "pruning": sparsifier.state_dict()}, tmp_path / "w.pt")
+    assert_loaded(load_torch(tmp_path / "w.pt"), {"0.weight": model[0].weight.detach().numpy()}, ["0.weight"])
+
+
+def test_a_users_own_mask_must_be_zeros_and_ones(tmp_path):
+    weight, stem = WEIGHTS["fc.weight"], "fc.parametrizations.weight"
+    original = {f"{stem}.original": np.where(weight != 0, weight, 5)}
+    save_file(original | {f"{stem}.0.mask": (weight != 0).astype("float32")}, tmp_path / "w")
+    assert_loaded(load_torch(tmp_path / "w"), {"fc.weight": weight})
+    save_file(original | {f"{stem}.0.mask": weight}, tmp_path / "w")
+    with pytest.raises(ValueError, match=r"'fc\.weight': its mask holds more than 0 and 1"):
+        load_torch(tmp_path / "w")
+
+
+def test_a_pickle_runs_no_code(torch, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    for zipped in True, False:
+        torch.save({"w": Trap()}, tmp_path / "w.pt", _use_new_zipfile_serialization=zipped)
+        with pytest.raises(ValueError, match="open', which is unknown code"):
+            load_torch(tmp_path / "w.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_pickle_that_was_zipped_again_under_another_name(state, torch, tmp_path):
+    torch.save(state | {"tied": state["fc.weight"]}, tmp_path / "w.pt")
+    path = tmp_path / "w.safetensors"
+    with zipfile.ZipFile(tmp_path / "w.pt") as old, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    for loaded in load_torch(path), load_torch(tmp_path / "w.pt"):
+        assert loaded.pop("tied") is loaded["fc.weight"]
+        assert_loaded(loaded)
+
+
+PEAK = """
+import re, sys, jax, jaxsparse
+if sys.argv[2] == "pickle":
+    import torch
+jax.device_put(0)
+memory = lambda field: 1024 * int(re.findall(field + r":\\s*(\\d+)", open("/proc/self/status").read())[0])
+before = memory("VmRSS")
+weights = jaxsparse.load_torch(sys.argv[1])
+print(memory("VmHWM") - before - sum(weight.nbytes for weight in weights.values()))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("kind", ["safetensors", "pickle"])
+def test_memory_stays_under_the_result_and_three_tensors(kind, tmp_path, monkeypatch):
+    tiles = pruned((512, 512)).T, normal((512, 512)) * (normal((512, 512), seed=1) > 1), normal((512, 512))
+    weights = {str(i): np.ascontiguousarray(np.tile(tiles[i % 3], (4, 8))) for i in range(12)}
+    if kind == "pickle":
+        torch = pytest.importorskip("torch")
+        torch.save({name: torch.from_numpy(weight) for name, weight in weights.items()}, tmp_path / "w")
+    else:
+        save_file(weights, tmp_path / "w")
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    assert (
+        int(subprocess.check_output([sys.executable, "-c", PEAK, tmp_path / "w", kind]))
+        < 3 * weights["0"].nbytes
+    )
+
+
 def test_tied_names_come_back(tmp_path):
     save_file(WEIGHTS, tmp_path / "w", metadata={"tied.weight": "head.weight", "format": "pt"})
     assert_loaded(load_torch(tmp_path / "w"), WEIGHTS | {"tied.weight": WEIGHTS["head.weight"]})
@@ -139,6 +232,12 @@ def test_gpt2_weights_become_out_by_in(conv1d, tmp_path):
     assert_loaded(load_torch(tmp_path / "w"), weights, weights)
 
 
+def test_a_square_conv1d_weight_is_known_by_the_config(tmp_path):
+    save_file({"attn.c_proj.weight": pruned((16, 16))}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}', encoding="utf-16")
+    assert_loaded(load_torch(tmp_path), {"attn.c_proj.weight": pruned((16, 16)).T}, ["attn.c_proj.weight"])
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -146,10 +245,18 @@ def test_gpt2_weights_become_out_by_in(conv1d, tmp_path):
         (lambda torch, state: state["fc.bias"], "holds a Tensor, not a state dict"),
         (lambda torch, state: {"epoch": 1}, "holds no tensors"),
         (lambda torch, state: {"generator": state, "critic": state}, "several sets of tensors"),
-        (lambda torch, state: {"w": state["fc.weight"].to_sparse()}, "'w' is torch.sparse_coo"),
+        (lambda torch, state: state | {"more": {"deep": state}}, "several sets of tensors"),
+        (lambda torch, state: state | {"hook": print}, "'print', which is unknown code"),
+        (
+            lambda torch, state: {"fc.parametrizations.weight.original0": state["fc.bias"]},
+            "other than a mask",
+        ),
         (lambda torch, state: {"fc.parametrizations.weight.original": state["fc.weight"]}, "squash_mask"),
-        (lambda torch, state: state | {"fc.weight_scale": state["fc.bias"]}, "packed or quantised"),
-        (lambda torch, state: {"w_orig": state["fc.weight"], "w_mask": state["fc.bias"]}, "its mask has"),
+        (
+            lambda torch, state: state | {"fc._packed_params._packed_params": (state["fc.bias"],)},
+            "cannot decode",
+        ),
+        (lambda torch, state: {"w_orig": state["fc.weight"], "w_mask": state["fc.bias"]}, "its mask is"),
     ],
 )
 def test_pickles_that_cannot_be_loaded_say_why(make, message, state, torch, tmp_path):

@@ -163,11 +163,77 @@ def test_one_error_lists_every_problem():
         assert problem in str(error.value)
 
 
-def test_layers_that_cannot_take_a_weight_say_so():
-    with pytest.raises(ValueError, match="LinearGeneral needs a dense one"):
-        to_flax(SPARSE, Nnx(nnx.LinearGeneral))
-    with pytest.raises(ValueError, match="only a linear layer's weight"):
-        to_flax({"weight": normal((3, 3, 3))}, nnx.Conv(3, 3, 3, use_bias=False, rngs=nnx.Rngs(0)))
+def test_a_layer_that_cannot_take_a_sparse_weight_says_so():
+    with pytest.raises(ValueError, match=r"the Own that holds 'layers/1/kernel' needs a dense one"):
+        to_flax(SPARSE, Nnx(type("Own", (nnx.Linear,), {})))
+
+
+def test_a_dense_nnx_model_or_its_state_goes_into_sparse_layers():
+    dense = to_flax(DENSE, Nnx(nnx.Linear))
+    restored = jax.tree.map(lambda leaf: {"value": leaf}, nnx.to_pure_dict(nnx.state(dense)))
+    for source in dense, nnx.state(dense), restored, to_flax(SPARSE, Nnx()):
+        assert_trees_close(to_flax(source, Nnx())(IDS), expected())
+
+
+def test_a_weight_takes_the_format_of_its_layer():
+    rows = {
+        name: jaxsparse.asarray(w, "csr") if isinstance(w, SemiSparse) else w for name, w in SPARSE.items()
+    }
+    assert_trees_close(to_flax(rows, Nnx())(IDS), expected())
+    assert_trees_close(to_flax(SPARSE, Nnx(jaxsparse.nnx.SparseLinear, sparsity=0.5))(IDS), expected())
+
+
+class Scanned(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        def body(layer, x, _):
+            return layer(x).reshape(x.shape), None
+
+        scan = nn.scan(body, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)
+        return scan(nn.DenseGeneral((4, 5), name="heads"), x, None)[0]
+
+
+@pytest.mark.parametrize(
+    ("formats", "cls"),
+    [
+        ([{"format": "2:4", "axis": -1}, {"format": "csr"}], SemiSparse),
+        (
+            [{"format": "block", "block_shape": (4, 10)}, {"format": "block", "block_shape": (2, 4)}],
+            jaxsparse.BlockSparse,
+        ),
+        ([{"format": "csr"}, {"format": "block", "block_shape": (2, 4)}], jaxsparse.CSC),
+    ],
+)
+def test_layers_in_different_formats_fill_a_scanned_stack_with_heads(formats, cls):
+    weights = {name: w for name, w in DENSE.items() if name.startswith("layers")}
+    weights |= {
+        f"layers.{i}.weight": jaxsparse.asarray(DENSE[f"layers.{i}.weight"], **formats[i]) for i in range(2)
+    }
+    x = answer = normal((3, 20))
+    like = jax.eval_shape(Scanned().init, KEY, x)
+    variables = to_flax(
+        weights, like, rename=lambda name: (f"heads/{name.split('.')[2]}", int(name.split(".")[1]))
+    )
+    kernel = variables["params"]["heads"]["kernel"]
+    assert isinstance(kernel, cls) and (kernel.shape, kernel.kernel_shape) == ((2, 20, 20), (20, 4, 5))
+    for i in range(2):
+        answer = answer @ DENSE[f"layers.{i}.weight"].T + DENSE[f"layers.{i}.bias"]
+    with jaxsparse.intercept():
+        assert_trees_close(Scanned().apply(variables, x), answer)
+
+
+def test_a_general_layer_on_other_axes_refills_and_trains():
+    def general():
+        return nnx.LinearGeneral((4, 8), (2, 3), axis=(2, 0), rngs=nnx.Rngs(0))
+
+    dense, x = general(), normal((4, 5, 8))
+    dense.kernel[...] = pruned((32, 6)).reshape(4, 8, 2, 3)
+    weights = {"weight": SemiSparse.from_dense(pruned((32, 6))).T, "bias": jnp.zeros(6)}
+    sparse = to_flax(weights, nnx.eval_shape(general))
+    assert_trees_close(sparse(x), dense(x))
+    assert_trees_close(to_flax(dense, sparse)(x), dense(x))
+    gradients = nnx.grad(lambda layer: layer(x).sum())(sparse)
+    assert (gradients.kernel.shape, gradients.bias.shape) == ((16, 6), (2, 3))
 
 
 def filled(style, name, weight, *arguments, **options):

@@ -8,10 +8,7 @@
 namespace jaxsparse::host {
 namespace {
 
-constexpr int kRows = 64, kColumns = 128;  // of `from`, in a tile
-
-// By which of a group's four elements are nonzero: its code, which fills up with the first zeros, or else 0.
-constexpr uint8_t kCodes[16] = {4, 4, 4, 4, 8, 8, 9, 0, 12, 12, 13, 0, 14, 0, 0, 0};
+constexpr int kRows = 64, kColumns = 128, kGroups = kColumns / 4;  // of `from`, in a tile
 
 template <typename Fn>
 auto with_elements(int size, Fn fn) {
@@ -41,6 +38,38 @@ bool for_each_tile(const Strip& from, Fn fn) {
   return true;
 }
 
+// What a tile's row keeps. A group that has fewer than two nonzeros fills up with its first zeros.
+template <typename E>
+struct Groups {
+  E first[kGroups], second[kGroups];
+  uint8_t codes[kGroups];
+  E nonzeros = 0, overfull = 0;
+
+  // Has no branches, so that the compiler vectorises it.
+  Groups(const E (&row)[kColumns], E magnitude) {
+    E counts[kGroups], wide_codes[kGroups];
+    for (int g = 0; g < kGroups; ++g) {
+      const E a = row[4 * g], b = row[4 * g + 1], c = row[4 * g + 2], d = row[4 * g + 3];
+      const auto ones_if = [](bool condition) { return E(-E(condition)); };
+      const auto pick = [](E mask, E yes, E no) { return E(no ^ ((yes ^ no) & mask)); };
+      const E has_a = ones_if(a & magnitude), has_b = ones_if(b & magnitude), has_c = ones_if(c & magnitude),
+              has_d = ones_if(d & magnitude), skips_a = (has_b & (has_c | has_d)) | (has_c & has_d);
+      first[g] = pick(skips_a, pick(has_b, b, c), a), second[g] = pick(has_d, d, pick(has_c, c, b));
+      wide_codes[g] = (skips_a & pick(has_b, 1, 2)) | pick(has_d, 12, pick(has_c, 8, 4));
+      counts[g] = -(has_a + has_b + has_c + has_d);
+    }
+    for (int g = 0; g < kGroups; ++g)
+      codes[g] = wide_codes[g], nonzeros += counts[g], overfull |= E(counts[g] + 1) & 4;
+  }
+
+  uint16_t word(int w) const {
+    uint32_t four;
+    std::memcpy(&four, codes + 4 * w, 4);
+    four |= four >> 4;
+    return (four & 0xFF) | (four >> 8 & 0xFF00);
+  }
+};
+
 }  // namespace
 
 void turn(const Strip& from, const Strip& to) {
@@ -65,29 +94,17 @@ int64_t turn_and_pack(const Strip& from, uint64_t magnitude, const Strip& values
     const bool fits = for_each_tile(from, [&](int64_t top, int64_t left, int height, int width) {
       E kept[kColumns / 2][kRows], row[kColumns] = {};
       uint16_t words[kColumns / 16][kRows];
-      uint8_t flags[kColumns];
       const int count = ceil_div(width, 16);
-      int found = 0;
-      bool overfull = false;
       for (int i = 0; i < height; ++i) {
         std::memcpy(row, at<E>(from, top + i, left), width * sizeof(E));
-        for (int j = 0; j < kColumns; ++j) found += flags[j] = (row[j] & E(magnitude)) != 0;
-        for (int w = 0; w < count; ++w) {
-          unsigned word = 0;
-          for (int g = 4 * w; g < 4 * w + 4; ++g) {
-            uint32_t four;
-            std::memcpy(&four, flags + 4 * g, 4);
-            const unsigned code = kCodes[four * 0x10204080u >> 28];  // gathers the lowest bit of each byte
-            overfull |= code == 0, word |= code << g % 4 * 4;
-            kept[2 * g][i] = row[4 * g + code % 4], kept[2 * g + 1][i] = row[4 * g + code / 4];
-          }
-          words[w][i] = word;
-        }
+        const Groups<E> groups(row, magnitude);
+        if (groups.overfull) return false;
+        nonzeros += groups.nonzeros;
+        for (int g = 0; g < kGroups; ++g) kept[2 * g][i] = groups.first[g], kept[2 * g + 1][i] = groups.second[g];
+        for (int w = 0; w < kGroups / 4; ++w) words[w][i] = groups.word(w);
       }
-      if (overfull) return false;
       flush(kept, 8 * count, height, values, left / 2, top);
       flush(words, count, height, meta, left / 16, top);
-      nonzeros += found;
       return true;
     });
     return fits ? nonzeros : -1;

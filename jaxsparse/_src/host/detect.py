@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import threading
+from collections.abc import Callable
 
 import numpy as np
 
@@ -30,8 +32,8 @@ def compressed(dense: np.ndarray, known_pruned: bool = False) -> SparseMatrix | 
     if not is_candidate(dense.shape, dense.dtype):
         return None
     (m, k), size = dense.shape, dense.itemsize
-    semi, count = _as_semi(dense) if layout.words(k) * (8 * size + 2) < k * size else (None, 0)
-    if 4 * count > dense.size:  # nothing else is smaller by enough to give up sparse tensor cores
+    semi, count = _as_semi(dense.shape, dense.dtype, dense.__getitem__)
+    if _is_full(dense.shape, count):
         return semi
     mask = _mask(dense)
     counts = np.bitwise_count(mask).sum(1, dtype=np.int64)
@@ -46,23 +48,45 @@ def compressed(dense: np.ndarray, known_pruned: bool = False) -> SparseMatrix | 
     return semi
 
 
+def streamed_semi(
+    shape: tuple[int, ...], dtype: np.dtype, read: Callable[[slice], np.ndarray]
+) -> SparseMatrix | None:
+    """The usual answer of `compressed`, from a few rows at a time, so that the dense matrix never exists."""
+    semi, count = _as_semi(shape, dtype, read) if is_candidate(shape, dtype) else (None, 0)
+    return semi if _is_full(shape, count) else None
+
+
+def _is_full(shape: tuple[int, ...], count: int) -> bool:
+    """Whether a 2:4 matrix has so many nonzeros that nothing else could be smaller by much."""
+    return 4 * count > math.prod(shape)
+
+
 def _magnitude(dtype: np.dtype) -> int:
     """The bits of which a nonzero has some. Pruning by multiplication leaves -0.0."""
     return 0xFF if dtype == np.int8 else (1 << 8 * dtype.itemsize - 1) - 1
 
 
-def _as_semi(dense: np.ndarray) -> tuple[SparseMatrix | None, int]:
+def _as_semi(
+    shape: tuple[int, ...], dtype: np.dtype, read: Callable[[slice], np.ndarray]
+) -> tuple[SparseMatrix | None, int]:
     """And its count of nonzeros."""
-    (m, k), words = dense.shape, layout.words(dense.shape[1])
-    values, meta = empty((8 * words, m), dense.dtype), empty((words, m), np.uint16)
+    (m, k), words = shape, layout.words(shape[1])
+    if words * (8 * dtype.itemsize + 2) >= k * dtype.itemsize:
+        return None, 0
+    values, meta, failed = empty((8 * words, m), dtype), empty((words, m), np.uint16), threading.Event()
 
     def pack(rows: slice) -> int:
-        return native.cpu.turn_and_pack(
-            bits(dense)[rows], _magnitude(dense.dtype), bits(values)[:, rows], meta[:, rows]
+        if failed.is_set():
+            return 0
+        count = native.cpu.turn_and_pack(
+            bits(read(rows)), _magnitude(dtype), bits(values)[:, rows], meta[:, rows]
         )
+        if count < 0:
+            failed.set()
+        return count
 
-    counts = in_parallel(pack, pieces(m, k, 64))
-    return (None, 0) if -1 in counts else (build.semi(values, meta, k), sum(counts))
+    total = sum(in_parallel(pack, pieces(m, k, 64)))
+    return (None, 0) if failed.is_set() else (build.semi(values, meta, k), total)
 
 
 def _mask(dense: np.ndarray) -> np.ndarray:
@@ -104,7 +128,7 @@ def _likely_sides(lines: np.ndarray) -> dict[int, float]:
         covered = np.count_nonzero(np.diff(before[edges], axis=0), axis=1) @ np.diff(edges)
         areas[side] = covered / before[-1].sum()
     best = sorted(areas, key=lambda side: areas[side] * (1 + 1 / side))[:4]
-    return {side: areas[side] for side in sorted({1, *best}, reverse=True)}
+    return {side: areas[side] for side in (*best, 1)}
 
 
 def _best_blocks(
@@ -121,11 +145,15 @@ def _best_blocks(
     columns = some(np.unpackbits(np.bitwise_or.reduce(mask)), len(mask))
     heights = _likely_sides((mask[:, columns // 8] >> (7 - columns % 8).astype(np.uint8) & 1).T)
     widths = _likely_sides(_unpacked(mask[some(mask.any(1), k)], k))
+    guesses = {
+        (h, w): count * max(heights[h], widths[w]) * (size + 12 / (h * w))
+        for h, w in itertools.product(heights, widths)
+        if h * w >= _SMALLEST_BLOCK
+    }
     best, least = None, limit
-    for h, w in itertools.product(heights, widths):
-        guess = count * max(heights[h], widths[w]) * (size + 12 / (h * w))
-        if h * w < _SMALLEST_BLOCK or guess > 1.1 * least:
-            continue
+    for h, w in sorted(guesses, key=guesses.__getitem__):
+        if guesses[h, w] > 1.1 * least:
+            break
         grid = _grid(mask, k, h, w)
         blocks, indices = int(grid.sum()), 12 * int(grid.sum()) + 4 * (sum(grid.shape) + 2)
         # What overhangs is not counted in the ranking, or the blocks of a ragged matrix would be cut up.
@@ -138,12 +166,13 @@ def _best_blocks(
 
 
 def _grid(mask: np.ndarray, k: int, h: int, w: int) -> np.ndarray:
-    strips = np.bitwise_or.reduceat(mask, np.arange(0, len(mask), h))
-
     def reduce(rows: slice) -> np.ndarray:
-        return np.logical_or.reduceat(_unpacked(strips[rows], k), np.arange(0, k, w), axis=1)
+        lines = mask[rows.start * h : rows.stop * h]
+        lines = np.pad(lines, [(0, -len(lines) % h), (0, 0)]) if len(lines) % h else lines
+        strips = np.bitwise_or.reduce(lines.reshape(-1, h, lines.shape[1]), axis=1)
+        return np.logical_or.reduceat(_unpacked(strips, k), np.arange(0, k, w), axis=1)
 
-    return np.concatenate(in_parallel(reduce, pieces(len(strips), k)))
+    return np.concatenate(in_parallel(reduce, pieces(-(-len(mask) // h), k)))
 
 
 def _as_blocks(dense: np.ndarray, grid: np.ndarray, sides: tuple[int, int]) -> SparseMatrix:

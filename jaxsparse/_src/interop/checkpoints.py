@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxsparse._src.interop import store
 from jaxsparse._src.interop.pickles import Pickles
-from jaxsparse._src.interop.safetensors_files import Tensor, kind_of, read_header
+from jaxsparse._src.interop.safetensors_files import DTYPES, Tensor, kind_of, read_header
 from jaxsparse._src.interop.sources import Decoded, Source, Sources
 
 # The first of these that a folder has is its checkpoint.
@@ -95,7 +95,8 @@ def entry_of(folder: Path) -> Path:
 
 def _open_safetensors(path: Path) -> Sources:
     def source(tensor: Tensor) -> Source:
-        return Source(tensor.shape, tensor.dtype, tensor.nbytes, lambda: Decoded(tensor.read()))
+        rows = tensor.rows if tensor.dtype in DTYPES.values() else None
+        return Source(tensor.shape, tensor.dtype, tensor.nbytes, lambda: Decoded(tensor.read()), rows)
 
     tensors, metadata = read_header(path)
     if store.is_ours(metadata):

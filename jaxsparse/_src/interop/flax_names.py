@@ -48,7 +48,6 @@ def nnx_weights(model: nnx.Module) -> dict[tuple[Any, ...], tuple[Any, Any]]:
 def named(weights: Any) -> list[Named]:
     def entry(path: tuple[Any, ...], leaf: Any, from_torch: bool = False) -> Named:
         leaf = leaf.get_value() if isinstance(leaf, nnx.Variable) else leaf
-        path = path[:-1] if len(path) > 1 and path[-1] == "value" else path  # as Orbax restores a variable
         return Named(name_of(path), lambda: leaf if is_matrix(leaf) else jnp.asarray(leaf), from_torch)
 
     if isinstance(weights, nnx.Module):
@@ -87,6 +86,8 @@ class Paths:
         *parents, leaf = re.split(r"[./]", wanted)
         if path := self._paths.get(wanted) or self._find(parents, leaf):
             return {path: weight}
+        if leaf == "value" and parents:  # as Orbax restores an NNX variable
+            return self.destinations("/".join(parents), weight)
         if not (match := re.fullmatch(r"(in|q|k|v)_proj_(weight|bias)", leaf)):
             return {}
         if match[1] != "in":

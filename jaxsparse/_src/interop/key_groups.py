@@ -100,7 +100,7 @@ def _parametrized(prefix: str, sources: Sources, _: Config) -> _Group:
             "it is a weight before pruning, and its mask is not in the checkpoint. Call the sparsifier's "
             "squash_mask() before saving, or save its state_dict() beside the model's."
         )
-    if len(parts) != len(masks) + 1:
+    if set(parts) != {f"{prefix}.original", *masks}:
         raise ValueError(
             "it is the input of a parametrization other than a mask. Call "
             "torch.nn.utils.parametrize.remove_parametrizations before saving."

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse._src.core.matrix import SparseMatrix
+from jaxsparse._src.host import detect
 from jaxsparse._src.host.arrays import turned
 from jaxsparse._src.interop import progress as progress_bar
 from jaxsparse._src.interop.checkpoints import Checkpoint
@@ -87,6 +89,9 @@ class Reader:
     def read(self, source: Source) -> Weight:
         name, flip = self._names[source], source in self.conv1d
         with blaming(self.origin, name):
+            streams = source.rows if self.compress and not flip else None
+            if streams and (semi := detect.streamed_semi(source.shape, jnp.dtype(source.dtype), streams)):
+                return semi
             decoded = source.read()
             if flip and decoded.scales is None:
                 decoded, flip = Decoded(_transposed(decoded.stored), None, decoded.assumed), False

@@ -61,7 +61,9 @@ class Pickles:
         try:
             mapped, names = zipped and _check_archive(path), _names(path, zipped)
         except Exception as error:  # these readers raise nearly every kind on a cut file
-            raise ValueError(f"{path} is a damaged or truncated torch file: {error!r}") from error
+            raise ValueError(
+                f"{path} is damaged or truncated, or is not from torch.save: {error!r}"
+            ) from error
         load = functools.partial(_load, path, mapped, names)
         sources = load()
         if not mapped:
@@ -109,7 +111,8 @@ def _names(path: Path, zipped: bool) -> list[str]:
         names = {
             str(name) for _ in range(4) for op, name, _ in pickletools.genops(file) if op.name == "GLOBAL"
         }
-    return [name.replace(" ", ".").replace("__builtin__.", "builtins.") for name in names]
+    modern = {"__builtin__ xrange": "builtins range", "__builtin__ long": "builtins int"}
+    return [modern.get(name, name).replace("__builtin__ ", "builtins ").replace(" ", ".") for name in names]
 
 
 def _stand_in(name: str) -> type | None:
@@ -147,5 +150,5 @@ def _load(path: Path, mapped: bool, names: list[str]) -> Sources:
             "than torch's default. Save model.state_dict() alone."
         ) from error
     except Exception as error:
-        raise ValueError(f"{path} is a damaged or truncated torch file: {error!r}") from error
+        raise ValueError(f"{path} is damaged or truncated, or is not from torch.save: {error!r}") from error
     return sources_of(weights_in(saved, path), path)

@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from jaxsparse._src.host.arrays import as_bytes, empty
+from jaxsparse._src.host.arrays import as_bytes, empty, in_parallel, pieces
+
+_READ_BYTES = 2 << 20
 
 DTYPES = {
     "BOOL": "bool",
@@ -42,11 +44,22 @@ class Tensor:
         """The library's own reader has no 8-bit floats, and its arrays would be copied again by JAX."""
         if self.dtype not in DTYPES.values():
             raise ValueError(f"its dtype is {self.dtype}, which jaxsparse does not read")
-        array = empty(self.shape, jnp.dtype(self.dtype))
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            if file.readinto(as_bytes(array).data) != self.nbytes:
-                raise ValueError("the file was truncated while it was read")
+        return self._read(self.shape, self.offset)
+
+    def rows(self, rows: slice) -> np.ndarray:
+        offset = self.offset + rows.start * self.nbytes // self.shape[0]
+        return self._read((rows.stop - rows.start, *self.shape[1:]), offset)
+
+    def _read(self, shape: tuple[int, ...], offset: int) -> np.ndarray:
+        array = empty(shape, jnp.dtype(self.dtype))
+
+        def fill(part: slice) -> None:
+            with self.path.open("rb") as file:
+                file.seek(offset + part.start)
+                if file.readinto(as_bytes(array)[part].data) != part.stop - part.start:
+                    raise ValueError("the file was truncated while it was read")
+
+        in_parallel(fill, pieces(array.nbytes, 1, _READ_BYTES))
         return array
 
 

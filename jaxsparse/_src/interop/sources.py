@@ -37,9 +37,10 @@ class Source:
     dtype: str
     nbytes: int  # in the file
     read: Callable[[], Decoded]  # into memory that the caller owns
+    rows: Callable[[slice], np.ndarray] | None = None  # reads some, of a plain tensor that allows it
 
     def replace(self, **changes: Any) -> "Source":
-        return dataclasses.replace(self, **changes)
+        return dataclasses.replace(self, **changes, rows=None)
 
     def array(self) -> np.ndarray:
         """For a part of a weight, such as a mask."""

@@ -8,7 +8,8 @@ from jaxsparse._src.interop import torch_tensors
 from jaxsparse._src.interop.key_groups import unwrapped
 from jaxsparse._src.interop.sources import Source, Sources, blaming
 
-_WEIGHT_KEYS = ("state_dict", "model_state_dict", "model")
+# Where checkpoints keep the weights. The second group counts only if they have none of the first.
+_WEIGHT_KEYS = ("state_dict", "model_state_dict", "model"), ("model_state", "module", "net", "network")
 _DEEPEST = 8
 
 
@@ -42,11 +43,10 @@ def _state_dict(saved: Any, origin: Any, depth: int) -> dict[str, Any]:
 
     if not isinstance(saved, Mapping):
         raise ValueError(f"{origin} holds a {type(saved).__name__}, not a state dict")
-    named = [key for key in _WEIGHT_KEYS if isinstance(saved.get(key), Mapping)]
+    present = ([key for key in keys if isinstance(saved.get(key), Mapping)] for keys in _WEIGHT_KEYS)
+    named = next(filter(None, present), [])
     nested = [
-        key
-        for key, value in saved.items()
-        if isinstance(value, Mapping) and any(map(is_tensor, value.values()))
+        key for key, value in saved.items() if isinstance(value, Mapping) and _has_weights(value, depth)
     ]
     tensors = {str(key): value for key, value in saved.items() if is_tensor(value)}
     only_counters = all(tensor.ndim == 0 for tensor in tensors.values())
@@ -64,6 +64,16 @@ def _state_dict(saved: Any, origin: Any, depth: int) -> dict[str, Any]:
     if not tensors:
         raise ValueError(f"{origin} holds no tensors under {list(saved)[:8]}")
     return tensors
+
+
+def _has_weights(node: Any, depth: int) -> bool:
+    """The state of an optimizer or a sparsifier is none."""
+    from torch import is_tensor
+
+    if not isinstance(node, Mapping):
+        return is_tensor(node)
+    groups = "state" in node and ("param_groups" in node or "groups" in node)
+    return depth > 0 and not groups and any(_has_weights(child, depth - 1) for child in node.values())
 
 
 def _sparsifier_masks(saved: Any, depth: int) -> dict[str, Any]:

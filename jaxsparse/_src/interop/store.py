@@ -13,11 +13,10 @@ import numpy as np
 
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import SparseMatrix
-from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.interop import progress, safetensors_files
 from jaxsparse._src.interop.placing import place_like
 from jaxsparse._src.interop.sources import blaming
-from jaxsparse._src.interop.tree_codec import Decoder, Encoder, Stored, key_of, name_of
+from jaxsparse._src.interop.tree_codec import Decoder, Encoder, Stored, is_whole, key_of, name_of
 
 VERSION = 1
 
@@ -59,13 +58,13 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     if like is None:
         read = read_each(path, tree, lambda _, leaf: _placed(leaf))
         return _rebuilt(tree, lambda steps, _: read[steps])
-    wanted, structure = jax.tree.flatten_with_path(like, is_leaf=_is_whole)
+    wanted, structure = jax.tree.flatten_with_path(like, is_leaf=is_whole)
     likes, problems = {tuple(map(key_of, steps)): leaf for steps, leaf in wanted}, []
 
     def fit(steps: tuple[Any, ...], leaf: Any) -> Any:
         if steps not in likes:
             return None
-        if _kind(leaf) != _kind(likes[steps]):
+        if not _fits(leaf, likes[steps]):
             problems.append(f"{name_of(steps)!r} is {_show(leaf)}, but like has {_show(likes[steps])}")
             return None
         return _placed(leaf, likes[steps])
@@ -152,28 +151,22 @@ def _crc(text: str) -> str:
     return str(zlib.crc32(text.encode()))
 
 
-def _is_whole(node: Any) -> bool:
-    return isinstance(node, SparseMatrix | Pattern)
+def _fits(leaf: Any, like: Any) -> bool:
+    """A matrix may store more or less than `like`. A Python number, such as a step count, stands for any scalar."""
 
+    def kind(node: Any) -> Any:
+        dtypes = [array.dtype for array in jax.tree.leaves(node)]
+        return (jax.tree.structure(node), node.shape, dtypes) if is_whole(node) else (node.shape, dtypes)
 
-def _kind(leaf: Any) -> Any:
-    """What a leaf must share with `like`'s. A Python number, such as a step count, stands for any scalar."""
-    if _is_whole(leaf):
-        pattern = leaf if isinstance(leaf, Pattern) else leaf.pattern
-        dtypes = None if leaf is pattern else (leaf.values.dtype, leaf.dtype)
-        return (
-            type(leaf),
-            pattern.format,
-            pattern.transposed,
-            pattern.arguments().get("block_shape"),
-            leaf.shape,
-            dtypes,
-        )
-    return np.shape(leaf) and (leaf.shape, leaf.dtype)
+    if hasattr(leaf, "shape") and hasattr(like, "shape"):
+        return kind(leaf) == kind(like)
+    return getattr(leaf, "shape", ()) == getattr(like, "shape", ())
 
 
 def _show(leaf: Any) -> str:
-    return str(leaf) if _is_whole(leaf) else describe(leaf)
+    if not is_whole(leaf):
+        return describe(leaf)
+    return f"{leaf} at {leaf.pattern}" if isinstance(leaf, SparseMatrix) else str(leaf)
 
 
 def _placed(leaf: Any, like: Any = None) -> Any:

@@ -37,6 +37,13 @@ def key_of(entry: Any) -> Any:
     return next((getattr(entry, name) for name in ("key", "name", "idx") if hasattr(entry, name)), entry)
 
 
+def is_whole(node: Any) -> bool:
+    """Whether it is a matrix or a pattern of bare arrays. An NNX layer boxes each in a variable."""
+    parts = jax.tree.leaves(node, is_leaf=lambda part: not isinstance(part, SparseMatrix | Pattern))
+    bare = all(isinstance(part, jax.Array | np.ndarray | jax.ShapeDtypeStruct) for part in parts)
+    return isinstance(node, SparseMatrix | Pattern) and bare
+
+
 def _kind(table: Mapping[str, Any], node: Any) -> str | None:
     return next((name for name, cls in table.items() if type(node) is cls), None)
 
@@ -49,7 +56,7 @@ class Encoder:
         self._seen: dict[int, tuple[Any, Node]] = {}
 
     def encode(self, node: Any, path: tuple[Any, ...] = ()) -> Node:
-        if isinstance(node, jax.Array | np.ndarray | np.generic | SparseMatrix | Pattern):
+        if isinstance(node, jax.Array | np.ndarray | np.generic) or is_whole(node):
             if id(node) not in self._seen:
                 self._seen[id(node)] = node, self._leaf(node, path)
             return self._seen[id(node)][1]

@@ -1,0 +1,193 @@
+"""save and load, and the same matrices through Orbax and flax.serialization."""
+
+import json
+import os
+import zlib
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+import safetensors
+from flax import nnx, serialization
+from helpers import assert_same_bits, block, csr, normal, semi
+from jax.sharding import AxisType
+from safetensors.numpy import load_file, save_file
+from stored_trees import every_kind
+
+import jaxsparse
+from jaxsparse import load, save
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "tree.safetensors"
+
+
+def test_every_kind_of_node_comes_back_bit_for_bit(path):
+    save(path, every_kind())
+    loaded = load(path)
+    assert_same_bits(loaded, every_kind())
+    assert list(loaded) == list(every_kind()) and list(loaded["containers"][0]) == ["z", "a"]
+    assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(loaded["matrices"]))
+    assert_same_bits(load(path, every_kind()), every_kind())
+
+
+def test_a_file_of_version_1_still_opens():
+    assert_same_bits(load(Path(__file__).parent / "data/version_1.safetensors"), every_kind())
+
+
+@pytest.mark.parametrize("tree", [None, 3, {}, normal((2, 3))[:, ::2], normal((3,)).astype(">f4")], ids=str)
+def test_a_tree_may_be_one_leaf_or_none(tree, path):
+    save(str(path), tree)
+    np.testing.assert_equal(jax.device_get(load(str(path))), tree)
+
+
+def test_tied_leaves_are_stored_once(path):
+    w = csr((40, 50))[0]
+    save(path, [w, w, w * 2])
+    first, second, _ = load(path)
+    assert first is second and sorted(load_file(path)) == [
+        "0/pattern/indices",
+        "0/pattern/indptr",
+        "0/values",
+        "2/values",
+    ]
+
+
+def test_like_gives_classes_and_shardings(path):
+    layer = jaxsparse.SemiSparseDense(4)
+
+    def create():
+        return jaxsparse.TrainState.create(
+            apply_fn=apply, tx=adam, **layer.init(jax.random.key(0), jnp.ones(32))
+        )
+
+    apply, adam = layer.apply, optax.adam(1e-3)
+    state = create()
+    save(path, state := state.apply_gradients(grads=state.params))
+    assert_same_bits(load(path, jax.eval_shape(create)), state)
+    assert sorted(load(path)) == ["opt_state", "params", "sparsity", "step"]
+
+    model = jaxsparse.nnx.BlockSparseLinear(8, 8, (2, 2), 0.5, rngs=nnx.Rngs(0))
+    save(path, nnx.state(model))
+    assert_same_bits(load(path, nnx.state(nnx.eval_shape(lambda: model))), nnx.state(model))
+    save(path, model)
+    assert_same_bits(load(path, nnx.eval_shape(lambda: model)).matrix, model.matrix)
+
+    mesh = jax.make_mesh((2,), ("model",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    w, sharding = semi((32, 4))[0], jax.NamedSharding(mesh, jax.P(None, "model"))
+    save(path, jax.device_put(w, sharding))
+    loaded = load(path, jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), w))
+    assert_same_bits(loaded, w)
+    assert {leaf.sharding for leaf in jax.tree.leaves(loaded)} == {sharding}
+
+
+def test_one_error_lists_how_like_differs(path):
+    w = semi((16, 16))[0]
+    save(path, {"w": w, "bias": jnp.ones(3), "scale": jnp.ones(2)})
+    with pytest.raises(ValueError) as error:
+        load(path, {"w": w.T, "bais": jnp.ones(3), "scale": jnp.ones(2, jnp.float16)})
+    for problem in (
+        "'w' is SemiSparse(",
+        "'bias' is left over (is it 'bais'?)",
+        "'bais' is missing",
+        "like has float16[2]",
+    ):
+        assert problem in str(error.value)
+
+
+def test_what_cannot_be_saved_leaves_the_old_file(path, monkeypatch):
+    save(path, 1)
+    w = csr((4, 5))[0]
+    for tree, error, message in [
+        ({"a": [object()]}, TypeError, "'a/0' is a object"),
+        ({"a": np.array(["text"])}, TypeError, "holds no numbers"),
+        ({"a": {int: 1}}, TypeError, "has the key"),
+        ({"a": jax.eval_shape(lambda: w.values)}, TypeError, "ShapeDtypeStruct"),
+        (
+            {"w": w.pattern.map_index(lambda index: index + 9).holding(w.values)},
+            ValueError,
+            "'w' could not be loaded",
+        ),
+    ]:
+        with pytest.raises(error, match=message):
+            save(path, tree)
+    with pytest.raises(TypeError, match="is traced"):
+        jax.jit(lambda x: save(path, x))(1.0)
+
+    def interrupted(specs, draft, metadata):
+        draft.write_bytes(b"half")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(safetensors, "serialize_file", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        save(path, 2)
+    assert load(path) == 1 and list(path.parent.iterdir()) == [path]
+
+
+def test_links_and_modes_are_kept(path, tmp_path):
+    save(path, 1)
+    (tmp_path / "plain").touch()
+    assert path.stat().st_mode == (tmp_path / "plain").stat().st_mode
+    path.chmod(0o640)
+    os.symlink(path, tmp_path / "link")
+    save(tmp_path / "link", 2)
+    assert load(path) == 2 and path.stat().st_mode & 0o777 == 0o640
+
+
+def rewrite(path, tensors=None, tree=lambda text: text, **metadata):
+    with safetensors.safe_open(path, "numpy") as file:
+        old = file.metadata()
+    text = tree(old["tree"])
+    arrays = {name: a for name, a in (load_file(path) | (tensors or {})).items() if a is not None}
+    save_file(arrays, path, old | {"tree": text, "tree_crc32": str(zlib.crc32(text.encode()))} | metadata)
+
+
+def inflated(text):
+    tree = json.loads(text)
+    tree["items"][0][1]["pattern"]["stored_shape"] = [2**30, 2**30]
+    return json.dumps(tree)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"format_version": "2"}, "version '2' in place of 1, which is newer"),
+        ({"format_version": "one"}, "so it is damaged"),
+        ({"format": "pt"}, "use jaxsparse.load_torch"),
+        ({"tree_crc32": "0"}, "checksum of its tree"),
+        ({"tree": lambda text: text[:-9]}, "its tree cannot be read"),
+        ({"tree": inflated}, "'w': its shape .* does not fit its data"),
+        ({"tensors": {"w/values": None}}, "'w/values' is missing"),
+        ({"tensors": {"w/values": np.zeros((3, 2, 2), np.float32)}}, "'w': .*checksum is wrong"),
+        ({"tensors": {"w/values": np.zeros((3, 2, 2), np.int32)}}, "'w': .*was saved as float32"),
+        ({"tensors": {"w/pattern/indices": np.int32([9, 0, 0])}}, r"'w': .*indices\[0\].* is 9"),
+        ({"tensors": {"w/pattern/order_t": np.int32([2, 1, 0])}}, r"'w': .*order_t\[0\] disagrees"),
+    ],
+)
+def test_a_bad_file_names_the_key_and_the_cause(change, cause, path):
+    save(path, {"w": block((2, 2), (2, 2))[0]})
+    rewrite(path, **change)
+    with pytest.raises(ValueError, match=rf"tree\.safetensors.*{cause}"):
+        load(path)
+
+
+def test_load_torch_points_to_load(path):
+    save(path, {"w": jnp.ones(3)})
+    with pytest.raises(ValueError, match=r"Open it with jaxsparse\.load\."):
+        jaxsparse.load_torch(path)
+
+
+def test_orbax_and_flax_serialization_round_trip_every_format(tmp_path):
+    tree = {name: every_kind()[name] for name in ("matrices", "split")}
+    assert_same_bits(
+        serialization.from_bytes(jax.tree.map(jnp.zeros_like, tree), serialization.to_bytes(tree)), tree
+    )
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "orbax", tree)
+        checkpointer.wait_until_finished()
+        assert_same_bits(checkpointer.restore(tmp_path / "orbax", jax.tree.map(jnp.zeros_like, tree)), tree)
