@@ -59,6 +59,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/semi.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/block.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/csr.py cpu --out $(RESULTS)
+	$(BIN)/python benchmarks/loading.py
 ifneq ($(DRIVER),)
 	$(PIP) torch
 	$(BIN)/python benchmarks/semi.py product portable training float32 --out $(RESULTS)

@@ -22,7 +22,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
-from timing import record
 
 import jaxsparse
 
@@ -87,9 +86,7 @@ def once(path: Path, kind: str, pattern: str) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--out", type=Path, help="a JSON-lines file to append to")
-    args = parser.parse_args()
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter).parse_args()
     cases: list[tuple[str, str, Callable[..., None]]] = [
         *(("safetensors", pattern, safetensors.numpy.save_file) for pattern in (*PATTERNS, "dense")),
         ("bitmask", "2:4", write_bitmask),
@@ -108,14 +105,10 @@ def main() -> None:
                 *(pool.submit(once, path, kind, pattern).result() for _ in range(REPEATS)), strict=True
             )
             rates = [round(path.stat().st_size / 1e6 / time) for time in seconds]
-        record(
-            args.out,
-            section="loading",
-            file=kind,
-            pattern=pattern,
-            megabytes_per_second=statistics.median(rates),
-            slowest=min(rates),
-            extra_tensors=round(max(extra), 2),
+        print(
+            f"{kind}, {pattern}: {statistics.median(rates)} MB/s ({min(rates)} to {max(rates)}), "
+            f"and {max(extra):.2f} tensors beyond the result",
+            flush=True,
         )
 
 
