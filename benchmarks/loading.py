@@ -26,7 +26,7 @@ import safetensors.numpy
 import jaxsparse
 
 SHAPES = [(4096, 4096), (1024, 4096), (1024, 4096), (4096, 4096), (14336, 4096), (14336, 4096), (4096, 14336)]
-LAYERS, REPEATS = 3, 5
+LAYERS, REPEATS = 2, 5
 PATTERNS: dict[str, tuple[Any, ...]] = {
     "2:4": (),
     "blocks": ((64, 64), 0.8),

@@ -100,7 +100,8 @@ int64_t turn_and_pack(const Strip& from, uint64_t magnitude, const Strip& values
         const Groups<E> groups(row, magnitude);
         if (groups.overfull) return false;
         nonzeros += groups.nonzeros;
-        for (int g = 0; g < kGroups; ++g) kept[2 * g][i] = groups.first[g], kept[2 * g + 1][i] = groups.second[g];
+        for (int g = 0; g < kGroups; ++g)
+          kept[2 * g][i] = groups.first[g], kept[2 * g + 1][i] = groups.second[g];
         for (int w = 0; w < kGroups / 4; ++w) words[w][i] = groups.word(w);
       }
       flush(kept, 8 * count, height, values, left / 2, top);

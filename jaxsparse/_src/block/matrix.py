@@ -74,6 +74,7 @@ class BlockSparse(SparseMatrix):
         """
         caller = "BlockSparse.from_dense"
         block_shape = as_sizes(block_shape, "block_shape", caller, least=1)
+        check_size(1, block_shape)
         with jax.ensure_compile_time_eval():  # so that constants are checked even inside jit
             w = as_matrices(w, caller)
             keep, stored = _read_mask(mask, w, block_shape)

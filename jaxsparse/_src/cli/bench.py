@@ -15,7 +15,7 @@ from jaxsparse._src.ops.quantized import quantize
 from jaxsparse._src.pruning.prune import prune
 
 _MOST_ENTRIES = 2**31 - 1  # of any operand
-_SAMPLE_SECONDS = 0.005
+_LAUNCH_SECONDS = 0.02
 _TOLERANCE = 2e-2  # which allows for bfloat16, and for TF32 in the dense product
 
 
@@ -116,11 +116,14 @@ def _compare(x: jax.Array, weights: dict[str, list[Any]]) -> dict[str, Any]:
 
 
 def _program(x: jax.Array, weights: list[Any]) -> JitLoop:
-    """With enough rounds for a sample to outlast the noise of dispatch."""
-    program = JitLoop(lambda x, w: x @ w, x, weights, 1)
-    for _ in range(2):
-        start = time.perf_counter()
-        program.launch()
-        program.wait()
-    rounds = round(_SAMPLE_SECONDS / (time.perf_counter() - start))
-    return JitLoop(lambda x, w: x @ w, x, weights, rounds) if rounds > 1 else program
+    """With enough rounds for a launch to outlast its dispatch many times over."""
+    rounds = 1
+    while True:
+        program = JitLoop(lambda x, w: x @ w, x, weights, rounds)
+        for _ in range(2):
+            start = time.perf_counter()
+            program.launch()
+            program.wait()
+        if (seconds := time.perf_counter() - start) >= _LAUNCH_SECONDS / 2:
+            return program
+        rounds = round(rounds * _LAUNCH_SECONDS / seconds)

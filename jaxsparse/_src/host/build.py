@@ -40,13 +40,11 @@ def semi(values: Any, meta: Any, k: int) -> SemiSparse:
 
 
 def semi_from_rows(kept: np.ndarray, codes: np.ndarray) -> SemiSparse:
-    """From `kept[m, k / 2]` and each row's codes, two to a byte."""
+    """From `kept[m, k / 2]` and each row's codes, two to a byte, which are not checked."""
     k = 2 * kept.shape[1]
     words = np.full((len(kept), 2 * layout.words(k)), 0x44, np.uint8)
     words[:, : codes.shape[1]] = codes
-    matrix = semi(turned(kept, 8 * layout.words(k)), turned(words.view(np.uint16)), k)
-    matrix.validate()
-    return matrix
+    return semi(turned(kept, 8 * layout.words(k)), turned(words.view(np.uint16)), k)
 
 
 def csr(lists: Lists, columns: int) -> CSR:

@@ -11,9 +11,9 @@ from jaxsparse._src.host.arrays import bits, empty, in_parallel, pieces
 from jaxsparse._src.interop import semi_layouts
 from jaxsparse._src.interop.sources import Config, Decoded, Scales, Source
 
-# A byte of a bitmask as two codes. Zero marks a group that does not keep exactly two.
+# A byte of a bitmask as two codes, or as zero unless both of its groups keep exactly two.
 _CODE = np.array([0, 0, 0, 4, 0, 8, 9, 0, 0, 12, 13, 0, 14, 0, 0, 0], np.uint8)
-_CODES = (_CODE[:, None] << 4 | _CODE).ravel()
+_CODES = ((_CODE[:, None] << 4 | _CODE) * np.outer(_CODE > 0, _CODE > 0)).ravel()
 
 
 def bitmask(compressed: Source, mask: Source, shape: Source, row_offsets: Source | None = None) -> Decoded:
@@ -55,8 +55,8 @@ def _two_of_four(flags: np.ndarray, values: np.ndarray, k: int) -> Any:
         flags[:, -1] |= 0x30  # a group of padding
     codes = np.empty_like(flags)
     in_parallel(lambda rows: _CODES.take(flags[rows], out=codes[rows], mode="clip"), pieces(*flags.shape))
-    if (wrong := (codes & 15 == 0) | (codes < 16)).any():
-        row, byte = first_true(wrong)
+    if not codes.all():
+        row, byte = first_true(codes == 0)
         raise ValueError(
             f"its bitmask does not keep two of every four in row {row}, from column {8 * byte} on"
         )

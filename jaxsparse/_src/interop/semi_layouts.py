@@ -57,7 +57,9 @@ def _codes(order: Order, buffer: np.ndarray, m: int, groups: int) -> np.ndarray:
 
 
 def _matrix(kept: np.ndarray, codes: np.ndarray) -> SemiSparse:
-    return build.semi_from_rows(kept, codes[:, ::2] | codes[:, 1::2] << 4)
+    matrix = build.semi_from_rows(kept, codes[:, ::2] | codes[:, 1::2] << 4)
+    matrix.validate()
+    return matrix
 
 
 def _check_shape(shape: tuple[int, ...], name: str, rows: int, columns: int) -> None:

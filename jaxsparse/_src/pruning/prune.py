@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxsparse._src.block.pattern import BlockPattern, grid_of, in_blocks
+from jaxsparse._src.block.pattern import BlockPattern, check_size, grid_of, in_blocks
 from jaxsparse._src.core.arguments import as_sizes
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.dtypes import magnitudes
@@ -73,6 +73,7 @@ def prune(
         kept = SemiPattern.from_scores(scores)
     else:
         block_shape = as_sizes(pattern, "a block shape", "prune", least=1)
+        check_size(1, block_shape)
         count = count_kept(math.prod(grid_of(w.shape, block_shape)), amount, "prune: amount")
         totals = _block_scores(
             jax.lax.stop_gradient(w) if scores is None else scores, block_shape, scores is None
