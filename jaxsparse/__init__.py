@@ -16,9 +16,14 @@ from jaxsparse._src.layers.linen import BlockSparseDense, SemiSparseDense, Spars
 from jaxsparse._src.ops.convert import asarray
 from jaxsparse._src.ops.matmul import matmul, sampled_matmul
 from jaxsparse._src.ops.quantized import Quantized, quantize
+from jaxsparse._src.ops.restrict import sparsify_like
 from jaxsparse._src.ops.softmax import softmax
 from jaxsparse._src.ops.trees import merge, split, stack
 from jaxsparse._src.pruning.prune import prune
+from jaxsparse._src.pruning.prune_model import prune_model
+from jaxsparse._src.pruning.reformat import reformat_model
+from jaxsparse._src.pruning.report import report
+from jaxsparse._src.pruning.spy import spy
 from jaxsparse._src.semi.matrix import SemiSparse
 
 __version__ = _version("jaxsparse")
@@ -44,11 +49,16 @@ __all__ = [
     "merge",
     "nnx",
     "prune",
+    "prune_model",
     "quantize",
+    "reformat_model",
+    "report",
     "sampled_matmul",
     "save",
     "softmax",
+    "sparsify_like",
     "split",
+    "spy",
     "stack",
     "to_flax",
     "to_torch",

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsparse._src.cli.text import print_table
 from jaxsparse._src.cli.timing import JitLoop, check, enough, measure
+from jaxsparse._src.host.text import table
 from jaxsparse._src.ops.quantized import quantize
 from jaxsparse._src.pruning.prune import prune
 
@@ -92,7 +92,7 @@ def run(args: argparse.Namespace) -> None:
         ]
         for r in results
     ]
-    print_table(["tokens", "sparse (us)", "dense (us)", "speedup", "spread"], rows, left=0)
+    print(table(["tokens", "sparse (us)", "dense (us)", "speedup", "spread"], rows, left=()))
 
 
 def _copies(w: Any) -> list[Any]:

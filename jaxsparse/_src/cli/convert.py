@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from jaxsparse._src.cli.text import plain
 from jaxsparse._src.core.matrix import SparseMatrix
+from jaxsparse._src.host.text import plain
 from jaxsparse._src.interop import store
 from jaxsparse._src.interop.checkpoints import Checkpoint
 from jaxsparse._src.interop.load_torch import Reader

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxsparse._src.cli.text import plain, print_table
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
-from jaxsparse._src.host.picture import occupancy
+from jaxsparse._src.host.picture import occupancy, one_matrix
+from jaxsparse._src.host.text import format_name, plain, table
 from jaxsparse._src.interop import store
 from jaxsparse._src.interop.checkpoints import Checkpoint, entry_of
 from jaxsparse._src.interop.load_torch import Reader
@@ -64,15 +64,11 @@ def run(args: argparse.Namespace) -> None:
 def _facts(leaf: Any) -> dict[str, Any]:
     pattern = leaf if isinstance(leaf, Pattern) else getattr(leaf, "pattern", None)
     dtype = None if leaf is pattern else getattr(leaf, "values", leaf).dtype
-    name = "dense"
-    if pattern is not None:
-        names = {"semi": "2:4", "block": "block", "csr": "csc" if pattern.transposed else "csr"}
-        name = names[pattern.format]
     return {
         "shape": list(leaf.shape),
         "dtype": dtype and dtype.name,
         "quantized": isinstance(leaf, Quantized),
-        "pattern": name,
+        "pattern": "dense" if pattern is None else format_name(pattern).split()[0],
         "block_shape": pattern and pattern.arguments().get("block_shape"),
         "density": 1.0 if pattern is None else pattern.density,
         "bytes": sum(array.nbytes for array in jax.tree.leaves(leaf)),
@@ -96,7 +92,7 @@ def _print(weights: list[tuple[str, _Weight]]) -> None:
         ]
         for name, (facts, _) in weights
     ]
-    print_table(["name", "shape", "dtype", "pattern", "density", "bytes"], rows, left=4)
+    print(table(["name", "shape", "dtype", "pattern", "density", "bytes"], rows, left=range(4)))
     untied = {id(weight): weight.facts for _, weight in weights}.values()
     total, dense = (sum(facts[key] for facts in untied) for key in ("bytes", "dense_bytes"))
     sparse = sum(facts["pattern"] != "dense" for facts in untied)
@@ -109,8 +105,7 @@ def _first_matrix(leaf: Any) -> Any:
     """Of a sparse batch. A dense array is drawn with its first axis against all others."""
     if isinstance(leaf, np.ndarray):
         return leaf.reshape(len(leaf), -1)
-    pattern = leaf.pattern.map_index(lambda index: index[(0,) * len(leaf.pattern.batch_shape)])
-    return pattern.holding(leaf.values[(0,) * (leaf.ndim - 2)])
+    return one_matrix(leaf, (0,) * (leaf.ndim - 2))
 
 
 def _check_plot(path: Path) -> None:

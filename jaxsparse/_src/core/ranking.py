@@ -1,19 +1,24 @@
 """Choosing the highest scores of each matrix."""
 
-import functools
 import math
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def highest(scores: jax.Array, count: int) -> jax.Array:
-    """True at the `count` highest of `scores[..., rows, columns]`. NaN is highest, and the earlier wins a tie."""
+def highest(scores: jax.Array, count: ArrayLike) -> jax.Array:
+    """True at the `count[...]` highest of `scores[..., rows, columns]`. NaN is highest, and the earlier wins a tie."""
     size = math.prod(scores.shape[-2:])
     if size >= 2**32:
         raise ValueError(f"a matrix must have fewer than 2^32 entries to be ranked, not {scores.shape[-2:]}")
-    keys = _keys(scores).reshape(*scores.shape[:-2], size)
+    return _highest(scores, jnp.asarray(count, jnp.uint32))
+
+
+@jax.jit
+def _highest(scores: jax.Array, count: jax.Array) -> jax.Array:
+    keys = _keys(scores).reshape(*scores.shape[:-2], math.prod(scores.shape[-2:]))
+    count = jnp.broadcast_to(count, keys.shape[:-1])[..., None]
     bits = 8 * keys.dtype.itemsize
 
     # The key of the last that is kept is found a bit at a time, which is much faster than a sort.

@@ -32,19 +32,19 @@ def compressed(dense: np.ndarray, known_pruned: bool = False) -> SparseMatrix | 
     if not is_candidate(dense.shape, dense.dtype):
         return None
     (m, k), size = dense.shape, dense.itemsize
-    semi, count = _as_semi(dense.shape, dense.dtype, dense.__getitem__)
+    semi, count = as_semi(dense.shape, dense.dtype, dense.__getitem__)
     if _is_full(dense.shape, count):
         return semi
-    mask = _mask(dense)
+    mask = nonzero_bits(dense)
     counts = np.bitwise_count(mask).sum(1, dtype=np.int64)
     count = int(counts.sum())
     if count >= 2**31 or not (count or known_pruned):
         return None
     least, csr_bytes = (dense if semi is None else semi).nbytes, count * (size + 4) + 4 * (m + 1)
-    if blocks := _best_blocks(mask, k, count, size, min(least, csr_bytes, _BLOCK_SHARE * dense.nbytes)):
-        return _as_blocks(dense, *blocks)
+    if blocks := best_blocks(mask, k, count, size, min(least, csr_bytes, _BLOCK_SHARE * dense.nbytes)):
+        return as_blocks(dense, *blocks)
     if csr_bytes < least or (semi is None and known_pruned and count <= _PRUNED_DENSITY * dense.size):
-        return _as_csr(dense, mask, counts)
+        return as_csr(dense, mask, counts)
     return semi
 
 
@@ -52,7 +52,7 @@ def streamed_semi(
     shape: tuple[int, ...], dtype: np.dtype, read: Callable[[slice], np.ndarray]
 ) -> SparseMatrix | None:
     """The usual answer of `compressed`, from a few rows at a time, so that the dense matrix never exists."""
-    semi, count = _as_semi(shape, dtype, read) if is_candidate(shape, dtype) else (None, 0)
+    semi, count = as_semi(shape, dtype, read) if is_candidate(shape, dtype) else (None, 0)
     return semi if _is_full(shape, count) else None
 
 
@@ -66,7 +66,7 @@ def _magnitude(dtype: np.dtype) -> int:
     return 0xFF if dtype == np.int8 else (1 << 8 * dtype.itemsize - 1) - 1
 
 
-def _as_semi(
+def as_semi(
     shape: tuple[int, ...], dtype: np.dtype, read: Callable[[slice], np.ndarray]
 ) -> tuple[SparseMatrix | None, int]:
     """And its count of nonzeros."""
@@ -89,7 +89,7 @@ def _as_semi(
     return (None, 0) if failed.is_set() else (build.semi(values, meta, k), total)
 
 
-def _mask(dense: np.ndarray) -> np.ndarray:
+def nonzero_bits(dense: np.ndarray) -> np.ndarray:
     """A bit for each nonzero, packed along the rows."""
     mask = np.empty((len(dense), -(-dense.shape[1] // 8)), np.uint8)
 
@@ -104,7 +104,7 @@ def _unpacked(mask: np.ndarray, k: int) -> np.ndarray:
     return np.unpackbits(mask, axis=1, count=k).view(bool)
 
 
-def _as_csr(dense: np.ndarray, mask: np.ndarray, counts: np.ndarray) -> SparseMatrix:
+def as_csr(dense: np.ndarray, mask: np.ndarray, counts: np.ndarray) -> SparseMatrix:
     k, indptr = dense.shape[1], np.concatenate([[0], counts.cumsum()]).astype(np.int32)
     values, indices = empty(indptr[-1:].tolist(), dense.dtype), empty(indptr[-1:].tolist(), np.int32)
 
@@ -131,7 +131,7 @@ def _likely_sides(lines: np.ndarray) -> dict[int, float]:
     return {side: areas[side] for side in (*best, 1)}
 
 
-def _best_blocks(
+def best_blocks(
     mask: np.ndarray, k: int, count: int, size: int, limit: float
 ) -> tuple[np.ndarray, tuple[int, int]] | None:
     """The grid and the sides of the blocks that take the fewest bytes, if those are under the limit."""
@@ -154,7 +154,7 @@ def _best_blocks(
     for h, w in sorted(guesses, key=guesses.__getitem__):
         if guesses[h, w] > 1.1 * least:
             break
-        grid = _grid(mask, k, h, w)
+        grid = block_grid(mask, k, h, w)
         blocks, indices = int(grid.sum()), 12 * int(grid.sum()) + 4 * (sum(grid.shape) + 2)
         # What overhangs is not counted in the ranking, or the blocks of a ragged matrix would be cut up.
         high, wide = -len(mask) % h, -k % w
@@ -165,7 +165,7 @@ def _best_blocks(
     return best
 
 
-def _grid(mask: np.ndarray, k: int, h: int, w: int) -> np.ndarray:
+def block_grid(mask: np.ndarray, k: int, h: int, w: int) -> np.ndarray:
     def reduce(rows: slice) -> np.ndarray:
         lines = mask[rows.start * h : rows.stop * h]
         lines = np.pad(lines, [(0, -len(lines) % h), (0, 0)]) if len(lines) % h else lines
@@ -175,7 +175,7 @@ def _grid(mask: np.ndarray, k: int, h: int, w: int) -> np.ndarray:
     return np.concatenate(in_parallel(reduce, pieces(-(-len(mask) // h), k)))
 
 
-def _as_blocks(dense: np.ndarray, grid: np.ndarray, sides: tuple[int, int]) -> SparseMatrix:
+def as_blocks(dense: np.ndarray, grid: np.ndarray, sides: tuple[int, int]) -> SparseMatrix:
     (h, w), width = sides, grid.shape[1]
     indptr = np.concatenate([[0], grid.sum(1).cumsum()]).astype(np.int32)
     values = empty((int(indptr[-1]), h, w), dense.dtype)

@@ -1,10 +1,18 @@
 """A small picture of where a matrix of any size has its nonzeros."""
 
+from typing import Any
+
 import numpy as np
 
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.host.arrays import pieces
 from jaxsparse._src.host.entries import nonzeros
+
+
+def one_matrix(batch: SparseMatrix, index: tuple[Any, ...]) -> SparseMatrix:
+    """The matrix at an index for each batch dimension. Of a `Quantized`, its 8-bit matrix."""
+    at = tuple(i if size > 1 else 0 for i, size in zip(index, batch.pattern.batch_shape, strict=False))
+    return batch.pattern.map_index(lambda leaf: leaf[at]).holding(batch.values[index])
 
 
 def occupancy(matrix: np.ndarray | SparseMatrix, most: int) -> np.ndarray:

@@ -14,8 +14,8 @@ import numpy as np
 
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.host import detect
+from jaxsparse._src.host import progress as progress_bar
 from jaxsparse._src.host.arrays import turned
-from jaxsparse._src.interop import progress as progress_bar
 from jaxsparse._src.interop.checkpoints import Checkpoint
 from jaxsparse._src.interop.key_groups import joined
 from jaxsparse._src.interop.scales import finished

@@ -13,10 +13,12 @@ import numpy as np
 
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import SparseMatrix
-from jaxsparse._src.interop import progress, safetensors_files
-from jaxsparse._src.interop.placing import place_like
+from jaxsparse._src.host import progress
+from jaxsparse._src.host.placing import place_like, place_matrix
+from jaxsparse._src.interop import modules, safetensors_files
 from jaxsparse._src.interop.sources import blaming
 from jaxsparse._src.interop.tree_codec import Decoder, Encoder, Stored, is_whole, key_of, name_of
+from jaxsparse._src.ops.conform import as_kernel, with_kernel_shape
 
 VERSION = 1
 
@@ -41,7 +43,8 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     Args:
         path: The file.
         like: A tree, real or from `eval_shape`, whose structure and shardings the result takes. Without it,
-            containers other than dictionaries, lists, tuples and named tuples come back as dictionaries.
+            containers other than dictionaries, lists, tuples and named tuples come back as dictionaries. In
+            an NNX module, a stock linear layer whose saved kernel is sparse becomes a sparse layer.
 
     Raises:
         ValueError: The file is damaged, is of a newer version, or does not fit `like`.
@@ -58,16 +61,36 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     if like is None:
         read = read_each(path, tree, lambda _, leaf: _placed(leaf))
         return _rebuilt(tree, lambda steps, _: read[steps])
+
+    def opened(node: Any) -> Any:
+        return modules.as_tree(node, modules.StockKernel) if modules.is_module(node) else node
+
+    def closed(node: Any, values: Any) -> Any:
+        return modules.filled(node, values) if modules.is_module(node) else values
+
+    def is_unit(node: Any) -> bool:
+        return modules.is_module(node) or is_whole(node)
+
+    return jax.tree.map(
+        closed, like, _read_like(path, tree, jax.tree.map(opened, like, is_leaf=is_unit)), is_leaf=is_unit
+    )
+
+
+def _read_like(path: Path, tree: Any, like: Any) -> Any:
     wanted, structure = jax.tree.flatten_with_path(like, is_leaf=is_whole)
     likes, problems = {tuple(map(key_of, steps)): leaf for steps, leaf in wanted}, []
 
     def fit(steps: tuple[Any, ...], leaf: Any) -> Any:
         if steps not in likes:
             return None
-        if not _fits(leaf, likes[steps]):
-            problems.append(f"{name_of(steps)!r} is {_show(leaf)}, but like has {_show(likes[steps])}")
+        if isinstance(mine := likes[steps], modules.StockKernel):
+            if isinstance(leaf, SparseMatrix) and mine.stands_for(leaf):
+                return place_matrix(with_kernel_shape(as_kernel(leaf), leaf.kernel_shape), mine.array)
+            mine = mine.array
+        if not _fits(leaf, mine):
+            problems.append(f"{name_of(steps)!r} is {_show(leaf)}, but like has {_show(mine)}")
             return None
-        return _placed(leaf, likes[steps])
+        return _placed(leaf, mine)
 
     read = read_each(path, tree, fit, share=False)
     missing = {name_of(steps) for steps in likes.keys() - read.keys()}

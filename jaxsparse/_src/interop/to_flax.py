@@ -13,12 +13,12 @@ from flax.core import meta
 
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import SparseMatrix
+from jaxsparse._src.host.placing import place_like, place_matrix
 from jaxsparse._src.interop import flax_layouts
 from jaxsparse._src.interop.flax_names import Named, Paths, is_variables, named
-from jaxsparse._src.interop.placing import place_like, replicated
 from jaxsparse._src.interop.tree_codec import name_of
 from jaxsparse._src.layers.nnx import Pattern, SparseLayer
-from jaxsparse._src.layers.twins import has_twin, sparse_twin
+from jaxsparse._src.layers.twins import has_twin, with_twins
 from jaxsparse._src.ops.conform import as_kernel, conform, recompressed, with_kernel_shape
 from jaxsparse._src.ops.convert import asarray
 from jaxsparse._src.ops.trees import is_fixed, is_matrix, merge, split, stack
@@ -109,17 +109,15 @@ def _fill_nnx(like: nnx.Module, fill: Filler) -> nnx.Module:
     filled = fill(slots)
     for path, layer in kernels.items():
         layer._store(filled.pop(name_of(path)))
-    twins = {}
+    matrices = {}
     for path, variable in variables.items():
         if isinstance(leaf := filled.get(name_of(path)), SparseMatrix) and not is_matrix(
             variable.get_value()
         ):
-            twins[id(variable)] = sparse_twin(nodes[path[:-1]], leaf)
+            matrices[id(variable)] = leaf
         elif leaf is not None:
             variable.set_value(leaf)
-    return nnx.recursive_map(
-        lambda _, node: twins.get(id(node.kernel), node) if has_twin(node) else node, model
-    )
+    return with_twins(model, matrices)
 
 
 def _fill(slots: dict[str, _Slot], weights: list[Named], rename: Rename) -> dict[str, Any]:
@@ -172,12 +170,9 @@ def _assemble(path: str, slot: _Slot, parts: dict[int | None, Named]) -> Any:
         raise ValueError(
             f"{path!r} of shape {shape} got the layers {list(parts)}, not one for each index of its first axis"
         )
-    likes = jax.tree.leaves(slot.like)
     if is_matrix(leaf) and not is_matrix(slot.like):
-        leaf = as_kernel(leaf)
-        shards = leaf.pattern.shards_like_dense and not is_fixed(leaf) and not leaf.kernel_shape
-        likes = [slot.like if shards else replicated(slot.like)] * len(jax.tree.leaves(leaf))
-    placed = list(map(place_like, jax.tree.leaves(leaf), likes))
+        return place_matrix(as_kernel(leaf), slot.like)
+    placed = list(map(place_like, jax.tree.leaves(leaf), jax.tree.leaves(slot.like)))
     return jax.tree.unflatten(jax.tree.structure(leaf), placed)
 
 

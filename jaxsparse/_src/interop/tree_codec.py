@@ -20,6 +20,7 @@ from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.csr.pattern import CsrPattern, TwoWayCsrPattern
 from jaxsparse._src.host.arrays import as_bytes
+from jaxsparse._src.interop import modules
 from jaxsparse._src.interop.safetensors_files import DTYPES, Tensor
 from jaxsparse._src.ops.quantized import Quantized
 from jaxsparse._src.semi import layout
@@ -60,6 +61,8 @@ class Encoder:
             if id(node) not in self._seen:
                 self._seen[id(node)] = node, self._leaf(node, path)
             return self._seen[id(node)][1]
+        if modules.is_module(node):
+            return self.encode(modules.as_tree(node), path)
         if node is None:
             return {"type": "none"}
         if kind := _kind(_SCALARS, node):

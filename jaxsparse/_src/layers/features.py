@@ -2,9 +2,16 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+
+def has_stock_product(layer: Any) -> bool:
+    return (
+        layer.dot_general in (None, jax.lax.dot_general) and getattr(layer, "dot_general_cls", None) is None
+    )
 
 
 def as_tuple(sizes: int | Iterable[int]) -> tuple[int, ...]:

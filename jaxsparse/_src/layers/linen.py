@@ -15,7 +15,7 @@ from flax.training import train_state
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
-from jaxsparse._src.layers.features import as_tuple, joined
+from jaxsparse._src.layers.features import as_tuple, has_stock_product, joined
 from jaxsparse._src.layers.initializers import (
     initial_values,
     quantized,
@@ -213,6 +213,8 @@ def _interceptor(
     name, features = f"{type(layer).__name__} at {'/'.join(layer.path)!r}", as_tuple(layer.features)
     if getattr(layer, "batch_dims", ()) != ():
         raise TypeError(f"{name} has batch_dims, and so needs a dense kernel, not {kernel}")
+    if not has_stock_product(layer):
+        raise TypeError(f"{name} has a dot_general of its own, and so needs a dense kernel, not {kernel}")
     if kernel.shape[1:] != (math.prod(features),):
         raise TypeError(f"{name} has {layer.features} features, but its kernel is {kernel}")
     y = _apply(layer, joined(args[0] if args else kwargs["inputs"], getattr(layer, "axis", -1)), kernel)

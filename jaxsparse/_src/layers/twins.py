@@ -2,13 +2,15 @@
 
 import dataclasses
 import math
+import numbers
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 from flax import nnx
 
 from jaxsparse._src.core.matrix import SparseMatrix
-from jaxsparse._src.layers.features import joined
+from jaxsparse._src.layers.features import has_stock_product, joined
 from jaxsparse._src.layers.nnx import BlockSparseLinear, SemiSparseLinear, SparseLayer, SparseLinear
 from jaxsparse._src.ops.quantized import Quantized
 
@@ -19,7 +21,7 @@ _SETTINGS = ("use_bias", "dtype", "param_dtype", "precision", "promote_dtype", "
 class SparseLinearGeneral(SparseLayer):
     """What an `nnx.LinearGeneral`, as in attention, becomes. Its `matrix` has the heads joined."""
 
-    def __init__(self, stock: nnx.LinearGeneral, flat: SparseLayer, **settings: Any) -> None:
+    def __init__(self, stock: Any, flat: SparseLayer, **settings: Any) -> None:
         def pattern(*_: Any) -> Any:
             return dataclasses.replace(
                 flat.matrix.pattern, kernel_shape=stock.in_features + stock.out_features
@@ -35,13 +37,44 @@ class SparseLinearGeneral(SparseLayer):
 
 
 def has_twin(layer: Any) -> bool:
-    """A subclass may do anything with its kernel."""
-    return type(layer) is nnx.Linear or (type(layer) is nnx.LinearGeneral and not layer.batch_axis)
+    """A subclass, or a product of the user's own, may do anything with the kernel."""
+    stock = type(layer) is nnx.Linear or (type(layer) is nnx.LinearGeneral and not layer.batch_axis)
+    ours = type(layer) in (*_LAYERS.values(), SparseLinearGeneral)
+    return ours or (stock and has_stock_product(layer) and type(layer.kernel) is nnx.Param)
 
 
-def sparse_twin(stock: Any, matrix: SparseMatrix) -> SparseLayer:
-    """A layer that holds `matrix`, with the settings and annotations of a stock layer, and its very bias."""
+def with_twins(model: Any, matrices: Mapping[int, SparseMatrix]) -> Any:
+    """Puts a sparse layer in place of each one whose kernel's `id` has a matrix. What was shared stays shared.
+
+    It changes the model. `nnx.recursive_map` would not, but fails on layers in a tuple.
+    """
+    nodes = [node for _, node in nnx.iter_graph(model) if _is_node(node)]
+    firsts: dict[int, SparseLayer] = {}
+    twins = {}
+    for node in nodes:
+        if has_twin(node) and id(node.kernel) in matrices:
+            twins[id(node)] = twin = _sparse_twin(node, matrices[id(node.kernel)])
+            first = firsts.setdefault(id(node.kernel), twin)
+            twin.kernel, twin.pattern = first.kernel, first.pattern
+
+    def swapped(tree: Any) -> Any:
+        return jax.tree.map(lambda leaf: twins.get(id(leaf), leaf), tree, is_leaf=_is_node)
+
+    for node in nodes:
+        for name, child in list(vars(node).items()):
+            if any(id(leaf) in twins for leaf in jax.tree.leaves(child, is_leaf=_is_node)):
+                vars(node)[name] = swapped(child)
+    return swapped(model)
+
+
+def _is_node(node: Any) -> bool:
+    return isinstance(node, nnx.Pytree)
+
+
+def _sparse_twin(stock: Any, matrix: SparseMatrix) -> SparseLayer:
+    """A layer that holds `matrix`, with the settings and annotations of another, and its very bias."""
     settings = {name: getattr(stock, name) for name in _SETTINGS}
+    settings["activation"] = stock.activation if isinstance(stock, SparseLayer) else None
     if isinstance(matrix, Quantized):
         settings |= {"quantize": matrix.values.dtype, "quantize_activations": matrix.activations}
     # A padded matrix may have room for more than a fresh layer could hold.
@@ -51,7 +84,7 @@ def sparse_twin(stock: Any, matrix: SparseMatrix) -> SparseLayer:
     metadata, layer = stock.kernel.get_metadata(), _LAYERS[matrix.pattern.format]
 
     def make() -> SparseLayer:
-        if type(stock) is nnx.Linear:
+        if isinstance(stock.in_features, numbers.Integral):
             features = stock.in_features, stock.out_features
             return layer(*features, **sizes, **settings, kernel_metadata=metadata, rngs=nnx.Rngs(0))
         flat = layer(math.prod(stock.in_features), math.prod(stock.out_features), **sizes, rngs=nnx.Rngs(0))

@@ -20,10 +20,12 @@ from jaxsparse._src.csr.pattern import CsrPattern
 from jaxsparse._src.semi.matrix import keep_largest
 from jaxsparse._src.semi.pattern import SemiPattern
 
+Layout = str | tuple[int, int]  # "2:4", "unstructured" or the sides of a block
+
 
 def prune(
     w: ArrayLike,
-    pattern: str | tuple[int, int] = "2:4",
+    pattern: Layout = "2:4",
     amount: float | None = None,
     *,
     scores: ArrayLike | None = None,
@@ -49,10 +51,7 @@ def prune(
         >>> jaxsparse.prune(w, (2, 1), 0.5).to_dense().ravel().tolist()
         [1.0, -4.0, 0.0, 0.0]
     """
-    if isinstance(pattern, str) and pattern not in ("2:4", "unstructured"):
-        raise ValueError(
-            f"prune: the pattern must be '2:4', 'unstructured' or a block shape such as (64, 64), not {pattern!r}"
-        )
+    pattern = as_pattern(pattern, amount, "prune")
     w = as_matrices(w, "prune")
     if scores is not None:
         scores = jax.lax.stop_gradient(jnp.asarray(scores))
@@ -61,25 +60,34 @@ def prune(
                 f"prune: scores must be real and shaped like w, {describe(w)}, not {describe(scores)}"
             )
     kept: Pattern
-    if isinstance(pattern, str) and pattern == "unstructured":
+    if pattern == "unstructured":
         count = count_kept(math.prod(w.shape[-2:]), amount, "prune: amount")
         ranked = magnitudes(jax.lax.stop_gradient(w)) if scores is None else scores
         kept = CsrPattern.from_mask(highest(ranked, count), count, transposed=True)
     elif isinstance(pattern, str):
-        if amount not in (None, 0.5):
-            raise ValueError(f"prune: 2:4 always drops half of the entries, so amount cannot be {amount!r}")
         if scores is None:
             return keep_largest(w)
         kept = SemiPattern.from_scores(scores)
     else:
-        block_shape = as_sizes(pattern, "a block shape", "prune", least=1)
-        check_size(1, block_shape)
-        count = count_kept(math.prod(grid_of(w.shape, block_shape)), amount, "prune: amount")
-        totals = _block_scores(
-            jax.lax.stop_gradient(w) if scores is None else scores, block_shape, scores is None
-        )
-        kept = BlockPattern.from_scores(totals, count, w.shape[-2:], block_shape)
+        count = count_kept(math.prod(grid_of(w.shape, pattern)), amount, "prune: amount")
+        totals = block_scores(jax.lax.stop_gradient(w) if scores is None else scores, pattern, scores is None)
+        kept = BlockPattern.from_scores(totals, count, w.shape[-2:], pattern)
     return kept.holding(kept.gather(w.mT if kept.transposed else w))
+
+
+def as_pattern(pattern: Any, amount: Any, caller: str) -> Layout:
+    """Checks both."""
+    if not isinstance(pattern, str):
+        check_size(1, pattern := as_sizes(pattern, "a block shape", caller, least=1))
+    elif pattern not in ("2:4", "unstructured"):
+        raise ValueError(
+            f"{caller}: the pattern must be '2:4', 'unstructured' or a block shape such as (64, 64), not {pattern!r}"
+        )
+    if pattern != "2:4":
+        count_kept(0, amount, f"{caller}: amount")
+    elif amount not in (None, 0.5):
+        raise ValueError(f"{caller}: 2:4 always drops half of the entries, so amount cannot be {amount!r}")
+    return pattern
 
 
 def count_kept(count: int, amount: Any, name: str) -> int:
@@ -93,7 +101,7 @@ def count_kept(count: int, amount: Any, name: str) -> int:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _block_scores(scores: jax.Array, block_shape: tuple[int, int], norms: bool) -> jax.Array:
+def block_scores(scores: jax.Array, block_shape: tuple[int, int], norms: bool) -> jax.Array:
     scores = jnp.abs(scores) if jnp.iscomplexobj(scores) else scores
     scores = scores.astype(scores.dtype if scores.dtype == jnp.float64 else jnp.float32)
     # Dividing by a power of two is exact, and keeps sums and squares in range.

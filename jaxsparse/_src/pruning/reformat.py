@@ -1,0 +1,90 @@
+"""Swapping the kernels of a whole model for sparse matrices."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsparse._src.core.diagnostics import describe
+from jaxsparse._src.core.matrix import SparseMatrix
+from jaxsparse._src.host.placing import place_like, place_matrix, replicated
+from jaxsparse._src.ops.conform import as_kernel, with_kernel_shape
+from jaxsparse._src.ops.quantized import Quantized
+from jaxsparse._src.ops.trees import is_matrix
+from jaxsparse._src.pruning import formats
+from jaxsparse._src.pruning.models import opened
+from jaxsparse._src.pruning.weights import Axes, Weight, Where, kernels
+
+Func = Callable[[jax.Array], SparseMatrix | None]
+
+
+def reformat_model(
+    model: Any, func: Func | None = None, *, where: Where | None = None, axes: Axes | None = None
+) -> Any:
+    """Returns a new model whose pruned kernels are sparse matrices. `report` shows what became of each.
+
+    By default each kernel takes the smallest format that holds it exactly and is faster than dense, or else stays
+    as it is. NNX layers are replaced by sparse ones. Linen variables need `jaxsparse.intercept()`, and in any other
+    tree a kernel must be used as `x @ w`. What layers shared, they still share.
+
+    Args:
+        model: An NNX module, Linen variables, or any pytree of parameters. It is not changed.
+        func: Maps a dense kernel `[..., in, out]` to a matrix, which may be quantised, or to None to leave it.
+        where: Picks kernels by their paths, as in `prune_model`.
+        axes: Counts the axes of Linen kernels, as in `prune_model`.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxsparse
+        >>> jaxsparse.reformat_model(jaxsparse.prune_model({"w": jnp.ones((64, 8))}))
+        {'w': SemiSparse(float32[64,8], nse=256)}
+    """
+    if func is not None and not callable(func):
+        raise TypeError(
+            f"reformat_model: func must be a function of a kernel, such as CSC.from_dense, not {func!r}"
+        )
+    whole, values = opened(model, "reformat_model", layers=True), {}
+    for kernel in kernels(whole.weights, where, axes, "reformat_model"):
+        if kernel.obstacle or isinstance(kernel.value, Quantized):
+            continue
+        try:
+            matrix = _chosen(kernel) if func is None else _made(kernel, func)
+        except Exception as error:
+            error.add_note(
+                f"reformat_model was converting {kernel.path!r}, which is {describe(kernel.value)}."
+            )
+            raise
+        if matrix is not None:
+            values[kernel.path] = jax.block_until_ready(_in_place_of(kernel, matrix))
+    return whole.rebuilt(values)
+
+
+def _chosen(kernel: Weight) -> SparseMatrix | None:
+    """A sparse kernel changes only if it has been pruned further."""
+    format = formats.choose(kernel).format
+    if format is None or (is_matrix(kernel.value) and format.nbytes * kernel.count >= kernel.value.nbytes):
+        return None
+    return formats.compress(kernel, format)
+
+
+def _made(kernel: Weight, func: Func) -> SparseMatrix | None:
+    dense = jax.tree.map(lambda leaf: place_like(leaf, replicated(leaf)), kernel.value)
+    matrix = func(dense.to_dense() if is_matrix(dense) else jnp.reshape(dense, kernel.shape))
+    if matrix is None:
+        return None
+    if not isinstance(matrix, SparseMatrix):
+        raise TypeError(f"reformat_model: func must give a sparse matrix or None, not {describe(matrix)}")
+    if matrix.shape != kernel.shape:
+        raise ValueError(f"reformat_model: func gave {matrix} for a kernel of shape {kernel.shape}")
+    if not jnp.issubdtype(matrix.dtype, jnp.floating):
+        raise TypeError(f"reformat_model: func gave {matrix}, which has no scales. Use jaxsparse.quantize.")
+    return as_kernel(matrix)
+
+
+def _in_place_of(kernel: Weight, matrix: SparseMatrix) -> SparseMatrix:
+    old = kernel.value
+    if is_matrix(old):
+        like = old.values if old.pattern.shards_like_dense else replicated(old.values)
+        return place_matrix(with_kernel_shape(matrix, old.kernel_shape), like)
+    heads = old.shape[matrix.ndim - 2 :]
+    return place_matrix(with_kernel_shape(matrix, heads if len(heads) > 2 else None), old)
