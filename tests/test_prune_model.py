@@ -272,13 +272,19 @@ def test_where_sees_the_paths_of_linear_kernels():
 
 
 def test_other_weights_of_a_plain_tree_are_known_by_name():
-    others = ["wte", "tok_embeddings", "ln_1", "attn_norm", "b", "b2", "bq", "mlp_b", "scale", "conv1"]
-    kernels = ["w", "w2", "wq", "block", "gate", "proj", "kiln"]
-    tree = {name: normal((4, 4)) for name in others + kernels} | {
-        "table": np.ones((4, 4), np.int32),
-        "step": 3,
-    }
-    assert {path for path, density in densities(prune_model(tree)).items() if density < 1} == set(kernels)
+    others, biases = (
+        ["wte", "tok_embeddings", "ln_1", "attn_norm", "scale", "conv1"],
+        ["b", "b2", "bq", "mlp_b"],
+    )
+    kernels = {"w", "w2", "wq", "block", "gate", "ensemble", "kiln"}
+    tree = {name: normal((4, 4)) for name in (*others, *biases, *kernels)}
+    tree |= {"table": np.ones((4, 4), np.int32), "step": 3}
+
+    def changed(tree):
+        return {path for path, density in densities(prune_model(tree)).items() if density < 1}
+
+    assert changed(tree) == {*kernels, *biases}
+    assert changed(tree | {"stack": normal((4, 8, 4))}) == {*kernels, "stack"}
 
 
 def test_linen_axes():

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import assert_same_bits, assert_trees_close, blocky, normal, pruned
+from helpers import assert_same_bits, assert_trees_close, normal, pruned
 from models import KINDS, WIDTH, X, case
 
 import jaxsparse
@@ -94,8 +94,9 @@ def test_func_can_quantise_dense_kernels_or_sparse_ones(kind):
             prune(normal((128, 96)), (16, 16), 0.25).to_dense(),
             "block 16x16 would store 75%, and is faster only up to 55%",
         ),
-        (prune(normal((70, 50)), (8, 4), 0.8).to_dense(), "block 8x4"),
-        (blocky((64, 64), (4, 4), density=0.4), "block 4x4 would store"),
+        (prune(normal((70, 50)), (8, 8), 0.8).to_dense(), "block 8x8"),
+        (prune(normal((64, 64)), (8, 8), 0.5).to_dense(), "block 8x8 would store 50%"),
+        (prune(normal((64, 64)), (4, 4), 0.8).to_dense(), "csc"),
         (normal((16, 16)), "not pruned"),
         (np.zeros((16, 16), np.float32), "all zeros"),
         (pruned((4, 4)), "too small for 2:4 to save bytes"),

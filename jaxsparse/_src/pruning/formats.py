@@ -21,6 +21,7 @@ from jaxsparse._src.semi import layout
 _MOST_IN_TILES = 0.55  # in blocks that tensor cores take
 _MOST_OTHERWISE = 0.25
 _TILE = 16
+_SHORTEST_SIDE = 8  # of a block that is faster than CSC
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,8 +53,8 @@ def choose(kernel: Weight) -> Verdict:
     if not 0 < density < 0.99:
         return Verdict(density, None, "not pruned" if density else "all zeros, so taken for untrained")
     exact = [Format("csc", max(counts) * (size + 4) + 4 * (n + 1), max(counts))]
-    if any(sides):
-        h, w = (math.gcd(*side) for side in zip(*filter(None, sides), strict=True))
+    h, w = (math.gcd(*(found[axis] for found in sides if found)) for axis in range(2))
+    if min(h, w) >= _SHORTEST_SIDE:
         room = max(int(_grid(kernel.on_host(i), (h, w)).sum()) for i in range(kernel.count))
         exact.append(
             Format("block", room * (h * w * size + 12) + 4 * (sum(grid_of((k, n), (h, w))) + 2), room, (h, w))

@@ -20,8 +20,13 @@ from jaxsparse._src.pruning.statistics import Tap
 from jaxsparse._src.pruning.weights import Weight
 
 # In a tree with no leaf called "kernel", these words mark what is not one.
-_OTHER_LAYER = re.compile(r"emb|norm|(?<![a-z])(wte|wpe|wpos|pos|ln|lnf|bn|rms|conv)(?![a-z])", re.IGNORECASE)
-_OTHER_LEAF = re.compile(r"bias|scale|gamma|beta|^(b[qkvo]?|g)(?![a-z])|_b$", re.IGNORECASE)
+_OTHER_LAYER = re.compile(
+    r"embed|norm|(?<![a-z])(emb|wte|wpe|pos|ln|lnf|bn|rms|conv)(?![a-z])", re.IGNORECASE
+)
+_OTHER_LEAF = re.compile(r"bias|scale|gamma|beta", re.IGNORECASE)
+_MAYBE_VECTOR = re.compile(
+    r"^(b[qkvo]?|g)(?![a-z])|_b$", re.IGNORECASE
+)  # if it is one row, or beside a stack
 _CONVOLUTION = re.compile(r"(^|/)(Scan|Vmap|Checkpoint|Jit)*Conv(Transpose|Local)?_\d+/kernel$")
 
 
@@ -59,7 +64,8 @@ class TreeModel:
             if getattr(value, "ndim", 0) >= 2 and path.rpartition("/")[2] != "bias":
                 found.setdefault(id(held), ([], value))[0].append(path)
         flax = any(_is_kernel(path) for paths, _ in found.values() for path in paths)
-        self.weights = [_weight(paths, value, flax) for paths, value in found.values()]
+        stacks = {value.shape[:-2] for _, value in found.values()}
+        self.weights = [_weight(paths, value, flax, stacks) for paths, value in found.values()]
         self._first = {path: weight.path for weight in self.weights for path in weight.paths}
 
     def leaves(self) -> list[Any]:
@@ -102,11 +108,16 @@ def _is_kernel(path: str) -> bool:
     return path.rpartition("/")[2] == "kernel"
 
 
-def _weight(paths: list[str], value: Any, flax: bool) -> Weight:
+def _weight(paths: list[str], value: Any, flax: bool, stacks: set[tuple[int, ...]]) -> Weight:
+    vectors = value.shape[-2] == 1 or value.shape[:-1] in stacks
+
     def is_linear(path: str) -> bool:
         if flax:
             return _is_kernel(path) and not _CONVOLUTION.search(path)
-        return not _OTHER_LAYER.search(path) and not _OTHER_LEAF.search(path.rpartition("/")[2])
+        leaf = path.rpartition("/")[2]
+        return not (
+            _OTHER_LAYER.search(path) or _OTHER_LEAF.search(leaf) or (vectors and _MAYBE_VECTOR.search(leaf))
+        )
 
     return Weight(
         tuple(paths),
