@@ -60,6 +60,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/block.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/csr.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/loading.py
+	$(BIN)/python benchmarks/pruning.py
 ifneq ($(DRIVER),)
 	$(PIP) torch
 	$(BIN)/python benchmarks/semi.py product portable training float32 --out $(RESULTS)

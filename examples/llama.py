@@ -42,6 +42,7 @@ class Config:
     epsilon: float = 1e-5
     tied: bool = False
     biased: tuple[str, ...] = ()  # the projections that have a bias
+    fused: bool = True  # which is faster, but would have pruning rank weights of different scales together
 
     @classmethod
     def read(cls, hub: Mapping[str, Any]) -> "Config":
@@ -114,21 +115,37 @@ def attend_to_cache(q: jax.Array, keys: jax.Array, values: jax.Array, positions:
     return jnp.einsum("bhtgs,bhsd->bthgd", weights, values)
 
 
+class Separate(nnx.Module):
+    """Projections of one input, side by side."""
+
+    def __init__(self, parts: Mapping[str, nnx.Module]) -> None:
+        self.names = tuple(parts)
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return jnp.concatenate([getattr(self, name)(x) for name in self.names], -1)
+
+
 class Block(nnx.Module):
     def __init__(self, config: Config, dtype: Any, linear: Linear, rngs: nnx.Rngs) -> None:
-        def projection(name: str, inputs: int, outputs: int) -> nnx.Module:
-            return linear(inputs, outputs, use_bias=name in config.biased, param_dtype=dtype, rngs=rngs)
+        def projection(name: str, inputs: int, *outputs: int) -> nnx.Module:
+            make = functools.partial(
+                linear, inputs, use_bias=name in config.biased, param_dtype=dtype, rngs=rngs
+            )
+            if config.fused or name not in FUSED:
+                return make(sum(outputs))
+            return Separate(dict(zip(FUSED[name], map(make, outputs), strict=True)))
 
         norm = functools.partial(
             nnx.RMSNorm, config.width, epsilon=config.epsilon, param_dtype=dtype, rngs=rngs
         )
         self.config = config
         self.input_layernorm, self.post_attention_layernorm = norm(), norm()
-        self.qkv_proj = projection(
-            "qkv_proj", config.width, (config.heads + 2 * config.kv_heads) * config.head_dim
-        )
-        self.o_proj = projection("o_proj", config.heads * config.head_dim, config.width)
-        self.gate_up_proj = projection("gate_up_proj", config.width, 2 * config.hidden)
+        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        self.qkv_proj = projection("qkv_proj", config.width, queries, keys, keys)
+        self.o_proj = projection("o_proj", queries, config.width)
+        self.gate_up_proj = projection("gate_up_proj", config.width, config.hidden, config.hidden)
         self.down_proj = projection("down_proj", config.hidden, config.width)
 
     def __call__(
@@ -228,17 +245,19 @@ def join_outputs(parts: Sequence[Any]) -> Any:
     )
 
 
-def load(folder: Path, dtype: Any, prune: bool = False) -> Llama:
-    config = Config.read(json.loads((folder / "config.json").read_bytes()))
+def load(folder: Path, dtype: Any, prune: bool = False, fused: bool = True) -> Llama:
+    config = dataclasses.replace(Config.read(json.loads((folder / "config.json").read_bytes())), fused=fused)
     weights = jaxsparse.load_torch(folder)
     for name in list(weights):
         if prune and name.endswith("_proj.weight") and isinstance(weights[name], jax.Array):
             weights[name] = jaxsparse.prune(weights[name].T).T
-    for fused, parts in FUSED.items():
+    for whole, parts in FUSED.items():
         for name in [name for name in weights if f".{parts[0]}." in name]:
-            weights[name.replace(parts[0], fused)] = join_outputs(
-                [weights.pop(name.replace(parts[0], part)) for part in parts]
-            )
+            found = {part: weights.pop(name.replace(parts[0], part)) for part in parts}
+            if fused:
+                weights[name.replace(parts[0], whole)] = join_outputs(list(found.values()))
+            else:
+                weights |= {name.replace(parts[0], f"{whole}.{part}"): w for part, w in found.items()}
 
     def rename(name: str) -> str | None:
         unused = name.endswith("inv_freq") or (config.tied and name == "lm_head.weight")
@@ -284,9 +303,27 @@ def as_chat(folder: Path, text: str) -> str | None:
     )
 
 
+def answer(model: Llama, folder: Path, tokenizer: Any, question: str, limit: int) -> None:
+    """Prints up to `limit` tokens as they come."""
+    from tokenizers.decoders import DecodeStream
+
+    chat = as_chat(folder, question)
+    prompt = tokenizer.encode(chat or question, add_special_tokens=chat is None).ids
+    if not prompt:
+        raise ValueError("the prompt is empty")
+    ends = (read_json(folder / "config.json") | read_json(folder / "generation_config.json")).get(
+        "eos_token_id"
+    )
+    stream = DecodeStream(skip_special_tokens=True)
+    for token in generate(model, prompt, limit):
+        if token in np.atleast_1d(ends):
+            break
+        print(stream.step(tokenizer, token) or "", end="", flush=True)
+    print()
+
+
 def main() -> None:
     from tokenizers import Tokenizer
-    from tokenizers.decoders import DecodeStream
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", help="a folder, or a name on the Hugging Face hub")
@@ -313,19 +350,10 @@ def main() -> None:
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
     print(f"{sparse} layers are 2:4; the weights take {size / 1e6:.0f} MB\n")
 
-    chat = as_chat(folder, args.prompt)
-    prompt = tokenizer.encode(chat or args.prompt, add_special_tokens=chat is None).ids
-    if not prompt:
-        parser.error("the prompt is empty")
-    ends = (read_json(folder / "config.json") | read_json(folder / "generation_config.json")).get(
-        "eos_token_id"
-    )
-    stream = DecodeStream(skip_special_tokens=True)
-    for token in generate(model, prompt, args.tokens):
-        if token in np.atleast_1d(ends):
-            break
-        print(stream.step(tokenizer, token) or "", end="", flush=True)
-    print()
+    try:
+        answer(model, folder, tokenizer, args.prompt, args.tokens)
+    except ValueError as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":

@@ -18,9 +18,6 @@ from helpers import assert_product, normal
 
 from jaxsparse.nnx import SemiSparseLinear
 
-# A hub name or a folder.
-REAL_MODEL = os.environ.get("JAXSPARSE_TEST_LLAMA", "HuggingFaceTB/SmolLM2-135M-Instruct")
-
 
 def test_quickstart(capsys):
     quickstart.run_the_checkpoint()
@@ -68,20 +65,6 @@ def test_a_bad_graph_file(old, new, message, tmp_path):
     (tmp_path / "graph.mtx").write_bytes(PATH.replace(old, new).encode())
     with pytest.raises(SystemExit, match=rf"graph\.mtx: .*{message}"):
         gcn.main([str(tmp_path / "graph.mtx")])
-
-
-@pytest.fixture
-def transformers(torch):
-    return pytest.importorskip("transformers")
-
-
-@pytest.fixture
-def real_model():
-    pytest.importorskip("huggingface_hub")
-    try:
-        return llama.find(REAL_MODEL)
-    except OSError as error:
-        pytest.skip(f"{REAL_MODEL} cannot be fetched: {error}")
 
 
 def prune_in_torch(model, folder):
