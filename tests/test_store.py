@@ -86,6 +86,25 @@ def test_like_gives_classes_and_shardings(path):
     assert {leaf.sharding for leaf in jax.tree.leaves(loaded)} == {sharding}
 
 
+def test_a_module_keeps_all_of_its_state(path):
+    class Model(nnx.Module):
+        def __init__(self, seed):
+            rngs = nnx.Rngs(seed)
+            self.sparse = jaxsparse.nnx.SemiSparseLinear(16, 8, quantize=jnp.int8, rngs=rngs)
+            self.pair = nnx.data((nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)))
+            self.table = nnx.data(rngs.normal((3,)))
+            self.cache = nnx.Cache({"keys": rngs.normal((2,)), "values": None})
+            self.matrix = nnx.data(jaxsparse.quantize(jaxsparse.prune(rngs.normal((16, 2))), jnp.int8))
+
+    model = Model(0)
+    model.pair[1](model.pair[0](model.sparse(jnp.eye(16))))
+    save(path, {"model": model, "step": 3})
+    for like in Model(1), nnx.eval_shape(lambda: Model(1)):
+        assert_same_bits(load(path, {"model": like, "step": 0}), {"model": model, "step": 3})
+    alone = load(path)["model"]
+    assert_same_bits([alone["sparse"]["kernel"], alone["matrix"]], [model.sparse.matrix, model.matrix])
+
+
 def test_one_error_lists_how_like_differs(path):
     w = semi((16, 16))[0]
     save(path, {"w": w, "bias": jnp.ones(3), "scale": jnp.ones(2)})

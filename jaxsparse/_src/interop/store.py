@@ -17,8 +17,9 @@ from jaxsparse._src.host import progress
 from jaxsparse._src.host.placing import place_like, place_matrix
 from jaxsparse._src.interop import modules, safetensors_files
 from jaxsparse._src.interop.sources import blaming
-from jaxsparse._src.interop.tree_codec import Decoder, Encoder, Stored, is_whole, key_of, name_of
+from jaxsparse._src.interop.tree_codec import Decoder, Encoder, Stored, is_whole, name_of
 from jaxsparse._src.ops.conform import as_kernel, with_kernel_shape
+from jaxsparse._src.ops.trees import key_of
 
 VERSION = 1
 

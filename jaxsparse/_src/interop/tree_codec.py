@@ -23,6 +23,7 @@ from jaxsparse._src.host.arrays import as_bytes
 from jaxsparse._src.interop import modules
 from jaxsparse._src.interop.safetensors_files import DTYPES, Tensor
 from jaxsparse._src.ops.quantized import Quantized
+from jaxsparse._src.ops.trees import key_of
 from jaxsparse._src.semi import layout
 from jaxsparse._src.semi.pattern import SemiPattern
 
@@ -31,11 +32,6 @@ Node = dict[str, Any]
 _SCALARS: dict[str, Any] = {"bool": bool, "int": int, "float": float, "complex": complex, "str": str}
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": collections.OrderedDict, "frozen_dict": FrozenDict}
-
-
-def key_of(entry: Any) -> Any:
-    """The dictionary key, attribute or index that a step of JAX's key path holds."""
-    return next((getattr(entry, name) for name in ("key", "name", "idx") if hasattr(entry, name)), entry)
 
 
 def is_whole(node: Any) -> bool:

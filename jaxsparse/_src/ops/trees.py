@@ -23,6 +23,11 @@ def is_fixed(node: Any) -> bool:
     return isinstance(node, Pattern | Quantized)
 
 
+def key_of(entry: Any) -> Any:
+    """The dictionary key, attribute or index that a step of JAX's key path holds."""
+    return next((getattr(entry, name) for name in ("key", "name", "idx") if hasattr(entry, name)), entry)
+
+
 def path_name(path: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
