@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 
 import numpy as np
+import numpy.typing as npt
 
 from jaxsparse._src.core import dtypes, native
 from jaxsparse._src.core.matrix import SparseMatrix
@@ -136,7 +137,7 @@ def best_blocks(
 ) -> tuple[np.ndarray, tuple[int, int]] | None:
     """The grid and the sides of the blocks that take the fewest bytes, if those are under the limit."""
 
-    def some(nonempty: np.ndarray, length: int) -> np.ndarray:
+    def some(nonempty: npt.ArrayLike, length: int) -> np.ndarray:
         found, most = np.flatnonzero(nonempty), max(1, min(_SAMPLE, (1 << 20) // length))
         return np.random.default_rng(0).choice(found, min(len(found), most), replace=False)
 
