@@ -8,12 +8,6 @@
 using namespace jaxsparse;
 using namespace jaxsparse::rows;
 
-DEVICE void write(void* data, DType dtype, int64_t i, float x) {
-  if (dtype == DType::kBF16) static_cast<bf16*>(data)[i] = x;
-  if (dtype == DType::kF16) static_cast<f16*>(data)[i] = x;
-  if (dtype == DType::kF32) static_cast<float*>(data)[i] = x;
-}
-
 void add_special_rows(const Quantize& p) {
   for_each(int64_t{p.rows} * p.k, [=] __device__(int64_t i) {
     const int row = i / p.k;
