@@ -93,7 +93,8 @@ def _batch(args: Sequence[Any], dims: Sequence[int | None], recorder: Recorder) 
     return jax.lax.scan(one, through, (None if dims[0] is None else x, numbers))[0], dims[2:]
 
 
-def _dead_code(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    equation = rest[-1]  # newer versions of JAX pass another argument before it
     live = any(used) or not used
     return [live] * len(equation.invars), equation if live else None
 
