@@ -17,7 +17,7 @@ struct Request {
   DType dtype;
   int m = 1;
 
-  // Groups that take from 64 bytes of tokens to all of them, in spans of several lengths.
+  // Groups that take from 64 bytes of tokens to all of them, in spans of several lengths or in teams.
   std::vector<Plan> plans() const {
     std::vector<Plan> all;
     const int bytes = m * size_of(dtype);
@@ -27,6 +27,9 @@ struct Request {
         continue;
       for (int run = 1; run <= 16 * lanes; run += lanes == 1 ? 1 : run + 1) {
         if (run >= lanes / 2) all.push_back({lanes, run});
+      }
+      for (int team = lanes; team <= 32 && kernel == "matmul"; team *= 2) {
+        for (const int run : {4, 8, 16}) all.push_back({lanes, run, team});
       }
     }
     return all;

@@ -144,7 +144,12 @@ SIGNATURES = {
 
 def call_on_rows(name, change):
     given, (operands, result) = ROWS | change, SIGNATURES[name]
-    plan = {"lanes": np.int32(given.get("lanes", 1)), "run": np.int32(3), "portable": False}
+    plan = {
+        "lanes": np.int32(given.get("lanes", 1)),
+        "run": np.int32(3),
+        "team": np.int32(0),
+        "portable": False,
+    }
     call = jax.ffi.ffi_call(f"jaxsparse_csr_{name}", [given[result], given["scratch"]])
     return call(
         *(given[key] for key in operands), plan=plan, **{"totals": False} if name == "softmax" else {}

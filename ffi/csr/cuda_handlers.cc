@@ -8,14 +8,15 @@ namespace {
 ffi::Error check_plan(Plan plan, bool one_lane) {
   if (plan.valid(one_lane)) return ffi::Error::Success();
   return ffi::Error::InvalidArgument("jaxsparse: this kernel has no plan of " + std::to_string(plan.lanes) +
-                                     " lanes with runs of " + std::to_string(plan.run));
+                                     " lanes with runs of " + std::to_string(plan.run) + " in teams of " +
+                                     std::to_string(plan.team));
 }
 
 // For the kernels that mend.
 template <typename Work, typename Kernel>
 ffi::Error run_on(cudaStream_t stream, Kernel kernel, const Work& p, Plan plan, bool one_lane, In scratch) {
   JAXSPARSE_CHECK(check_plan(plan, one_lane));
-  JAXSPARSE_CHECK(check_scratch(scratch, scratch_bytes(p, plan.span())));
+  JAXSPARSE_CHECK(check_scratch(scratch, plan.team ? 0 : scratch_bytes(p, plan.span())));
   Device device;
   JAXSPARSE_CHECK(to_error(current_device(&device)));
   return to_error(kernel(p, plan, device, scratch.untyped_data(), stream));
@@ -23,7 +24,7 @@ ffi::Error run_on(cudaStream_t stream, Kernel kernel, const Work& p, Plan plan, 
 
 struct Cuda {
   static ffi::Error run(cudaStream_t stream, const Matmul& p, Choice choice, In scratch) {
-    return run_on(stream, matmul, p, {choice.lanes, choice.run}, p.m == 1, scratch);
+    return run_on(stream, matmul, p, {choice.lanes, choice.run, choice.team}, p.m == 1, scratch);
   }
 
   static ffi::Error run(cudaStream_t stream, const Sampled& p, Choice choice, In) {

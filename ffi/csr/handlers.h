@@ -16,14 +16,15 @@
 namespace jaxsparse::csr {
 
 struct Choice {
-  int32_t lanes, run;  // on a GPU: see Plan
-  bool portable;       // on a CPU
+  int32_t lanes, run, team;  // on a GPU: see Plan
+  bool portable;             // on a CPU
 };
 
 }  // namespace jaxsparse::csr
 
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxsparse::csr::Choice, StructMember<int32_t>("lanes"),
-                                      StructMember<int32_t>("run"), StructMember<bool>("portable"));
+                                      StructMember<int32_t>("run"), StructMember<int32_t>("team"),
+                                      StructMember<bool>("portable"));
 
 namespace jaxsparse::csr {
 

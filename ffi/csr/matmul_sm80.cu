@@ -40,19 +40,6 @@ struct Product : Planned<Matmul> {
   }
 };
 
-template <typename Y, typename S, int Count>
-DEVICE Vector<Y, Count> rounded(const Vector<S, Count>& sums) {
-  if constexpr (std::is_same_v<Y, S>) {
-    return sums;
-  } else {
-    Vector<Y, Count> result;
-#pragma unroll
-    for (int i = 0; i < Count; i += 2)
-      result.words[i / 2] = round_pair<Y>(sums.at[i], sums.at[min(i + 1, Count - 1)]);
-    return result;
-  }
-}
-
 // A step as its group reads it.
 template <typename S>
 struct alignas(2 * sizeof(S)) Term {
@@ -179,6 +166,7 @@ cudaError_t run(void (*kernel)(Product<T>), int shared, const Matmul& job, Plan 
 }  // namespace
 
 cudaError_t matmul(const Matmul& p, Plan plan, const Device& device, void* scratch, cudaStream_t stream) {
+  if (plan.team) return matmul_teams(p, plan, device, stream);
   return with_float(p.dtype, [&](auto type) {
     using T = decltype(type);
     const auto into = [&](auto result_type) {

@@ -84,6 +84,19 @@ DEVICE Sum<T> widened(const Vector<T, Count>& vector, int i) {
   }
 }
 
+template <typename Y, typename S, int Count>
+DEVICE Vector<Y, Count> rounded(const Vector<S, Count>& sums) {
+  if constexpr (std::is_same_v<Y, S>) {
+    return sums;
+  } else {
+    Vector<Y, Count> result;
+#pragma unroll
+    for (int i = 0; i < Count; i += 2)
+      result.words[i / 2] = round_pair<Y>(sums.at[i], sums.at[min(i + 1, Count - 1)]);
+    return result;
+  }
+}
+
 // Calls fn with the slice that suits rows of m tokens in these two arrays.
 template <typename T, typename Fn>
 auto with_slice(int m, const void* first, const void* second, Fn fn) {

@@ -108,6 +108,9 @@ int main(int argc, char** argv) {
                                            {2, {1, 5}},    {3, {4, 9}},   {8, {1, 16}}, {8, {2, 3}},
                                            {24, {4, 7}},   {47, {8, 15}}, {47, {2, 1}}, {64, {8, 63}},
                                            {72, {16, 11}}, {40, {32, 6}}, {9, {32, 1}}, {264, {32, 512}}};
+  const std::pair<int, Plan> in_teams[] = {{1, {1, 4, 1}},   {1, {1, 6, 8}},    {1, {1, 16, 32}},
+                                           {3, {1, 5, 4}},   {8, {2, 3, 2}},    {47, {8, 9, 16}},
+                                           {64, {8, 8, 32}}, {264, {32, 7, 32}}};
   for (const Shape& s : shapes) {
     if (kEmulated && s.rows + s.entries > 20000) continue;
     const Pattern pattern = random_pattern(s),
@@ -121,6 +124,9 @@ int main(int argc, char** argv) {
         for (const bool totals : {false, true}) {
           if (m == 1 && tally.wants_next()) checker.rowwise(totals, plan);
         }
+      }
+      for (const auto& [m, plan] : in_teams) {
+        if (s.entries < 100000 && tally.wants_next()) checker.product(m, plan);
       }
       for (const bool expands : {false, true}) {
         if (tally.wants_next()) checker.conversion(expands);

@@ -176,6 +176,9 @@ inline unsigned wrong_entries(const Conversion& p, bool expanded, int64_t stride
   });
 }
 
-inline std::string describe(Plan plan) { return format("%d lanes x %d", plan.lanes, plan.run); }
+inline std::string describe(Plan plan) {
+  return format("%d lanes x %d", plan.lanes, plan.run) +
+         (plan.team ? format(" in teams of %d", plan.team) : "");
+}
 
 }  // namespace jaxsparse::csr

@@ -19,7 +19,7 @@ class Target(NamedTuple):
     portable: bool
 
     def attribute(self, plan: Plan) -> dict[str, Any]:
-        return {"lanes": np.int32(plan.lanes), "run": np.int32(plan.run), "portable": self.portable}
+        return {name: np.int32(size) for name, size in plan._asdict().items()} | {"portable": self.portable}
 
 
 def _flat(batch: tuple[int, ...], *leaves: jax.Array) -> list[jax.Array]:
@@ -37,7 +37,8 @@ def matmul(
         plan, scratch = _NO_PLAN, _cpu_scratch(work, sampled=False)
     else:
         plan = work.product()
-        scratch = _spans(work, plan.span) * (2 * tokens * dtypes.sum_dtype(x.dtype).itemsize + 8)
+        each = 2 * tokens * dtypes.sum_dtype(x.dtype).itemsize + 8
+        scratch = 1 if plan.team else _spans(work, plan.span) * each
     results = [((matrices, work.rows, tokens), dtype), ((scratch,), jnp.uint8)]
     operands = x, values.reshape(-1, nse), *_flat(tuple(batch), indptr, indices)
     return call("csr_matmul", results, *operands, plan=target.attribute(plan))[0]

@@ -28,6 +28,7 @@ class Plan(NamedTuple):
 
     lanes: int
     run: int
+    team: int = 0
 
     @property
     def span(self) -> int:
