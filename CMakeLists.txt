@@ -43,7 +43,7 @@ if(JAXSPARSE_SANITIZE)
 endif()
 
 function(add_cpu_kernels isa)
-  add_library(cpu_${isa} OBJECT ffi/semi/matmul_cpu.cc ffi/semi/convert_cpu.cc
+  add_library(cpu_${isa} OBJECT ffi/semi/matmul_cpu.cc ffi/semi/convert_cpu.cc ffi/semi/two_way_cpu.cc
               ffi/block/matmul_cpu.cc ffi/block/sampled_cpu.cc
               ffi/csr/matmul_cpu.cc ffi/csr/sampled_cpu.cc ffi/csr/softmax_cpu.cc)
   target_compile_definitions(cpu_${isa} PRIVATE JAXSPARSE_ISA_${isa})
@@ -86,7 +86,7 @@ set(PORTABLE_KERNELS ffi/semi/cuda_plan.cc ffi/semi/cuda_byte_plan.cc ffi/semi/c
     ffi/semi/matmul_scalar_sm80.cu ffi/semi/matmul_stream_sm80.cu ffi/semi/matmul_tiled_sm80.cu
     ffi/semi/matmul_bytes_sm80.cu ffi/block/cuda_plan.cc ffi/block/general_sm80.cu ffi/block/matmul_tiled_sm80.cu
     ffi/block/sampled_tiled_sm80.cu ffi/rows/quantize_sm80.cu ffi/csr/matmul_sm80.cu ffi/csr/sampled_sm80.cu
-    ffi/csr/matmul_teams_sm80.cu ffi/csr/softmax_sm80.cu ffi/csr/convert_sm80.cu)
+    ffi/semi/two_way_sm80.cu ffi/csr/matmul_teams_sm80.cu ffi/csr/softmax_sm80.cu ffi/csr/convert_sm80.cu)
 
 add_library(cuda_hopper OBJECT ${HOPPER_KERNELS})
 set_target_properties(cuda_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
@@ -99,7 +99,7 @@ target_link_libraries(_cuda PRIVATE cuda_kernels)
 
 if(JAXSPARSE_CUDA_TOOLS)
   foreach(source tests/cuda/check_semi.cu tests/cuda/check_block.cu tests/cuda/check_rows.cu
-          tests/cuda/check_csr.cu benchmarks/time_plans.cu benchmarks/time_csr_plans.cu)
+          tests/cuda/check_csr.cu tests/cuda/check_two_way.cu benchmarks/time_plans.cu benchmarks/time_csr_plans.cu)
     get_filename_component(name ${source} NAME_WE)
     add_executable(${name} ${source})
     target_include_directories(${name} PRIVATE tests/cuda)

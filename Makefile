@@ -43,7 +43,7 @@ cuda-tools: $(BIN)/pip
 	    -Cbuild-dir=build/cuda -Ccmake.define.JAXSPARSE_CUDA_TOOLS=ON .
 
 test-cuda: cuda-tools
-	for check in build/cuda/check_semi build/cuda/check_rows build/cuda/check_block build/cuda/check_csr; do \
+	for check in $(addprefix build/cuda/check_,semi two_way rows block csr); do \
 	    $$check && $(SANITIZER) memcheck $$check && $(SANITIZER) initcheck $$check 7 && \
 	    $(SANITIZER) synccheck $$check 7 && $(SANITIZER) racecheck $$check 101 valid || exit; done
 
@@ -53,12 +53,14 @@ test-emulated: cuda-tools
 	build/cuda/emulated_check_block $(or $(EVERY),127)
 	build/cuda/emulated_check_csr $(or $(EVERY),7)
 	build/cuda/emulated_check_rows
+	build/cuda/emulated_check_two_way
 
 bench: $(VENV)/.bench
 	rm -f $(RESULTS)
 	$(BIN)/python benchmarks/semi.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/block.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/csr.py cpu --out $(RESULTS)
+	$(BIN)/python benchmarks/runtime.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/pruning.py
 ifneq ($(DRIVER),)
@@ -68,6 +70,7 @@ ifneq ($(DRIVER),)
 	$(BIN)/python benchmarks/quantized.py weights both --out $(RESULTS)
 	$(BIN)/python benchmarks/csr.py --out $(RESULTS) graph balance pruned routes training \
 	    $(if $(wildcard $(MATRICES)),real --matrices $(MATRICES))
+	$(BIN)/python benchmarks/runtime.py sparsify training activations --out $(RESULTS)
 	$(BIN)/python benchmarks/llama_8b.py --out $(RESULTS)
 endif
 	$(BIN)/python benchmarks/report.py $(RESULTS) --plot build/speedup.svg

@@ -80,7 +80,7 @@ def print_products(rows: list[Row]) -> None:
     )
 
 
-def print_compressed_rows(rows: list[Row]) -> None:
+def print_operations(rows: list[Row]) -> None:
     labels, names = ["case", "op", "dtype", "m"], list(rows[0]["us"])
     lines = ([*(r[key] for key in labels), *(number(time) for time in r["us"].values())] for r in rows)
     table([*labels, *names], lines)
@@ -134,7 +134,8 @@ def main() -> None:
     for name, rows in sections.items():
         spread = max(row["spread"] for row in rows)
         print(f"## {name}: {rows[0]['device']}, jax {rows[0]['jax']}, spread up to {spread:.0%}\n")
-        {"llama": print_model, "csr": print_compressed_rows}.get(name.split()[0], print_products)(rows)
+        printers = {"llama": print_model, "csr": print_operations, "run-time": print_operations}
+        printers.get(name.split()[0], print_products)(rows)
     if args.plot and "2:4 product" in sections:
         plot(sections["2:4 product"], args.plot)
 

@@ -8,7 +8,6 @@ It computes in float32, and fine-tuning holds about five copies of the model.
 """
 
 import argparse
-import json
 import math
 import sys
 import tempfile
@@ -24,30 +23,14 @@ import numpy as np
 import optax
 from flax import nnx
 from rich.progress import track
+from texts import read_text
 
 import jaxsparse
 
 WINDOW = 256  # tokens
 BATCH = 4  # windows, to calibrate or evaluate on at once
 HELD_OUT = 32  # windows at most, and a tenth of the text
-MOST_TEXT_BYTES = 64 << 20
 LEARNING_RATE = 2e-4
-
-
-def read_text(path: Path | None) -> str:
-    if path is None:
-        from pydoc_data.topics import topics
-
-        # Topics overlap, and a paragraph that came twice could be both trained on and held out.
-        return "\n\n".join(dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n")))
-    with path.open("rb") as file:
-        data = file.read(MOST_TEXT_BYTES + 1)
-    if len(data) > MOST_TEXT_BYTES:
-        raise ValueError(f"{path} is over {MOST_TEXT_BYTES >> 20} MiB. A few megabytes are plenty.")
-    try:
-        return "\n".join(data.decode(json.detect_encoding(data)).splitlines())
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text, at byte {error.start}. Save it as UTF-8.") from None
 
 
 def windows(tokens: list[int]) -> tuple[np.ndarray, np.ndarray]:

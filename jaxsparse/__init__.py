@@ -13,6 +13,7 @@ from jaxsparse._src.interop.store import load, save
 from jaxsparse._src.interop.to_flax import to_flax
 from jaxsparse._src.interop.to_torch import to_torch
 from jaxsparse._src.layers.linen import BlockSparseDense, SemiSparseDense, SparseDense, TrainState, intercept
+from jaxsparse._src.layers.runtime import RuntimeSparseDense
 from jaxsparse._src.ops.convert import asarray
 from jaxsparse._src.ops.matmul import matmul, sampled_matmul
 from jaxsparse._src.ops.quantized import Quantized, quantize
@@ -25,6 +26,7 @@ from jaxsparse._src.pruning.reformat import reformat_model
 from jaxsparse._src.pruning.report import report
 from jaxsparse._src.pruning.spy import spy
 from jaxsparse._src.semi.matrix import SemiSparse
+from jaxsparse._src.semi.sparsify import sparsify
 
 __version__ = _version("jaxsparse")
 
@@ -34,6 +36,7 @@ __all__ = [
     "BlockSparse",
     "BlockSparseDense",
     "Quantized",
+    "RuntimeSparseDense",
     "SemiSparse",
     "SemiSparseDense",
     "SparseDense",
@@ -56,6 +59,7 @@ __all__ = [
     "sampled_matmul",
     "save",
     "softmax",
+    "sparsify",
     "sparsify_like",
     "split",
     "spy",

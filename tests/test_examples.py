@@ -13,6 +13,7 @@ import llama
 import numpy as np
 import pytest
 import quickstart
+import train_transformer
 from flax import nnx
 from helpers import assert_product, normal
 
@@ -187,3 +188,29 @@ def test_llama_refuses_what_it_would_get_wrong(change, message):
     sizes = dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"], 8)
     with pytest.raises(ValueError, match=message):
         llama.Config.read({"model_type": "llama", "num_attention_heads": 2, **sizes, **change})
+
+
+def test_both_transformers_learn(capsys, tmp_path):
+    (tmp_path / "text").write_text("Sparse or dense, Zoë's model learns this sentence. " * 60, "utf-8")
+    sizes = ["--width=32", "--layers=1", "--batch=2", "--steps=60"]
+    train_transformer.main([*sizes, f"--text={tmp_path / 'text'}", f"--plot={tmp_path / 'losses.svg'}"])
+    dense, sparse = map(float, re.findall(r"([\d.]+) held out", capsys.readouterr().out))
+    assert dense != sparse and max(dense, sparse) < 0.5
+    assert "run-time 2:4" in (tmp_path / "losses.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--width=50", "multiple of 32"),
+        ("--plot=no/such.png", "folder that exists"),
+        ("--text=short", "has 2 bytes"),
+    ],
+)
+def test_the_transformer_example_refuses_bad_input_before_training(
+    option, message, capsys, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path), (tmp_path / "short").write_text("hi")
+    with pytest.raises(SystemExit):
+        train_transformer.main([option])
+    assert message in capsys.readouterr().err

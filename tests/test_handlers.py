@@ -22,6 +22,7 @@ GOOD = {
     "y": zeros(2, 4),
     "activation": 0,
 }
+SQUARE = [zeros(8, 16), zeros(1, 16, dtype="uint16")]
 
 
 @pytest.mark.parametrize(
@@ -67,6 +68,11 @@ def test_the_cpu_handler_checks_its_scratch():
         ("expand", [GOOD["values"], GOOD["meta"]], [zeros(16, 5)], "as many matrices and columns"),
         ("gather", [zeros(16, 4, dtype="float16"), GOOD["meta"]], [GOOD["values"]], "one dtype"),
         ("pack", [zeros(2, 16, 4)], [zeros(2, 8, 4), GOOD["meta"]], "one pattern for each"),
+        ("sparsify", [zeros(16, 4)], [GOOD["values"], GOOD["meta"], *SQUARE], "multiples of 16"),
+        ("sparsify", [zeros(13, 16)], SQUARE * 2, "whole words"),
+        ("sparsify", [zeros(16, 16, dtype="float16")], SQUARE * 2, "one dtype"),
+        ("turn", [*SQUARE, SQUARE[1]], [zeros(2, 8, 16)], "as many matrices"),
+        ("turn", [*SQUARE, SQUARE[1]], [zeros(8, 16, dtype="float16")], "one dtype"),
     ],
 )
 def test_the_conversion_handlers_return_errors(name, operands, results, message):

@@ -80,6 +80,19 @@ union alignas(std::clamp<size_t>(sizeof(E) * Count, 4, 16)) Vector {
   uint32_t words[ceil_div(sizeof(E) * Count, 4)];
 };
 
+// Element i of a vector, in the type of the sums.
+template <typename T, int Count>
+DEVICE Sum<T> widened(const Vector<T, Count>& vector, int i) {
+  if constexpr (std::is_same_v<T, bf16>) {
+    return bit_cast<float>(i % 2 ? vector.words[i / 2] & 0xFFFF0000 : vector.words[i / 2] << 16);
+  } else if constexpr (std::is_same_v<T, f16>) {
+    const __half2 pair = bit_cast<__half2>(vector.words[i / 2]);
+    return i % 2 ? __high2float(pair) : __low2float(pair);
+  } else {
+    return vector.at[i];
+  }
+}
+
 // Reads the first `valid` elements, which may be none or more than Count, and gives zeros for the rest.
 // Aligned promises that the address suits a Vector and that the edge never cuts one.
 template <int Count, bool Aligned, typename E>

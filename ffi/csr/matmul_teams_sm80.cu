@@ -76,7 +76,7 @@ struct Panel {
 constexpr int kFlagBytes = kThreads / 8;
 
 template <typename T, typename Y, typename Slice>
-__global__ void __launch_bounds__(kThreads) csr_matmul_teams(const TeamProduct p) {
+__global__ void __launch_bounds__(kThreads, 3) csr_matmul_teams(const TeamProduct p) {
   using Own = Panel<T, Y, Slice>;
   const int block = blockIdx.x % p.blocks, part = blockIdx.x / p.blocks % p.parts;
   const int64_t matrix = blockIdx.x / p.blocks / p.parts;

@@ -71,19 +71,6 @@ struct Slice {
   }
 };
 
-// Element i of a vector, in the type of the sums.
-template <typename T, int Count>
-DEVICE Sum<T> widened(const Vector<T, Count>& vector, int i) {
-  if constexpr (std::is_same_v<T, bf16>) {
-    return bit_cast<float>(i % 2 ? vector.words[i / 2] & 0xFFFF0000 : vector.words[i / 2] << 16);
-  } else if constexpr (std::is_same_v<T, f16>) {
-    const __half2 pair = bit_cast<__half2>(vector.words[i / 2]);
-    return i % 2 ? __high2float(pair) : __low2float(pair);
-  } else {
-    return vector.at[i];
-  }
-}
-
 template <typename Y, typename S, int Count>
 DEVICE Vector<Y, Count> rounded(const Vector<S, Count>& sums) {
   if constexpr (std::is_same_v<Y, S>) {

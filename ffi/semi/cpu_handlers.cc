@@ -23,20 +23,27 @@ ffi::Error run_convert(ffi::ThreadPool pool, const Convert& p) {
   return ffi::Error::Success();
 }
 
-using Cpu = Conversions<ffi::ThreadPool, run_convert>;
+ffi::Error run_two_way(ffi::ThreadPool pool, const TwoWay& p) {
+  XlaWorkers workers(pool);
+  best_kernels<CpuTwoWay>(/*portable=*/false).run(p, workers);
+  return ffi::Error::Success();
+}
+
+using Cpu = Conversions<ffi::ThreadPool, run_convert, run_two_way>;
 
 XLA_FFI_DEFINE_HANDLER(kMatmul, run_matmul, matmul_binding<ffi::ThreadPool>().Ret<ffi::AnyBuffer>());
 XLA_FFI_DEFINE_HANDLER(kPack, Cpu::pack, pack_binding<ffi::ThreadPool>());
 XLA_FFI_DEFINE_HANDLER(kGather, Cpu::gather, move_binding<ffi::ThreadPool>());
 XLA_FFI_DEFINE_HANDLER(kExpand, Cpu::expand, move_binding<ffi::ThreadPool>());
+XLA_FFI_DEFINE_HANDLER(kSparsify, Cpu::sparsify, sparsify_binding<ffi::ThreadPool>());
+XLA_FFI_DEFINE_HANDLER(kTurn, Cpu::turn, turn_binding<ffi::ThreadPool>());
 
 }  // namespace
 
 Handlers cpu_handlers() {
-  return {{"jaxsparse_semi_matmul", kMatmul},
-          {"jaxsparse_semi_pack", kPack},
-          {"jaxsparse_semi_gather", kGather},
-          {"jaxsparse_semi_expand", kExpand}};
+  return {{"jaxsparse_semi_matmul", kMatmul},     {"jaxsparse_semi_pack", kPack},
+          {"jaxsparse_semi_gather", kGather},     {"jaxsparse_semi_expand", kExpand},
+          {"jaxsparse_semi_sparsify", kSparsify}, {"jaxsparse_semi_turn", kTurn}};
 }
 
 }  // namespace jaxsparse::semi

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/workers.h"
-#include "semi/layout.h"
+#include "semi/tiles.h"
 
 namespace jaxsparse::semi {
 
@@ -23,6 +23,10 @@ struct CpuMatmul {
 
 struct CpuConvert {
   void (*run)(const Convert& p, Workers& workers);
+};
+
+struct CpuTwoWay {
+  void (*run)(const TwoWay& p, Workers& workers);
 };
 
 }  // namespace jaxsparse::semi

@@ -25,20 +25,23 @@ ffi::Error run_matmul(cudaStream_t stream, ffi::AnyBuffer x, ffi::AnyBuffer valu
 
 ffi::Error run_convert(cudaStream_t stream, const Convert& p) { return to_error(convert(p, stream)); }
 
-using Cuda = Conversions<cudaStream_t, run_convert>;
+ffi::Error run_two_way(cudaStream_t stream, const TwoWay& p) { return to_error(two_way(p, stream)); }
+
+using Cuda = Conversions<cudaStream_t, run_convert, run_two_way>;
 
 XLA_FFI_DEFINE_HANDLER(kMatmul, run_matmul, matmul_binding<Stream>(), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kPack, Cuda::pack, pack_binding<Stream>(), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kGather, Cuda::gather, move_binding<Stream>(), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kExpand, Cuda::expand, move_binding<Stream>(), {kRecordable});
+XLA_FFI_DEFINE_HANDLER(kSparsify, Cuda::sparsify, sparsify_binding<Stream>(), {kRecordable});
+XLA_FFI_DEFINE_HANDLER(kTurn, Cuda::turn, turn_binding<Stream>(), {kRecordable});
 
 }  // namespace
 
 Handlers cuda_handlers() {
-  return {{"jaxsparse_semi_matmul", kMatmul},
-          {"jaxsparse_semi_pack", kPack},
-          {"jaxsparse_semi_gather", kGather},
-          {"jaxsparse_semi_expand", kExpand}};
+  return {{"jaxsparse_semi_matmul", kMatmul},     {"jaxsparse_semi_pack", kPack},
+          {"jaxsparse_semi_gather", kGather},     {"jaxsparse_semi_expand", kExpand},
+          {"jaxsparse_semi_sparsify", kSparsify}, {"jaxsparse_semi_turn", kTurn}};
 }
 
 }  // namespace jaxsparse::semi

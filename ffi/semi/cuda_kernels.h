@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "common/tiles.h"
-#include "semi/layout.h"
+#include "semi/tiles.h"
 
 namespace jaxsparse::semi {
 
@@ -59,6 +59,7 @@ cudaError_t matmul_byte_persistent(const Matmul& p, const Plan& plan, const Devi
                                    cudaStream_t stream);
 cudaError_t matmul_byte_tiled(const Matmul& p, const Plan& plan, cudaStream_t stream);
 cudaError_t convert(const Convert& p, cudaStream_t stream);
+cudaError_t two_way(const TwoWay& p, cudaStream_t stream);
 
 // The plans that choose_plan weighs on Hopper.
 std::vector<Plan> hopper_plans(const Matmul& p, const Device& device);

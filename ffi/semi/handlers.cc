@@ -71,4 +71,34 @@ ffi::Error read_convert(Conversion conversion, ffi::AnyBuffer dense, ffi::AnyBuf
   return ffi::Error::Success();
 }
 
+ffi::Error read_two_way(std::optional<ffi::AnyBuffer> dense, ffi::AnyBuffer values, ffi::AnyBuffer meta,
+                        ffi::AnyBuffer values_t, ffi::AnyBuffer meta_t, TwoWay* p) {
+  const auto broken = [&](const char* rule) {
+    return invalid(rule, {{"values", values}, {"values_t", values_t}});
+  };
+  Shape first, second;
+  JAXSPARSE_CHECK(read_shape(last_dimension(values_t), values, meta, &first));
+  JAXSPARSE_CHECK(read_shape(last_dimension(values), values_t, meta_t, &second));
+  if (first.k % 16 || first.n % 16) return broken("to pack both ways, sides must be multiples of 16");
+  if (first.matrices != second.matrices || first.sharers.value != 1 || second.sharers.value != 1)
+    return broken("both packings must have as many matrices, and a pattern for each");
+  const auto dtype = dtype_of(values);
+  if (!dtype || *dtype > DType::kF64 || dtype_of(values_t) != dtype)
+    return broken("both packings must have one dtype: bfloat16, float16, float32 or float64");
+  Convert checked;
+  if (dense) JAXSPARSE_CHECK(read_convert(Conversion::kPack, *dense, values, meta, &checked));
+  if (dense && checked.k != first.k)
+    return invalid("dense must have whole words of rows", {{"dense", *dense}});
+  *p = {first.matrices,
+        first.k,
+        first.n,
+        *dtype,
+        dense ? dense->untyped_data() : nullptr,
+        values.untyped_data(),
+        values_t.untyped_data(),
+        static_cast<uint16_t*>(meta.untyped_data()),
+        static_cast<uint16_t*>(meta_t.untyped_data())};
+  return ffi::Error::Success();
+}
+
 }  // namespace jaxsparse::semi

@@ -3,10 +3,12 @@
 //   jaxsparse_semi_pack(dense) -> values, meta
 //   jaxsparse_semi_gather(dense, meta) -> values
 //   jaxsparse_semi_expand(values, meta) -> dense
+//   jaxsparse_semi_sparsify(dense) -> values, meta, values_t, meta_t
+//   jaxsparse_semi_turn(values, meta, meta_t) -> values_t
 #pragma once
 
 #include "common/xla.h"
-#include "semi/layout.h"
+#include "semi/tiles.h"
 
 namespace jaxsparse::semi {
 
@@ -18,9 +20,12 @@ ffi::Error read_matmul(ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer m
                        ffi::RemainingArgs extras, ffi::AnyBuffer y, Options options, Matmul* p);
 ffi::Error read_convert(Conversion conversion, ffi::AnyBuffer dense, ffi::AnyBuffer values,
                         ffi::AnyBuffer meta, Convert* p);
+ffi::Error read_two_way(std::optional<ffi::AnyBuffer> dense, ffi::AnyBuffer values, ffi::AnyBuffer meta,
+                        ffi::AnyBuffer values_t, ffi::AnyBuffer meta_t, TwoWay* p);
 
-// The signatures of the three conversions, around one function that runs any of them in a platform's context.
-template <typename Context, ffi::Error (*Run)(Context, const Convert&)>
+// The signatures of the conversions, around the two functions that run them in a platform's context.
+template <typename Context, ffi::Error (*Run)(Context, const Convert&),
+          ffi::Error (*RunTwoWay)(Context, const TwoWay&)>
 struct Conversions {
   using In = ffi::AnyBuffer;
   using Out = ffi::Result<ffi::AnyBuffer>;
@@ -35,6 +40,18 @@ struct Conversions {
 
   static ffi::Error expand(Context context, In values, In meta, Out dense) {
     return run(context, Conversion::kExpand, *dense, values, meta);
+  }
+
+  static ffi::Error sparsify(Context context, In dense, Out values, Out meta, Out values_t, Out meta_t) {
+    TwoWay p;
+    JAXSPARSE_CHECK(read_two_way(dense, *values, *meta, *values_t, *meta_t, &p));
+    return RunTwoWay(context, p);
+  }
+
+  static ffi::Error turn(Context context, In values, In meta, In meta_t, Out values_t) {
+    TwoWay p;
+    JAXSPARSE_CHECK(read_two_way(std::nullopt, values, meta, *values_t, meta_t, &p));
+    return RunTwoWay(context, p);
   }
 
  private:
@@ -69,6 +86,22 @@ template <typename Context>
 auto move_binding() {
   using Buffer = ffi::AnyBuffer;
   return ffi::Ffi::Bind().Ctx<Context>().template Arg<Buffer>().template Arg<Buffer>().template Ret<Buffer>();
+}
+
+template <typename Context>
+auto sparsify_binding() {
+  return pack_binding<Context>().template Ret<ffi::AnyBuffer>().template Ret<ffi::AnyBuffer>();
+}
+
+template <typename Context>
+auto turn_binding() {
+  using Buffer = ffi::AnyBuffer;
+  return ffi::Ffi::Bind()
+      .Ctx<Context>()
+      .template Arg<Buffer>()
+      .template Arg<Buffer>()
+      .template Arg<Buffer>()
+      .template Ret<Buffer>();
 }
 
 }  // namespace jaxsparse::semi

@@ -229,6 +229,10 @@ class SparseMatrix:
         """The same matrix with `values` that are its entries."""
         return self
 
+    def _in_step(self, matrix: "SparseMatrix") -> "SparseMatrix":
+        """Gives a matrix with this one's pattern a second packing, if this one has one."""
+        return matrix
+
     def _ones(self) -> "SparseMatrix":
         return self.pattern.holding(jnp.ones(self.values.shape, bool))
 

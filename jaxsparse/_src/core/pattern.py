@@ -150,6 +150,10 @@ class Pattern(abc.ABC):
         """Without any leaves that are only a cache."""
         return self
 
+    def for_other_values(self) -> Self:
+        """Without any leaves that are a copy of the values, as a product's pattern may have."""
+        return self
+
     def cleared(self, values: jax.Array) -> jax.Array:
         """With zeros as padding."""
         live = self.live(values.ndim)

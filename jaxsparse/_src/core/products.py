@@ -56,6 +56,7 @@ def matmul(
 
 def sampled(a: jax.Array, b: jax.Array, index: Index, product: Product, batch_ndim: int) -> jax.Array:
     """The values of `a.T @ b` at the pattern, summed over all dimensions after the first `batch_ndim`."""
+    index, product = _for_other_values(index, product)
     return bind(sampled_p, *_one_dtype(a, b), *index, product=product, batch_ndim=batch_ndim)
 
 
@@ -73,6 +74,11 @@ def _unpack(rest: Sequence[Any], product: Product, names: Names) -> tuple[Sequen
 
 def _pattern(rest: Sequence[Any], product: Product) -> Pattern:
     return product.layout.unflatten(rest[: product.layout.num_leaves])
+
+
+def _for_other_values(index: Index, product: Product) -> tuple[Index, Product]:
+    index, layout = jax.tree.flatten(_pattern(index, product).for_other_values())
+    return index, product.replace(layout=layout)
 
 
 def _batch_ndim(values: Aval, product: Product) -> int:
@@ -215,7 +221,9 @@ def _bilinear_jvp(primitive: Primitive) -> Callable[..., Any]:
         (a, b, *index), (a_dot, b_dot, *_) = primals, tangents
         result = bind(primitive, *primals, **params)
         terms = [] if type(a_dot) is ad.Zero else [bind(primitive, a_dot, b, *index, **params)]
-        terms += [] if type(b_dot) is ad.Zero else [bind(primitive, a, b_dot, *index, **params)]
+        if type(b_dot) is not ad.Zero:
+            own, product = _for_other_values(index, params["product"])
+            terms.append(bind(primitive, a, b_dot, *own, **params | {"product": product}))
         return result, _total(terms, result)
 
     return rule
@@ -232,12 +240,11 @@ def _fused_jvp(
     (x, values, *rest), (x_dot, values_dot, *rest_dot) = primals, tangents
     (index, extras), bias_dot = _unpack(rest, product, names), _unpack(rest_dot, product, names)[1].bias
     assert extras.scale is None, "Quantized has a rule of its own"
-    linear = functools.partial(
-        matmul, index=index, product=product.replace(activation=None), transposed=transposed
-    )
-    y = linear(x, values, extras=extras)
-    terms = [] if type(x_dot) is ad.Zero else [linear(x_dot, values)]
-    terms += [] if type(values_dot) is ad.Zero else [linear(x, values_dot)]
+    linear = product.replace(activation=None)
+    y = matmul(x, values, index, linear, transposed, extras)
+    terms = [] if type(x_dot) is ad.Zero else [matmul(x_dot, values, index, linear, transposed)]
+    if type(values_dot) is not ad.Zero:
+        terms.append(matmul(x, values_dot, *_for_other_values(index, linear), transposed))
     if bias_dot is not None and type(bias_dot) is not ad.Zero:
         wide = bias_dot.astype(dtypes.sum_dtype(y.dtype))  # its transpose sums over tokens
         terms.append(epilogue.spread(wide, y.shape, product.sides(transposed)[1]).astype(y.dtype))

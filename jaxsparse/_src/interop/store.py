@@ -20,6 +20,7 @@ from jaxsparse._src.interop.sources import blaming
 from jaxsparse._src.interop.tree_codec import Decoder, Encoder, Stored, is_whole, name_of
 from jaxsparse._src.ops.conform import as_kernel, with_kernel_shape
 from jaxsparse._src.ops.trees import key_of
+from jaxsparse._src.semi.two_way import TwoWaySemiSparse
 
 VERSION = 1
 
@@ -88,6 +89,8 @@ def _read_like(path: Path, tree: Any, like: Any) -> Any:
             if isinstance(leaf, SparseMatrix) and mine.stands_for(leaf):
                 return place_matrix(with_kernel_shape(as_kernel(leaf), leaf.kernel_shape), mine.array)
             mine = mine.array
+        if isinstance(mine, TwoWaySemiSparse):
+            mine = mine.pattern.holding(mine.values)
         if not _fits(leaf, mine):
             problems.append(f"{name_of(steps)!r} is {_show(leaf)}, but like has {_show(mine)}")
             return None

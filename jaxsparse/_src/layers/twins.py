@@ -53,7 +53,7 @@ def with_twins(model: Any, matrices: Mapping[int, SparseMatrix]) -> Any:
     twins = {}
     for node in nodes:
         if has_twin(node) and id(node.kernel) in matrices:
-            twins[id(node)] = twin = _sparse_twin(node, matrices[id(node.kernel)])
+            twins[id(node)] = twin = sparse_twin(node, matrices[id(node.kernel)])
             first = firsts.setdefault(id(node.kernel), twin)
             twin.kernel, twin.pattern = first.kernel, first.pattern
 
@@ -71,7 +71,7 @@ def _is_node(node: Any) -> bool:
     return isinstance(node, nnx.Pytree)
 
 
-def _sparse_twin(stock: Any, matrix: SparseMatrix) -> SparseLayer:
+def sparse_twin(stock: Any, matrix: SparseMatrix) -> SparseLayer:
     """A layer that holds `matrix`, with the settings and annotations of another, and its very bias."""
     settings = {name: getattr(stock, name) for name in _SETTINGS}
     settings["activation"] = stock.activation if isinstance(stock, SparseLayer) else None

@@ -18,7 +18,7 @@ def sparsify_like(x: SparseMatrix | ArrayLike, pattern: SparseMatrix | Pattern) 
     """The entries of `x` at a pattern, as a matrix of that format. Works under `jit`, `vmap` and `grad`.
 
     The other entries of `x` are dropped, and those that it does not store are zeros. A sparse `x` is expanded only
-    if it or the pattern is 2:4.
+    if it or the pattern is 2:4. At a matrix that has both packings, so has the result.
 
     Args:
         x: A dense array or a matrix of any format, `[..., rows, columns]`.
@@ -55,7 +55,8 @@ def sparsify_like(x: SparseMatrix | ArrayLike, pattern: SparseMatrix | Pattern) 
     if at.batch_shape and len(batch) > len(least):
         with jax.ensure_compile_time_eval():  # so that a constant pattern stays one
             at = at.map_index(lambda leaf: jnp.expand_dims(leaf, range(len(batch) - len(least))))
-    return at.holding(_values(source, at, batch))
+    matrix = at.holding(_values(source, at, batch))
+    return pattern._in_step(matrix) if isinstance(pattern, SparseMatrix) else matrix
 
 
 @jax.jit(static_argnums=2)

@@ -10,6 +10,7 @@ from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.ops.quantized import Quantized
+from jaxsparse._src.semi.two_way import TwoWaySemiSparse
 
 Matrix = TypeVar("Matrix", bound=SparseMatrix)
 
@@ -49,6 +50,7 @@ def stack(matrices: Iterable[Matrix]) -> Matrix:
             )
     if any(isinstance(matrix, Quantized) for matrix in matrices):
         return cast(Matrix, _stack_quantized(matrices))
+    seconds = [matrix.second for matrix in matrices if isinstance(matrix, TwoWaySemiSparse)]
     largest = max(matrix.pattern.values_shape for matrix in matrices)
     matrices = [cast(Matrix, matrix.pattern.padded(matrix.values, largest)) for matrix in matrices]
     patterns = [matrix.pattern for matrix in matrices]
@@ -57,7 +59,10 @@ def stack(matrices: Iterable[Matrix]) -> Matrix:
     if len({pattern.batch_shape for pattern in patterns}) > 1:
         patterns = [pattern.broadcast_to(matrices[0].shape[:-2]) for pattern in patterns]
     pattern = jax.tree.map(lambda *leaves: jnp.stack(leaves), *patterns)
-    return cast(Matrix, pattern.holding(jnp.stack([matrix.values for matrix in matrices])))
+    values = jnp.stack([matrix.values for matrix in matrices])
+    if len(seconds) == len(matrices):
+        return cast(Matrix, TwoWaySemiSparse(values, pattern, stack(seconds)))
+    return cast(Matrix, pattern.holding(values))
 
 
 def _stack_quantized(matrices: list[Any]) -> Quantized:

@@ -1,4 +1,4 @@
-"""Pack, gather and expand as primitives. Gather and expand are linear, and each is the other's transpose."""
+"""The conversions as primitives. Gather and expand are linear, and each is the other's transpose."""
 
 from collections.abc import Sequence
 from types import ModuleType
@@ -20,7 +20,7 @@ from jaxsparse._src.core.primitive import (
     result_like,
     to_front,
 )
-from jaxsparse._src.semi import custom_calls, layout
+from jaxsparse._src.semi import custom_calls, layout, tiles
 
 
 def pack(dense: jax.Array) -> list[jax.Array]:
@@ -36,10 +36,20 @@ def expand(values: jax.Array, meta: jax.Array, k: int) -> jax.Array:
     return bind(expand_p, values, meta, k=k)
 
 
-def converter(platform: str | None, array: jax.Array) -> ModuleType:
+def sparsify(dense: jax.Array) -> list[jax.Array]:
+    """`tiles.sparsify`, on sides that are multiples of 16."""
+    return bind(sparsify_p, dense)
+
+
+def turn(values: jax.Array, meta: jax.Array, meta_t: jax.Array) -> jax.Array:
+    """`tiles.turn`, on operands with the same batch dimensions. It has no derivative."""
+    return bind(turn_p, values, meta, meta_t)
+
+
+def converter(platform: str | None, array: jax.Array, reference: ModuleType = layout) -> ModuleType:
     """Whichever of the custom calls and the reference serves this array."""
     ours = array.dtype in dtypes.FLOATS and 0 not in array.shape and native.available(platform)
-    return custom_calls if ours else layout
+    return custom_calls if ours else reference
 
 
 def _stored(dense: Aval, rows_per_word: int, dtype: Any) -> Aval:
@@ -56,12 +66,36 @@ def _pack_jvp(
     primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
 ) -> tuple[list[jax.Array], list[Any]]:
     values, meta = pack(*primals)
-    return [values, meta], [gather(tangents[0], meta), ad.Zero(jax.typeof(meta).to_tangent_aval())]
+    return [values, meta], _tangents(tangents[0], meta)
+
+
+def _sparsify_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+) -> tuple[list[jax.Array], list[Any]]:
+    _, meta, _, meta_t = results = sparsify(*primals)
+    return results, _tangents(tangents[0], meta) + _tangents(tangents[0].mT, meta_t)
+
+
+def _tangents(dense: jax.Array, meta: jax.Array) -> list[Any]:
+    return [gather(dense, meta), ad.Zero(jax.typeof(meta).to_tangent_aval())]
+
+
+def _packed(dense: Aval) -> list[Aval]:
+    return [_stored(dense, 8, dense.dtype), _stored(dense, 1, jnp.uint16)]
+
+
+def _transposed(dense: Aval) -> Aval:
+    return result_like(dense, (*dense.shape[:-2], dense.shape[-1], dense.shape[-2]), dense.dtype)
+
+
+def _turn_batch(operands: Sequence[jax.Array], dims: Dims) -> tuple[jax.Array, int]:
+    size = mapped_size(operands, dims)
+    return turn(*(to_front(array, dim, size) for array, dim in zip(operands, dims, strict=True))), 0
 
 
 pack_p = define(
     "jaxsparse_semi_pack",
-    abstract=lambda dense: [_stored(dense, 8, dense.dtype), _stored(dense, 1, jnp.uint16)],
+    abstract=_packed,
     lower=lambda platform, dense: converter(platform, dense).pack(dense),
     batch=lambda operands, dims: (pack(*_batch(operands, dims)), (0, 0)),
     multiple_results=True,
@@ -90,3 +124,21 @@ expand_p: Primitive = define(
 )
 ad.defjvp(expand_p, lambda tangent, values, meta, k: expand(tangent, meta, k), None)
 ad.primitive_transposes[expand_p] = lambda ct, values, meta, k: [gather(ad.instantiate_zeros(ct), meta), None]
+
+sparsify_p = define(
+    "jaxsparse_semi_sparsify",
+    abstract=lambda dense: _packed(dense) + _packed(_transposed(dense)),
+    lower=lambda platform, dense: converter(platform, dense, tiles).sparsify(dense),
+    batch=lambda operands, dims: (sparsify(*_batch(operands, dims)), (0, 0, 0, 0)),
+    multiple_results=True,
+)
+ad.primitive_jvps[sparsify_p] = _sparsify_jvp
+
+turn_p = define(
+    "jaxsparse_semi_turn",
+    abstract=lambda values, meta, meta_t: result_like(
+        values, (*values.shape[:-2], 8 * meta_t.shape[-2], meta_t.shape[-1]), values.dtype
+    ),
+    lower=lambda platform, values, *metas: converter(platform, values, tiles).turn(values, *metas),
+    batch=_turn_batch,
+)

@@ -43,3 +43,22 @@ def expand(values: jax.Array, meta: jax.Array, k: int) -> jax.Array:
     return call("semi_expand", [((*batch, k, n), values.dtype)], values, in_runs(meta, 2, values.shape[:-2]))[
         0
     ]
+
+
+def sparsify(dense: jax.Array) -> list[jax.Array]:
+    *batch, k, n = dense.shape
+    results = [
+        ((*batch, depth // rows, lines), dtype)
+        for depth, lines in ((k, n), (n, k))
+        for rows, dtype in ((2, dense.dtype), (layout.WORD, jnp.uint16))
+    ]
+    return call("semi_sparsify", results, dense)
+
+
+def turn(values: jax.Array, meta: jax.Array, meta_t: jax.Array) -> jax.Array:
+    k, n = meta_t.shape[-1], meta.shape[-1]
+    operands = [
+        layout.pad_columns(array, layout.WORD) for array in (layout.clear_padding(values, k), meta, meta_t)
+    ]
+    result = ((*values.shape[:-2], 8 * layout.words(n), operands[2].shape[-1]), values.dtype)
+    return layout.clear_padding(call("semi_turn", [result], *operands)[0][..., :k], n)

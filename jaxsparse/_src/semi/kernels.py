@@ -26,15 +26,21 @@ _LARGE = 1 << 22
 class SemiKernels:
     """With no platform this is the reference: expand, then a dense product; or a dense product, then gather.
 
-    With one, `x @ w` has kernels of its own, and the other two only convert with ours.
+    With one, `x @ w` has kernels of its own, as has `x @ w.T` on a second packing. The rest only convert with ours.
     """
 
     meta: jax.Array
     k: int
     product: Product
     platform: str | None
+    second: tuple[jax.Array, jax.Array] | None = None  # the values and meta of the transposed matrix
 
     def matmul(self, x: jax.Array, values: jax.Array, extras: Extras, transposed: bool) -> jax.Array:
+        if transposed and self.second is not None and self.platform is not None:
+            values_t, meta_t = self.second
+            product = self.product.replace(axes=self.product.axes[::-1])
+            turned = SemiKernels(meta_t, values.shape[-1], product, self.platform)
+            return turned.matmul(x, values_t.astype(values.dtype), extras, transposed=False)
         source, target = self.product.sides(transposed)
         x = jnp.moveaxis(x, source, -1)
         if extras.x_scale is not None:
@@ -66,7 +72,7 @@ class SemiKernels:
         if transposed:
             self._warn(
                 "this product expands a 2:4 matrix, because it sums over the axis that is not 2:4. "
-                "Prune and compress the matrix along the axis that is summed over."
+                "Prune it along the axis that is summed over, or along both with jaxsparse.sparsify."
             )
             return False
         if (
@@ -104,9 +110,14 @@ class SemiKernels:
                 f"Pad it to multiples of {step_n}."
             )
             if tokens >= _PADDING_TOKENS:
-                x, values = _pad(x, step_k), _pad(layout.clear_padding(values, self.k), step_n)
-                meta = _pad(meta, step_n)
-                scale, bias = jax.tree.map(lambda extra: _pad(extra, step_n), (extras.scale, extras.bias))
+                x, values = (
+                    layout.pad_columns(x, step_k),
+                    layout.pad_columns(layout.clear_padding(values, self.k), step_n),
+                )
+                meta = layout.pad_columns(meta, step_n)
+                scale, bias = jax.tree.map(
+                    lambda extra: layout.pad_columns(extra, step_n), (extras.scale, extras.bias)
+                )
                 extras = extras._replace(scale=scale, bias=bias)
         aligned = x.shape[-1] % 16 == 0 and values.shape[-1] % 16 == 0
         if x.dtype == jnp.float8_e4m3fn and not (
@@ -117,7 +128,3 @@ class SemiKernels:
 
     def _warn(self, message: str) -> None:
         self.product.warn(self.platform, message)
-
-
-def _pad(array: jax.Array, multiple: int) -> jax.Array:
-    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % multiple)])

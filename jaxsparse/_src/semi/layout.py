@@ -32,6 +32,10 @@ def pad_rows(array: jax.Array, rows: int, fill: object = 0) -> jax.Array:
     return jnp.pad(array, widths, constant_values=jnp.asarray(fill, array.dtype))
 
 
+def pad_columns(array: jax.Array, multiple: int) -> jax.Array:
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % multiple)])
+
+
 def clear_padding(values: jax.Array, k: int) -> jax.Array:
     return pad_rows(values[..., : live_rows(k), :], values.shape[-2])
 

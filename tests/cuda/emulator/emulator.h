@@ -106,6 +106,11 @@ inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 inline float __fdividef(float a, float b) { return a / b; }
+inline float __fmaf_ru(float a, float b, float c) {
+  const double product = double(a) * b;  // which is exact
+  const float nearest = product + c;
+  return double(nearest) - c < product ? std::nextafter(nearest, INFINITY) : nearest;
+}
 inline void atomicOr(unsigned* to, unsigned x) { *to |= x; }
 inline int atomicAdd(int* to, int x) { return (*to += x) - x; }
 

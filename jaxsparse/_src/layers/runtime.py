@@ -1,0 +1,140 @@
+"""Layers with a dense parameter that run sparse, in Linen and NNX. Each derives from the stock layer."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from flax import nnx
+from flax.core import meta
+
+from jaxsparse._src.layers import straight_through
+from jaxsparse._src.layers.features import has_stock_product
+from jaxsparse._src.layers.nnx import SemiSparseLinear
+from jaxsparse._src.layers.twins import sparse_twin
+from jaxsparse._src.ops.restrict import sparsify_like
+from jaxsparse._src.semi.matrix import SemiSparse
+from jaxsparse._src.semi.sparsify import sparsify
+
+
+def _check(layer: Any) -> None:
+    name = type(layer).__name__
+    if not isinstance(layer.decay, numbers.Real) or not 0 <= float(layer.decay) < math.inf:
+        raise ValueError(f"{name}: decay must be a Python number that is 0 or more, not {layer.decay!r}")
+    if layer.decay and layer.sparse_inputs:
+        raise ValueError(f"{name}: decay acts on pruned weights, and with sparse_inputs=True there are none")
+    if not has_stock_product(layer):
+        raise TypeError(f"{name} has a product of its own, so takes no dot_general")
+
+
+def _pruned(layer: Any, kernel: jax.Array) -> SemiSparse:
+    """The pattern depends on the layer's dtype, but not on that of its inputs."""
+    return sparsify(kernel if layer.dtype is None else kernel.astype(layer.dtype))
+
+
+def _apply(
+    layer: Any, promote: Callable[..., Any], x: jax.Array, kernel: jax.Array, bias: jax.Array | None
+) -> jax.Array:
+    options = {
+        "precision": layer.precision,
+        "preferred_element_type": getattr(layer, "preferred_element_type", None),
+    }
+    if layer.sparse_inputs:
+        return straight_through.with_sparse_inputs(*promote(x, kernel, bias), **options)
+    pruned = _pruned(layer, kernel)
+    if layer.decay:
+        kernel = straight_through.decayed(float(layer.decay), kernel, pruned.mask())
+    x, kernel, bias = promote(x, kernel, bias)
+    return straight_through.with_sparse_kernel(x, kernel, pruned.astype(kernel.dtype), bias, **options)
+
+
+def _exported(layer: Any, kernel: jax.Array) -> SemiSparse:
+    if layer.sparse_inputs:
+        raise ValueError(f"this {type(layer).__name__} has sparse_inputs=True, so its kernel is not pruned")
+    matrix = sparsify_like(kernel, _pruned(layer, kernel))
+    return matrix.with_values(matrix.values)
+
+
+class RuntimeSparseDense(nn.Dense):
+    """`nn.Dense`, with the same parameters and keywords, whose kernel goes through `jaxsparse.sparsify` at every call.
+
+    The product and the gradient of the inputs are sparse. Every entry of the kernel gets the gradient that it would
+    if it were kept, so the pattern moves as the weights learn.
+
+    Attributes:
+        decay: This times each pruned entry is added to its gradient (SR-STE), which steadies the pattern.
+        sparse_inputs: Prunes each token's features in place of the kernel.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jaxsparse
+        >>> layer, x = jaxsparse.RuntimeSparseDense(8), jnp.ones((2, 32))
+        >>> variables = layer.init(jax.random.key(0), x)
+        >>> variables["params"]["kernel"].shape, layer.export(variables)["params"]["kernel"].shape
+        ((32, 8), (16, 8))
+    """
+
+    decay: float = 0.0
+    sparse_inputs: bool = False
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        _check(self)
+        kernel = self.param(
+            "kernel", self.kernel_init, (jnp.shape(inputs)[-1], self.features), self.param_dtype
+        )
+        bias = (
+            self.param("bias", self.bias_init, (self.features,), self.param_dtype) if self.use_bias else None
+        )
+        return _apply(
+            self, lambda *arrays: self.promote_dtype(*arrays, dtype=self.dtype), inputs, kernel, bias
+        )
+
+    @nn.nowrap
+    def export(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """From this layer's variables, those on which a `SemiSparseDense` with its settings gives its outputs."""
+        kernel = variables["params"]["kernel"]
+        matrix = _exported(self, meta.unbox(kernel))
+        return {
+            "params": {**variables["params"], "kernel": meta.replace_boxed(kernel, matrix.values)},
+            "sparsity": {"kernel": meta.replace_boxed(kernel, matrix.pattern)},
+        }
+
+
+class RuntimeSparseLinear(nnx.Linear):
+    """`nnx.Linear`, with the same parameters and keywords, that runs as `jaxsparse.RuntimeSparseDense` does.
+
+    Args:
+        decay: This times each pruned entry is added to its gradient (SR-STE), which steadies the pattern.
+        sparse_inputs: Prunes each token's features in place of the kernel.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        decay: float = 0.0,
+        sparse_inputs: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(in_features, out_features, **options)
+        self.decay = decay
+        self.sparse_inputs = sparse_inputs
+        _check(self)
+
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        kernel, bias = self.kernel.get_value(), None if self.bias is None else self.bias.get_value()
+        y = _apply(self, lambda *arrays: self.promote_dtype(arrays, dtype=self.dtype), inputs, kernel, bias)
+        return y if out_sharding is None else jax.reshard(y, out_sharding)
+
+    @property
+    def matrix(self) -> SemiSparse:
+        """The kernel as it is pruned now."""
+        return _exported(self, self.kernel.get_value())
+
+    def export(self) -> SemiSparseLinear:
+        """A layer with the same outputs that stores only what is kept, and shares no variable with this one."""
+        return cast(SemiSparseLinear, sparse_twin(nnx.clone(self), self.matrix))
