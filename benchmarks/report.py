@@ -81,8 +81,11 @@ def print_products(rows: list[Row]) -> None:
 
 
 def print_operations(rows: list[Row]) -> None:
-    labels, names = ["case", "op", "dtype", "m"], list(rows[0]["us"])
-    lines = ([*(r[key] for key in labels), *(number(time) for time in r["us"].values())] for r in rows)
+    labels, names = ["case", "op", "dtype", "m"], list(dict.fromkeys(name for r in rows for name in r["us"]))
+    lines = (
+        [*(r[key] for key in labels), *(number(r["us"][name]) if name in r["us"] else "" for name in names)]
+        for r in rows
+    )
     table([*labels, *names], lines)
     gains: dict[str, list[float]] = {}
     for row in rows:

@@ -80,6 +80,23 @@ def test_transforms():
     assert_trees_close(jax.jit(lambda: several(linen))(), jax.jit(lambda: several(straight_through))(), 1e-4)
 
 
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_a_sharded_batch():
+    params, x = parameters(8, 8), normal((4, 8))
+    expected = gradients(linen, params, x)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        assert_trees_close(gradients(linen, params, jax.device_put(x, jax.P("data"))), expected)
+
+
+def test_a_whole_linen_model_exports():
+    x, model = normal((3, 16)), lambda cls: nn.Sequential([cls(16), nn.relu, cls(8)])
+    trained, stored = model(RuntimeSparseDense), model(SemiSparseDense)
+    variables = trained.init(KEY, x)
+    pruned = jaxsparse.reformat_model(variables, sparsify)
+    exported = jaxsparse.to_flax(pruned, jax.eval_shape(stored.init, KEY, x))
+    assert_trees_equal(stored.apply(exported, x), trained.apply(variables, x))
+
+
 @pytest.mark.parametrize("apply", [linen, in_nnx])
 def test_sparse_inputs(apply):
     params, x = parameters(22, 6), normal((2, 5, 22))

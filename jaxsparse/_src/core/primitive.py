@@ -45,15 +45,18 @@ def define(
     return primitive
 
 
+def whole(array: jax.Array) -> jax.Array:
+    """Gathered over any Explicit axes, as our primitives' operands and results are."""
+    sharding = jax.typeof(array).sharding
+    return jax.reshard(array, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else array
+
+
 def bind(primitive: Primitive, *arrays: jax.Array, **params: Any) -> Any:
     """Binds on whole operands that vary over the same `shard_map` axes, as the transpose rules assume."""
     varying = frozenset().union(*(jax.typeof(array).mat.varying for array in arrays))
 
     def prepare(array: jax.Array) -> jax.Array:
-        aval = jax.typeof(array)
-        if any(aval.sharding.spec):
-            array = jax.reshard(array, aval.sharding.update(spec=PartitionSpec()))
-        missing = varying - aval.mat.varying
+        array, missing = whole(array), varying - jax.typeof(array).mat.varying
         return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
 
     return primitive.bind(*map(prepare, arrays), **params)
