@@ -23,6 +23,16 @@ namespace ffi = xla::ffi;
 // Handlers by the name of their custom-call target.
 using Handlers = std::vector<std::pair<const char*, XLA_FFI_Handler*>>;
 
+// A binding's first part: its context, and this many operands.
+template <typename Context, int Operands>
+auto operands() {
+  if constexpr (Operands == 0) {
+    return ffi::Ffi::Bind().Ctx<Context>();
+  } else {
+    return operands<Context, Operands - 1>().template Arg<ffi::AnyBuffer>();
+  }
+}
+
 inline std::optional<DType> dtype_of(const ffi::AnyBuffer& buffer) {
   switch (buffer.element_type()) {
     case ffi::BF16:

@@ -41,16 +41,6 @@ ffi::Error read_softmax(In values, In indptr, In result, bool totals, Softmax* p
 ffi::Error read_conversion(In values, In dense, In indptr, In indices, bool expands, Conversion* p);
 ffi::Error check_sort(In rows, In columns, In order, In indptr);
 
-// A binding's first part: its context, and this many operands.
-template <typename Context, int Operands>
-auto operands() {
-  if constexpr (Operands == 0) {
-    return ffi::Ffi::Bind().Ctx<Context>();
-  } else {
-    return operands<Context, Operands - 1>().template Arg<In>();
-  }
-}
-
 // The signatures that both platforms have, around Platform::run(context, job, choice, scratch).
 template <typename Context, typename Value, typename Platform>
 struct Calls {

@@ -32,11 +32,11 @@ ffi::Error run_two_way(ffi::ThreadPool pool, const TwoWay& p) {
 using Cpu = Conversions<ffi::ThreadPool, run_convert, run_two_way>;
 
 XLA_FFI_DEFINE_HANDLER(kMatmul, run_matmul, matmul_binding<ffi::ThreadPool>().Ret<ffi::AnyBuffer>());
-XLA_FFI_DEFINE_HANDLER(kPack, Cpu::pack, pack_binding<ffi::ThreadPool>());
-XLA_FFI_DEFINE_HANDLER(kGather, Cpu::gather, move_binding<ffi::ThreadPool>());
-XLA_FFI_DEFINE_HANDLER(kExpand, Cpu::expand, move_binding<ffi::ThreadPool>());
-XLA_FFI_DEFINE_HANDLER(kSparsify, Cpu::sparsify, sparsify_binding<ffi::ThreadPool>());
-XLA_FFI_DEFINE_HANDLER(kTurn, Cpu::turn, turn_binding<ffi::ThreadPool>());
+XLA_FFI_DEFINE_HANDLER(kPack, Cpu::pack, (conversion_binding<ffi::ThreadPool, 1, 2>()));
+XLA_FFI_DEFINE_HANDLER(kGather, Cpu::gather, (conversion_binding<ffi::ThreadPool, 2, 1>()));
+XLA_FFI_DEFINE_HANDLER(kExpand, Cpu::expand, (conversion_binding<ffi::ThreadPool, 2, 1>()));
+XLA_FFI_DEFINE_HANDLER(kSparsify, Cpu::sparsify, (conversion_binding<ffi::ThreadPool, 1, 4>()));
+XLA_FFI_DEFINE_HANDLER(kTurn, Cpu::turn, (conversion_binding<ffi::ThreadPool, 3, 1>()));
 
 }  // namespace
 

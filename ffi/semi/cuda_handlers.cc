@@ -30,11 +30,11 @@ ffi::Error run_two_way(cudaStream_t stream, const TwoWay& p) { return to_error(t
 using Cuda = Conversions<cudaStream_t, run_convert, run_two_way>;
 
 XLA_FFI_DEFINE_HANDLER(kMatmul, run_matmul, matmul_binding<Stream>(), {kRecordable});
-XLA_FFI_DEFINE_HANDLER(kPack, Cuda::pack, pack_binding<Stream>(), {kRecordable});
-XLA_FFI_DEFINE_HANDLER(kGather, Cuda::gather, move_binding<Stream>(), {kRecordable});
-XLA_FFI_DEFINE_HANDLER(kExpand, Cuda::expand, move_binding<Stream>(), {kRecordable});
-XLA_FFI_DEFINE_HANDLER(kSparsify, Cuda::sparsify, sparsify_binding<Stream>(), {kRecordable});
-XLA_FFI_DEFINE_HANDLER(kTurn, Cuda::turn, turn_binding<Stream>(), {kRecordable});
+XLA_FFI_DEFINE_HANDLER(kPack, Cuda::pack, (conversion_binding<Stream, 1, 2>()), {kRecordable});
+XLA_FFI_DEFINE_HANDLER(kGather, Cuda::gather, (conversion_binding<Stream, 2, 1>()), {kRecordable});
+XLA_FFI_DEFINE_HANDLER(kExpand, Cuda::expand, (conversion_binding<Stream, 2, 1>()), {kRecordable});
+XLA_FFI_DEFINE_HANDLER(kSparsify, Cuda::sparsify, (conversion_binding<Stream, 1, 4>()), {kRecordable});
+XLA_FFI_DEFINE_HANDLER(kTurn, Cuda::turn, (conversion_binding<Stream, 3, 1>()), {kRecordable});
 
 }  // namespace
 

@@ -64,44 +64,19 @@ struct Conversions {
 
 template <typename Context>
 auto matmul_binding() {
-  using Buffer = ffi::AnyBuffer;
-  return ffi::Ffi::Bind()
-      .Ctx<Context>()
-      .template Arg<Buffer>()
-      .template Arg<Buffer>()
-      .template Arg<Buffer>()
+  return operands<Context, 3>()
       .RemainingArgs()
       .template Attr<Options>("options")
-      .template Ret<Buffer>();
+      .template Ret<ffi::AnyBuffer>();
 }
 
-template <typename Context>
-auto pack_binding() {
-  using Buffer = ffi::AnyBuffer;
-  return ffi::Ffi::Bind().Ctx<Context>().template Arg<Buffer>().template Ret<Buffer>().template Ret<Buffer>();
-}
-
-// For gather and expand.
-template <typename Context>
-auto move_binding() {
-  using Buffer = ffi::AnyBuffer;
-  return ffi::Ffi::Bind().Ctx<Context>().template Arg<Buffer>().template Arg<Buffer>().template Ret<Buffer>();
-}
-
-template <typename Context>
-auto sparsify_binding() {
-  return pack_binding<Context>().template Ret<ffi::AnyBuffer>().template Ret<ffi::AnyBuffer>();
-}
-
-template <typename Context>
-auto turn_binding() {
-  using Buffer = ffi::AnyBuffer;
-  return ffi::Ffi::Bind()
-      .Ctx<Context>()
-      .template Arg<Buffer>()
-      .template Arg<Buffer>()
-      .template Arg<Buffer>()
-      .template Ret<Buffer>();
+template <typename Context, int Operands, int Results>
+auto conversion_binding() {
+  if constexpr (Results == 0) {
+    return operands<Context, Operands>();
+  } else {
+    return conversion_binding<Context, Operands, Results - 1>().template Ret<ffi::AnyBuffer>();
+  }
 }
 
 }  // namespace jaxsparse::semi
