@@ -10,17 +10,6 @@ namespace {
 
 constexpr int kStrip = 1024;  // features at a time, so that a group's rows stay in L1
 
-template <typename E>
-HOST_DEVICE E pick(E a, E b, E c, E d, uint16_t position) {
-  return position & 2 ? (position & 1 ? d : c) : (position & 1 ? b : a);
-}
-
-// Entry `at` of a group that stores `first` and `second`; the group's code is the lowest nibble of `code`.
-template <typename E>
-HOST_DEVICE E entry(E first, E second, uint16_t code, uint16_t at) {
-  return position(code, 0) == at ? first : position(code, 1) == at ? second : E(0);
-}
-
 template <typename Bits>
 void select_group(const Bits* const (&rows)[4], int group, int count, uint16_t* __restrict meta) {
   const Bits *a = rows[0], *b = rows[1], *c = rows[2], *d = rows[3];

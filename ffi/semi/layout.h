@@ -53,6 +53,17 @@ HOST_DEVICE Word position(Word word, int row) {
   return word >> 2 * row & 3;
 }
 
+template <typename E>
+HOST_DEVICE E pick(E a, E b, E c, E d, uint16_t position) {
+  return position & 2 ? (position & 1 ? d : c) : (position & 1 ? b : a);
+}
+
+// Entry `at` of a group that stores `first` and `second`; the group's code is the lowest nibble of `code`.
+template <typename E>
+HOST_DEVICE E entry(E first, E second, uint16_t code, uint16_t at) {
+  return position(code, 0) == at ? first : position(code, 1) == at ? second : E(0);
+}
+
 // The code of the two largest magnitudes among four floats, given as bits. NaN is largest, and the earlier
 // position wins a tie, so zeros past the last row lose to every real entry.
 template <typename Bits>

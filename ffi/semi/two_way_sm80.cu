@@ -54,10 +54,8 @@ struct Square {
     } else {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const int at = position(codes.of(i, group), which);
-        const Bits a = lines[i].at[4 * group], b = lines[i].at[4 * group + 1], c = lines[i].at[4 * group + 2],
-                   d = lines[i].at[4 * group + 3];
-        row.at[i] = at & 2 ? (at & 1 ? d : c) : (at & 1 ? b : a);
+        const Bits* const four = lines[i].at + 4 * group;
+        row.at[i] = pick(four[0], four[1], four[2], four[3], position(codes.of(i, group), which));
       }
     }
     return row;
@@ -204,9 +202,7 @@ __global__ void __launch_bounds__(kThreads) semi_turn(const GridTwoWay p) {
   for (int i = 0; i < 64; ++i) {
     const int row = i / 8, column = i % 8, code = of_columns.of(column, row / 4);
     const Bits first = stored[row / 4 * 2].at[column], second = stored[row / 4 * 2 + 1].at[column];
-    rows.lines[row].at[column] = position(code, 0) == row % 4   ? first
-                                 : position(code, 1) == row % 4 ? second
-                                                                : 0;
+    rows.lines[row].at[column] = entry(first, second, code, row % 4);
   }
   own.second(p).store_values(rows, of_rows);
 }

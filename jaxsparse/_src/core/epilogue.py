@@ -24,6 +24,11 @@ def spread(bias: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
     return jax.lax.broadcast_in_dim(bias, shape, (len(shape) + axis,))
 
 
+def bias_tangent(bias_dot: jax.Array, y: jax.Array, axis: int) -> jax.Array:
+    """What a bias's tangent adds to that of `y`. It is spread in the dtype of sums, since its transpose is one."""
+    return spread(bias_dot.astype(sum_dtype(y.dtype)), y.shape, axis).astype(y.dtype)
+
+
 def finish(y: jax.Array, bias: jax.Array | None, activation: str | None, dtype: Any) -> jax.Array:
     """`activation(y + bias)` in the dtype of sums, rounded to `dtype`."""
     if bias is not None or activation is not None:

@@ -5,7 +5,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Self, cast
+from typing import Any, ClassVar, NoReturn, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,8 @@ class SparseMatrix:
 
     values: jax.Array
     pattern: Pattern
+
+    _children: ClassVar[tuple[str, ...]] = ("values", "pattern")  # in the order of _flatten
 
     __array_ufunc__ = None  # makes NumPy's operators defer to ours
 
@@ -324,13 +326,13 @@ class SparseMatrix:
         return (self.values, self.pattern), None
 
     def _flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
-        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in ("values", "pattern")], None
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in self._children], None
 
     @classmethod
     def _unflatten(cls, _: None, children: Any) -> Self:
         """Checks nothing: JAX and Flax put specs, axes and None in the leaves' places."""
         matrix = object.__new__(cls)
-        matrix.__dict__.update(zip(("values", "pattern"), children, strict=True))
+        matrix.__dict__.update(zip(cls._children, children, strict=True))
         return matrix
 
     def _state(self) -> dict[str, Any]:

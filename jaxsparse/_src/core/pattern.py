@@ -180,6 +180,10 @@ class Pattern(abc.ABC):
     def density(self) -> float:
         return self.nse / max(1, math.prod(self.shape))
 
+    def ones(self) -> "SparseMatrix":
+        """The boolean matrix that is true wherever this pattern stores an entry."""
+        return self.holding(jnp.ones((*self.batch_shape, *self.values_shape), bool))
+
     def is_like(self, other: "Pattern") -> bool:
         """Whether the two have one format, orientation and shape, whatever their batch dimensions and indices."""
         mine, theirs = (dict(pattern._flatten()[1], kernel_shape=None) for pattern in (self, other))

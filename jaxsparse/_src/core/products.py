@@ -246,8 +246,7 @@ def _fused_jvp(
     if type(values_dot) is not ad.Zero:
         terms.append(matmul(x, values_dot, *_for_other_values(index, linear), transposed))
     if bias_dot is not None and type(bias_dot) is not ad.Zero:
-        wide = bias_dot.astype(dtypes.sum_dtype(y.dtype))  # its transpose sums over tokens
-        terms.append(epilogue.spread(wide, y.shape, product.sides(transposed)[1]).astype(y.dtype))
+        terms.append(epilogue.bias_tangent(bias_dot, y, product.sides(transposed)[1]))
     activate = functools.partial(epilogue.finish, bias=None, activation=product.activation, dtype=y.dtype)
     if not terms:
         return activate(y), _total(terms, y)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jaxsparse._src.core.dtypes import sum_dtype
+from jaxsparse._src.core.epilogue import bias_tangent
 from jaxsparse._src.core.primitive import whole
 from jaxsparse._src.ops.matmul import matmul
 from jaxsparse._src.semi.matrix import SemiSparse
@@ -43,8 +43,7 @@ def _(options: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     if not isinstance(kernel_dot, SymbolicZero):
         terms.append(whole(jnp.tensordot(x, kernel_dot, 1, **dict(options))))
     if bias is not None and not isinstance(bias_dot, SymbolicZero):
-        wide = bias_dot.astype(sum_dtype(y.dtype))  # its transpose sums over tokens
-        terms.append(jnp.broadcast_to(wide, y.shape).astype(y.dtype))
+        terms.append(bias_tangent(bias_dot, y, -1))
     return y, functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(y)
 
 

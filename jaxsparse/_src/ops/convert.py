@@ -79,9 +79,7 @@ def asarray(obj: Any, format: str | None = None, **options: Any) -> Any:
 @jax.jit
 def _by_row(pattern: Pattern) -> Arrangement:
     """Of the entries in the order of `to_coo`."""
-    rows, columns, live = pattern.holding(
-        jnp.ones((*pattern.batch_shape, *pattern.values_shape), bool)
-    ).to_coo()
+    rows, columns, live = pattern.ones().to_coo()
     return arrange(rows, columns, live, pattern.shape, True)
 
 

@@ -44,20 +44,14 @@ def sparsify(x: ArrayLike, axis: int = -2, transposable: bool = True) -> SemiSpa
 def _both_packings(x: jax.Array) -> tuple[SemiSparse, SemiSparse]:
     """Of `x` and of its transpose. Tiles at the edges are filled with zeros."""
     (k, n), word = x.shape[-2:], layout.WORD
-    padded = (
-        jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -k % word), (0, -n % word)]) if k % word or n % word else x
-    )
+    padded = layout.pad_columns(layout.pad_rows(x, word * layout.words(k)), word)
     values, meta, values_t, meta_t = convert.sparsify(padded)
     if k % 4 or n % 4:
-        return _with_short_groups(x, _stored(SemiPattern(meta=meta, pad=0))[..., :k, :n])
+        return _with_short_groups(x, SemiPattern(meta=meta, pad=0).ones().to_dense()[..., :k, :n])
     return (
         SemiPattern(meta=meta[..., :n], pad=-k % word).holding(values[..., :n]),
         SemiPattern(meta=meta_t[..., :k], pad=-n % word).holding(values_t[..., :k]),
     )
-
-
-def _stored(pattern: SemiPattern) -> jax.Array:
-    return pattern.expand(jnp.ones((*pattern.batch_shape, *pattern.values_shape), bool))
 
 
 def _with_short_groups(x: jax.Array, kept: jax.Array) -> tuple[SemiSparse, SemiSparse]:
@@ -66,6 +60,7 @@ def _with_short_groups(x: jax.Array, kept: jax.Array) -> tuple[SemiSparse, SemiS
     The second packing takes other ones than the first where it can, and the matrix keeps what both store.
     """
     first = SemiPattern.from_scores(kept)
-    second = SemiPattern.from_scores(jnp.where(kept, 2, jnp.where(_stored(first), 0, 1)).astype(jnp.uint8).mT)
-    x = jnp.where(_stored(first) & _stored(second).mT, x, jnp.zeros((), x.dtype))
+    stored = first.ones().to_dense()
+    second = SemiPattern.from_scores(jnp.where(kept, 2, jnp.where(stored, 0, 1)).astype(jnp.uint8).mT)
+    x = jnp.where(stored & second.ones().to_dense().mT, x, jnp.zeros((), x.dtype))
     return first.holding(first.gather(x)), second.holding(second.gather(x.mT))

@@ -17,8 +17,6 @@ from jaxsparse._src.semi.kernels import SemiKernels
 from jaxsparse._src.semi.matrix import SemiSparse
 from jaxsparse._src.semi.pattern import SemiPattern
 
-_CHILDREN = ("values", "pattern", "second")
-
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class TwoWaySemiSparse(SemiSparse):
@@ -26,6 +24,8 @@ class TwoWaySemiSparse(SemiSparse):
 
     pattern: SemiPattern
     second: SemiSparse  # the stored matrix transposed, with no shared pattern and no derivative
+
+    _children = ("values", "pattern", "second")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,19 +76,10 @@ class TwoWaySemiSparse(SemiSparse):
     def _flatten(self) -> tuple[Any, None]:
         return (self.values, self.pattern, self.second), None
 
-    def _flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
-        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _CHILDREN], None
-
-    @classmethod
-    def _unflatten(cls, _: None, children: Any) -> Self:
-        matrix = object.__new__(cls)
-        matrix.__dict__.update(zip(_CHILDREN, children, strict=True))
-        return matrix
-
 
 def _in_both(meta: jax.Array, second: SemiPattern) -> jax.Array:
     """A last group of under four rows must store some entries that were pruned. This is false at those."""
-    return convert.turn(jnp.ones((*second.batch_shape, *second.values_shape), bool), second.meta, meta)
+    return convert.turn(second.ones().values, second.meta, meta)
 
 
 @jax.custom_jvp
