@@ -166,7 +166,7 @@ cudaError_t run(void (*kernel)(Product<T>), int shared, const Matmul& job, Plan 
 }  // namespace
 
 cudaError_t matmul(const Matmul& p, Plan plan, const Device& device, void* scratch, cudaStream_t stream) {
-  if (plan.team) return matmul_teams(p, plan, device, stream);
+  if (plan.team) return matvec_teams(p, plan, device, stream);
   return with_float(p.dtype, [&](auto type) {
     using T = decltype(type);
     const auto into = [&](auto result_type) {

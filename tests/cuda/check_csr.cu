@@ -108,9 +108,7 @@ int main(int argc, char** argv) {
                                            {2, {1, 5}},    {3, {4, 9}},   {8, {1, 16}}, {8, {2, 3}},
                                            {24, {4, 7}},   {47, {8, 15}}, {47, {2, 1}}, {64, {8, 63}},
                                            {72, {16, 11}}, {40, {32, 6}}, {9, {32, 1}}, {264, {32, 512}}};
-  const std::pair<int, Plan> in_teams[] = {{1, {1, 4, 1}},   {1, {1, 6, 8}},    {1, {1, 16, 32}},
-                                           {3, {1, 5, 4}},   {8, {2, 3, 2}},    {47, {8, 9, 16}},
-                                           {64, {8, 8, 32}}, {264, {32, 7, 32}}};
+  const Plan in_teams[] = {{1, 4, 1}, {1, 6, 8}, {1, 16, 4}, {1, 16, 32}};
   for (const Shape& s : shapes) {
     if (kEmulated && s.rows + s.entries > 20000) continue;
     const Pattern pattern = random_pattern(s),
@@ -125,8 +123,8 @@ int main(int argc, char** argv) {
           if (m == 1 && tally.wants_next()) checker.rowwise(totals, plan);
         }
       }
-      for (const auto& [m, plan] : in_teams) {
-        if (s.entries < 100000 && tally.wants_next()) checker.product(m, plan);
+      for (const Plan plan : in_teams) {
+        if (s.entries < 100000 && tally.wants_next()) checker.product(1, plan);
       }
       for (const bool expands : {false, true}) {
         if (tally.wants_next()) checker.conversion(expands);

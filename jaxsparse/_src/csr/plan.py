@@ -12,6 +12,7 @@ MOST_DENSE_BYTES = 1 << 30  # of scratch, for all matrices of a product that run
 
 _RESIDENT_BLOCKS = 528
 _SHORT_SPAN, _LONG_SPAN = 224, 1984
+_TEAM_THREADS, _TEAM_RUN, _TEAM_COLUMNS = 100_000, 16, 8192
 _L2_BYTES = 25e6  # that every multiprocessor can keep at once
 
 _DENSE_OVERHEAD = {2: 7, 4: 12}  # microseconds, by element size
@@ -69,7 +70,7 @@ class Work:
 
     def product(self) -> Plan:
         if self.tokens == 1:
-            return self.rowwise()
+            return self._in_teams() or self.rowwise()
         # Panels are as wide as lets their part of x stay in L2. If none can, width spares DRAM small reads.
         lanes = self._lanes(
             next((lanes for lanes in (32, 16, 8) if 16 * lanes * self.columns <= _L2_BYTES), 16)
@@ -87,6 +88,13 @@ class Work:
         """For a softmax, or a product with one token."""
         steps = self.matrices * (self.rows + self.nse)
         return Plan(1, 3 if steps < 7e4 else 5 if steps < 2e5 else 7 if steps < 6e5 else 15)
+
+    def _in_teams(self) -> Plan | None:
+        """One launch, if every row's team runs at once, few rows can outgrow theirs, and none can be very long."""
+        rows = self.matrices * self.rows
+        team = next((team for team in (32, 16, 8, 4) if rows * team <= _TEAM_THREADS), 0)
+        short = 2 * self.nse <= self.rows * team * _TEAM_RUN and self.columns <= _TEAM_COLUMNS
+        return Plan(1, _TEAM_RUN, team) if team and short else None
 
     @property
     def _each(self) -> int:
