@@ -81,12 +81,14 @@ include_directories(SYSTEM ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-local-memory-usage>")
 
 set(HOPPER_KERNELS ffi/semi/matmul_persistent_sm90.cu ffi/semi/matmul_split_sm90.cu ffi/semi/matmul_bytes_sm90.cu
-    ffi/block/matmul_persistent_sm90.cu ffi/block/matmul_split_sm90.cu ffi/block/sampled_runs_sm90.cu)
+    ffi/block/matmul_persistent_sm90.cu ffi/block/matmul_split_sm90.cu ffi/block/sampled_runs_sm90.cu
+    ffi/attention/forward_sm90.cu ffi/attention/backward_sm90.cu)
 set(PORTABLE_KERNELS ffi/semi/cuda_plan.cc ffi/semi/cuda_byte_plan.cc ffi/semi/convert_sm80.cu
     ffi/semi/matmul_scalar_sm80.cu ffi/semi/matmul_stream_sm80.cu ffi/semi/matmul_tiled_sm80.cu
     ffi/semi/matmul_bytes_sm80.cu ffi/block/cuda_plan.cc ffi/block/general_sm80.cu ffi/block/matmul_tiled_sm80.cu
     ffi/block/sampled_tiled_sm80.cu ffi/rows/quantize_sm80.cu ffi/csr/matmul_sm80.cu ffi/csr/sampled_sm80.cu
-    ffi/semi/two_way_sm80.cu ffi/csr/matmul_teams_sm80.cu ffi/csr/softmax_sm80.cu ffi/csr/convert_sm80.cu)
+    ffi/semi/two_way_sm80.cu ffi/csr/matvec_teams_sm80.cu ffi/csr/softmax_sm80.cu ffi/csr/convert_sm80.cu
+    ffi/attention/schedule_sm80.cu ffi/attention/portable_sm80.cu ffi/attention/mend_sm80.cu)
 
 add_library(cuda_hopper OBJECT ${HOPPER_KERNELS})
 set_target_properties(cuda_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
@@ -94,12 +96,13 @@ add_library(cuda_kernels STATIC $<TARGET_OBJECTS:cuda_hopper> ${PORTABLE_KERNELS
 
 add_module(_cuda ffi/cuda_module.cc ffi/semi/handlers.cc ffi/semi/cuda_handlers.cc
            ffi/block/handlers.cc ffi/block/cuda_handlers.cc ffi/rows/cuda_handlers.cc
-           ffi/csr/handlers.cc ffi/csr/cuda_handlers.cc)
+           ffi/csr/handlers.cc ffi/csr/cuda_handlers.cc ffi/attention/cuda_handlers.cc)
 target_link_libraries(_cuda PRIVATE cuda_kernels)
 
 if(JAXSPARSE_CUDA_TOOLS)
   foreach(source tests/cuda/check_semi.cu tests/cuda/check_block.cu tests/cuda/check_rows.cu
-          tests/cuda/check_csr.cu tests/cuda/check_two_way.cu benchmarks/time_plans.cu benchmarks/time_csr_plans.cu)
+          tests/cuda/check_csr.cu tests/cuda/check_two_way.cu tests/cuda/check_attention.cu
+          benchmarks/time_plans.cu benchmarks/time_csr_plans.cu)
     get_filename_component(name ${source} NAME_WE)
     add_executable(${name} ${source})
     target_include_directories(${name} PRIVATE tests/cuda)

@@ -25,6 +25,12 @@ DEVICE uint32_t and_xor(uint32_t x, uint32_t mask, uint32_t bits) {
   return x;
 }
 
+// To 22 bits. What would be subnormal is zero.
+DEVICE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Starts to fill 16 bytes of shared memory: the first `bytes` from `from`, and the rest with zeros.

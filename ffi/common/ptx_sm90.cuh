@@ -116,6 +116,14 @@ DEVICE void load_box(uint32_t to, const CUtensorMap& map, Corner at, uint32_t ba
       : "memory");
 }
 
+// The same for a run of bytes. Its length and both addresses are multiples of 16.
+DEVICE void load_bytes(uint32_t to, const void* from, int bytes, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
 // Loads one box into the same place, and signals the same barrier, in each block whose bit is set.
 DEVICE void multicast_box(uint32_t to, const CUtensorMap& map, Corner at, uint32_t barrier, uint16_t ranks) {
   asm volatile(

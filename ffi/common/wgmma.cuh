@@ -121,8 +121,21 @@ JAXSPARSE_WGMMA(256)
                  JAXSPARSE_SUMS_##N("+f"))
 JAXSPARSE_WGMMA_DENSE(bf16, 32) JAXSPARSE_WGMMA_DENSE(f16, 32)
 JAXSPARSE_WGMMA_DENSE(bf16, 64) JAXSPARSE_WGMMA_DENSE(f16, 64)
+JAXSPARSE_WGMMA_DENSE(bf16, 128) JAXSPARSE_WGMMA_DENSE(f16, 128)
 
-// The same with a from registers, laid out as for mma, which must not change until it has finished. It spans 32
+// d = a @ b, where the rows of both run along the depth.
+#define JAXSPARSE_WGMMA_ANEW(T, N)                                                                          \
+  DEVICE void wgmma_anew(T, float (&d)[N / 2], uint64_t a, uint64_t b) {                                    \
+    int spare[4] = {};                                                                                      \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T                                \
+                 " {" JAXSPARSE_NAMES_##N "}, %0, %1, 0, 1, 1, 0, 0;"                                       \
+                 : "+l"(a), "+l"(b), "+r"(spare[0]), "+r"(spare[1]), "+r"(spare[2]), "+r"(spare[3]),        \
+                   JAXSPARSE_SUMS_##N("=f"));                                                               \
+  }
+JAXSPARSE_WGMMA_ANEW(bf16, 64) JAXSPARSE_WGMMA_ANEW(f16, 64)
+JAXSPARSE_WGMMA_ANEW(bf16, 128) JAXSPARSE_WGMMA_ANEW(f16, 128)
+
+// d += a @ b with a from registers, laid out as for mma, which must not change until it has finished. It spans 32
 // bytes of depth, and has 8-bit forms, whose b must run along the depth.
 #define JAXSPARSE_WGMMA_DENSE_HELD(T, N, SUM, C, FORM, REST, FLAGS)                                         \
   template <bool AcrossB>                                                                                   \

@@ -7,7 +7,7 @@ endif()
 set(KERNELS ${HOPPER_KERNELS} ${PORTABLE_KERNELS})
 list(TRANSFORM KERNELS PREPEND ${PROJECT_SOURCE_DIR}/)
 set_source_files_properties(${KERNELS} ../check_semi.cu ../check_block.cu ../check_rows.cu ../check_csr.cu
-                            ../check_two_way.cu PROPERTIES LANGUAGE CXX)
+                            ../check_two_way.cu ../check_attention.cu PROPERTIES LANGUAGE CXX)
 
 add_library(emulated_kernels STATIC ${KERNELS} threads.cc runtime.cc)
 target_include_directories(emulated_kernels BEFORE PUBLIC .)
@@ -16,7 +16,7 @@ target_compile_options(emulated_kernels PUBLIC -O2 -w -Wno-psabi -fno-strict-ali
                        --param=asan-stack=0 "SHELL:-include ${CMAKE_CURRENT_SOURCE_DIR}/emulator.h")
 target_link_options(emulated_kernels PUBLIC -fsanitize=address)
 
-foreach(name check_semi check_block check_rows check_csr check_two_way)
+foreach(name check_semi check_block check_rows check_csr check_two_way check_attention)
   add_executable(emulated_${name} ../${name}.cu)
   set_target_properties(emulated_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
   target_include_directories(emulated_${name} BEFORE PRIVATE .)

@@ -16,6 +16,7 @@ E load_shared(uint32_t address) {
 }
 
 inline uint32_t and_xor(uint32_t x, uint32_t mask, uint32_t bits) { return (x & mask) ^ bits; }
+inline float exp2(float x) { return std::exp2(x); }
 inline void prefetch(const void*) {}
 
 inline void copy_async(uint32_t to, const void* from, int bytes) {

@@ -87,6 +87,12 @@ inline void load_box(uint32_t to, const CUtensorMap& map, Corner at, uint32_t ba
       }));
 }
 
+inline void load_bytes(uint32_t to, const void* from, int bytes, uint32_t barrier) {
+  if ((to | bytes) % 16 || !is_aligned(from, 16)) emulator::fail("a misaligned bulk copy");
+  std::memcpy(emulator::shared(to), from, bytes);
+  barrier_at(barrier).change(0, -bytes);
+}
+
 inline void multicast_box(uint32_t to, const CUtensorMap& map, Corner at, uint32_t barrier, uint16_t ranks) {
   for (int rank = 0; rank < 16; ++rank) {
     if (ranks >> rank & 1) load_box(in_block(to, rank), map, at, in_block(barrier, rank), 0);

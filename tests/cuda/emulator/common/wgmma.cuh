@@ -109,6 +109,12 @@ void wgmma(T, Sum<T> (&d)[Count], uint64_t a, uint64_t b) {
       dense_depths(), b, AcrossB);
 }
 
+template <typename T, int Count>
+void wgmma_anew(T, float (&d)[Count], uint64_t a, uint64_t b) {
+  emulator::queues().products.add([&d] { std::fill_n(d, Count, 0); });
+  wgmma<false, false>(T(), d, a, b);
+}
+
 template <bool AcrossB, typename T, int Count>
 void wgmma(T, Sum<T> (&d)[Count], uint32_t (&a)[4], uint64_t b) {
   using namespace emulator;
