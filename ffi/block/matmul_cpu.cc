@@ -270,14 +270,8 @@ class ManyTokens : Strips<T, Real> {
 };
 
 void matmul(const Matmul& p, void* scratch, Workers& workers) {
-  with_sums(p.dtype, [&](auto sum) {
-    using Real = decltype(sum);
-    with_type<Real>(p.values_dtype, [&](auto type) {
-      using T = decltype(type);
-      if (p.m <= kCpuFewTokens) return FewTokens<T, Real>(p, scratch).run(workers);
-      ManyTokens<T, Real>(p, scratch).run(workers);
-    });
-  });
+  if (p.m <= kCpuFewTokens) return run_typed<FewTokens>(p, scratch, workers);
+  run_typed<ManyTokens>(p, scratch, workers);
 }
 
 }  // namespace

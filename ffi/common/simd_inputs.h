@@ -68,5 +68,15 @@ void copy_panels(Real* to, int rows, int panel_tokens, const Dense& x, Workers& 
   });
 }
 
+// Runs a kernel that makes such copies, for the types of a product's values and sums.
+template <template <typename, typename> class Kernel, typename Product>
+void run_typed(const Product& p, void* scratch, Workers& workers) {
+  with_sums(p.dtype, [&](auto sum) {
+    using Real = decltype(sum);
+    with_type<Real>(p.values_dtype,
+                    [&](auto type) { Kernel<decltype(type), Real>(p, scratch).run(workers); });
+  });
+}
+
 }  // namespace
 }  // namespace jaxsparse
