@@ -3,6 +3,7 @@
     python examples/llama.py HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
 
 Needs the [llama] extra. The model is written with stock layers: `to_flax` swaps in a sparse one for each sparse weight.
+With --devices, each device holds a share of the heads and of the hidden features (tensor parallelism).
 """
 
 import argparse
@@ -43,6 +44,7 @@ class Config:
     tied: bool = False
     biased: tuple[str, ...] = ()  # the projections that have a bias
     fused: bool = True  # which is faster, but would have pruning rank weights of different scales together
+    mesh: jax.sharding.Mesh | None = None  # for tensor parallelism, with one Auto axis called "model"
 
     @classmethod
     def read(cls, hub: Mapping[str, Any]) -> "Config":
@@ -78,9 +80,22 @@ class Config:
             biased=biased + (("gate_up_proj", "down_proj") if hub.get("mlp_bias") else ()),
         )
 
+    def __post_init__(self) -> None:
+        if self.mesh and (self.kv_heads % self.mesh.size or self.hidden % self.mesh.size):
+            raise ValueError(
+                f"{self.mesh.size} devices cannot share {self.kv_heads} key heads and {self.hidden} hidden features"
+            )
+
     @property
     def head_dim(self) -> int:
         return 2 * len(self.frequencies)
+
+    def annotations(self, name: str) -> dict[str, Any]:
+        """A projection that widens is cut by output, and the next by input, so that the pair takes one sum."""
+        if self.mesh is None:
+            return {}
+        spec = (None, "model") if name in FUSED else ("model", None)
+        return {"kernel_metadata": {"out_sharding": spec}, "bias_metadata": {"out_sharding": spec[1:]}}
 
 
 def rotary_frequencies(head_dim: int, rope: Mapping[str, Any]) -> tuple[float, ...]:
@@ -123,15 +138,24 @@ class Separate(nnx.Module):
         for name, part in parts.items():
             setattr(self, name, part)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return jnp.concatenate([getattr(self, name)(x) for name in self.names], -1)
+
+def project(layer: Any, x: jax.Array, ends: Sequence[int]) -> list[jax.Array]:
+    """Each projection of `x`, whether they are separate, or fused and meet at `ends`."""
+    if isinstance(layer, Separate):
+        return [getattr(layer, name)(x) for name in layer.names]
+    return jnp.split(layer(x), ends, -1)
 
 
 class Block(nnx.Module):
     def __init__(self, config: Config, dtype: Any, linear: Linear, rngs: nnx.Rngs) -> None:
         def projection(name: str, inputs: int, *outputs: int) -> nnx.Module:
             make = functools.partial(
-                linear, inputs, use_bias=name in config.biased, param_dtype=dtype, rngs=rngs
+                linear,
+                inputs,
+                use_bias=name in config.biased,
+                param_dtype=dtype,
+                rngs=rngs,
+                **config.annotations(name),
             )
             if config.fused or name not in FUSED:
                 return make(sum(outputs))
@@ -154,8 +178,9 @@ class Block(nnx.Module):
         config, (batch, tokens, _) = self.config, x.shape
         positions = jnp.arange(tokens) + (0 if start is None else start)
         angles = positions[:, None] * jnp.array(config.frequencies)
-        qkv = self.qkv_proj(self.input_layernorm(x)).reshape(batch, tokens, -1, config.head_dim)
-        q, k, v = jnp.split(qkv, [config.heads, config.heads + config.kv_heads], 2)
+        ends = [config.heads * config.head_dim, (config.heads + config.kv_heads) * config.head_dim]
+        qkv = project(self.qkv_proj, self.input_layernorm(x), ends)
+        q, k, v = (part.reshape(batch, tokens, -1, config.head_dim) for part in qkv)
         q, k = rotate(q, angles), rotate(k, angles)
         keys, values = (
             jax.lax.dynamic_update_slice_in_dim(old, new.swapaxes(1, 2), positions[0], 2)
@@ -169,7 +194,7 @@ class Block(nnx.Module):
         else:
             attended = attend_to_cache(q, keys, values, positions)
         x += self.o_proj(attended.reshape(batch, tokens, -1))
-        gate, up = jnp.split(self.gate_up_proj(self.post_attention_layernorm(x)), 2, -1)
+        gate, up = project(self.gate_up_proj, self.post_attention_layernorm(x), [config.hidden])
         return x + self.down_proj(jax.nn.silu(gate) * up), (keys, values)
 
 
@@ -186,7 +211,9 @@ class Llama(nnx.Module):
 
     def empty_cache(self, batch: int, length: int) -> Cache:
         shape = (batch, self.config.kv_heads, length, self.config.head_dim)
-        return [(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)) for _ in self.layers]
+        by_head = self.config.mesh and jax.NamedSharding(self.config.mesh, jax.P(None, "model"))
+        zeros = functools.partial(jnp.zeros, shape, self.dtype, device=by_head)
+        return [(zeros(), zeros()) for _ in self.layers]
 
     def __call__(
         self, tokens: jax.Array, cache: Cache, start: jax.Array | None = None
@@ -245,9 +272,14 @@ def join_outputs(parts: Sequence[Any]) -> Any:
     )
 
 
-def load(folder: Path, dtype: Any, prune: bool = False, fused: bool = True) -> Llama:
-    config = dataclasses.replace(Config.read(json.loads((folder / "config.json").read_bytes())), fused=fused)
-    weights = jaxsparse.load_torch(folder)
+def load(folder: Path, dtype: Any, prune: bool = False, fused: bool = True, devices: int = 1) -> Llama:
+    if not 1 <= devices <= jax.device_count():
+        raise ValueError(f"it cannot run on {devices} devices, since JAX has {jax.device_count()}")
+    mesh = jax.sharding.Mesh(jax.devices()[:devices], "model") if devices > 1 else None
+    fused = fused and not mesh  # an even cut of joined projections would mix queries with keys
+    config = Config.read(json.loads((folder / "config.json").read_bytes()))
+    config = dataclasses.replace(config, fused=fused, mesh=mesh)
+    weights = jaxsparse.load_torch(folder, device=mesh and jax.devices("cpu")[0])
     for name in list(weights):
         if prune and name.endswith("_proj.weight") and isinstance(weights[name], jax.Array):
             weights[name] = jaxsparse.prune(weights[name].T).T
@@ -263,9 +295,11 @@ def load(folder: Path, dtype: Any, prune: bool = False, fused: bool = True) -> L
         unused = name.endswith("inv_freq") or (config.tied and name == "lm_head.weight")
         return None if unused else re.sub(r"^model\.|self_attn\.|mlp\.", "", name)
 
-    return jaxsparse.to_flax(
-        weights, nnx.eval_shape(lambda: Llama(config, dtype, rngs=nnx.Rngs(0))), rename=rename
-    )
+    def make() -> Llama:
+        return Llama(config, dtype, rngs=nnx.Rngs(0))
+
+    like = nnx.merge(*nnx.get_abstract_model(make, mesh)) if mesh else nnx.eval_shape(make)
+    return jaxsparse.to_flax(weights, like, rename=rename)
 
 
 def find(name: str) -> Path:
@@ -335,6 +369,7 @@ def main() -> None:
     parser.add_argument(
         "--prune", action="store_true", help="prune dense weights by magnitude, which costs much accuracy"
     )
+    parser.add_argument("--devices", type=int, default=1, help="how many share each layer")
     args = parser.parse_args()
     try:
         folder = find(args.model)
@@ -342,6 +377,7 @@ def main() -> None:
             folder,
             jnp.dtype(args.dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16")),
             args.prune,
+            devices=args.devices,
         )
         tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
     except (OSError, ValueError) as error:

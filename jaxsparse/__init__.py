@@ -3,6 +3,8 @@
 from importlib.metadata import version as _version
 
 from jaxsparse import nnx
+from jaxsparse._src.attention.attend import attention
+from jaxsparse._src.attention.mask import AttentionMask
 from jaxsparse._src.block.matrix import BlockSparse
 from jaxsparse._src.core.diagnostics import SparseEfficiencyWarning
 from jaxsparse._src.core.matrix import SparseMatrix
@@ -12,12 +14,15 @@ from jaxsparse._src.interop.load_torch import load_torch
 from jaxsparse._src.interop.store import load, save
 from jaxsparse._src.interop.to_flax import to_flax
 from jaxsparse._src.interop.to_torch import to_torch
+from jaxsparse._src.layers.attention import attention_fn
 from jaxsparse._src.layers.linen import BlockSparseDense, SemiSparseDense, SparseDense, TrainState, intercept
 from jaxsparse._src.layers.runtime import RuntimeSparseDense
 from jaxsparse._src.ops.convert import asarray
 from jaxsparse._src.ops.matmul import matmul, sampled_matmul
+from jaxsparse._src.ops.panels import Panels
 from jaxsparse._src.ops.quantized import Quantized, quantize
 from jaxsparse._src.ops.restrict import sparsify_like
+from jaxsparse._src.ops.shardings import shardings
 from jaxsparse._src.ops.softmax import softmax
 from jaxsparse._src.ops.trees import merge, split, stack
 from jaxsparse._src.pruning.prune import prune
@@ -33,8 +38,10 @@ __version__ = _version("jaxsparse")
 __all__ = [
     "CSC",
     "CSR",
+    "AttentionMask",
     "BlockSparse",
     "BlockSparseDense",
+    "Panels",
     "Quantized",
     "RuntimeSparseDense",
     "SemiSparse",
@@ -44,6 +51,8 @@ __all__ = [
     "SparseMatrix",
     "TrainState",
     "asarray",
+    "attention",
+    "attention_fn",
     "from_torch",
     "intercept",
     "load",
@@ -58,6 +67,7 @@ __all__ = [
     "report",
     "sampled_matmul",
     "save",
+    "shardings",
     "softmax",
     "sparsify",
     "sparsify_like",

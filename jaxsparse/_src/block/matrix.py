@@ -22,6 +22,7 @@ from jaxsparse._src.core.diagnostics import (
 )
 from jaxsparse._src.core.dtypes import magnitudes, sum_dtype
 from jaxsparse._src.core.matrix import SparseMatrix, as_matrices, pattern_leaf
+from jaxsparse._src.core.sharding import whole
 
 
 class BlockSparse(SparseMatrix):
@@ -76,7 +77,7 @@ class BlockSparse(SparseMatrix):
         block_shape = as_sizes(block_shape, "block_shape", caller, least=1)
         check_size(1, block_shape)
         with jax.ensure_compile_time_eval():  # so that constants are checked even inside jit
-            w = as_matrices(w, caller)
+            w = whole(as_matrices(w, caller), -2, -1)
             keep, stored = _read_mask(mask, w, block_shape)
             counts = stored.sum((-2, -1))
             if nblocks is None and is_traced(counts):

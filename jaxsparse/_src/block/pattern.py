@@ -39,7 +39,10 @@ def in_blocks(dense: jax.Array, block_shape: tuple[int, int]) -> jax.Array:
     (*batch, k, n), (h, w) = dense.shape, block_shape
     rows, columns = grid_of(dense.shape, block_shape)
     padded = jnp.pad(dense, [*[(0, 0)] * len(batch), (0, rows * h - k), (0, columns * w - n)])
-    return padded.reshape(*batch, rows, h, columns, w)
+    by_row = padded.reshape(
+        *batch, rows, h, columns * w
+    )  # with Explicit axes, JAX splits one dimension at a time
+    return by_row.reshape(*batch, rows, h, columns, w)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -160,7 +163,7 @@ class BlockPattern(Pattern):
 
     @jax.jit
     def expand(self, values: jax.Array) -> jax.Array:
-        (k, n), (h, w) = self.stored_shape, self.block_shape
+        k, n = self.stored_shape
 
         def expand(pattern: BlockPattern, values: jax.Array) -> jax.Array:
             numbers = jnp.arange(self.nblocks, dtype=jnp.int32)
@@ -168,7 +171,7 @@ class BlockPattern(Pattern):
                 jnp.full(self.grid, self.nblocks, jnp.int32).at[pattern.places()].set(numbers, mode="drop")
             )
             blocks = values.at[table].get(mode="fill", fill_value=0)
-            return blocks.swapaxes(1, 2).reshape(self.grid[0] * h, self.grid[1] * w)[:k, :n]
+            return jax.lax.collapse(jax.lax.collapse(blocks.swapaxes(1, 2), 2), 0, 2)[:k, :n]
 
         if 0 in (self.nblocks, k, n):
             return jnp.zeros((*values.shape[:-3], k, n), values.dtype)

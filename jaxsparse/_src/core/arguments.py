@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxsparse._src.core.diagnostics import describe, is_traced
+from jaxsparse._src.core.sharding import whole
 
 
 def as_sizes(sizes: Any, name: str, caller: str, least: int) -> tuple[int, int]:
@@ -38,7 +39,7 @@ def as_count(count: Any, name: str, caller: str) -> int:
 
 def as_index(index: Any, name: str, caller: str) -> Any:
     """A tracer, or else a NumPy array, so that 64-bit indices are checked before JAX would narrow them."""
-    index = jnp.asarray(index) if is_traced(*jax.tree.leaves(index)) else np.asarray(index)
+    index = whole(jnp.asarray(index), -1) if is_traced(*jax.tree.leaves(index)) else np.asarray(index)
     if index.size and not jnp.issubdtype(index.dtype, jnp.integer):
         raise TypeError(f"{caller}: {name} must be integers, not {describe(index)}")
     return index

@@ -44,9 +44,11 @@ def is_traced(*arrays: Any) -> bool:
 def eagerly(*trees: Any) -> contextlib.AbstractContextManager[None]:
     """A context in which work on these trees runs at once, even inside `jit`, unless a leaf is traced.
 
-    Unlike `jax.ensure_compile_time_eval`, it leaves the jitted functions that it calls in one piece.
+    Unlike `jax.ensure_compile_time_eval`, it leaves the jitted functions that it calls in one piece. Nothing runs at
+    once inside `shard_map`, which could not take the results in.
     """
-    return contextlib.nullcontext() if is_traced(*jax.tree.leaves(trees)) else jax.core.eval_context()
+    staged = is_traced(*jax.tree.leaves(trees)) or jax.sharding.get_abstract_mesh().manual_axes
+    return contextlib.nullcontext() if staged else jax.core.eval_context()
 
 
 def poison(values: jax.Array, bad: jax.Array, unchecked: str) -> jax.Array:

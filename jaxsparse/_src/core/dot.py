@@ -11,6 +11,7 @@ from jaxsparse._src.core import dtypes, epilogue, products
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.epilogue import Extras
 from jaxsparse._src.core.pattern import Pattern, Product
+from jaxsparse._src.core.sharding import broadcast
 
 if TYPE_CHECKING:
     from jaxsparse._src.core.matrix import SparseMatrix
@@ -181,7 +182,12 @@ def _batched(
     index = [jnp.squeeze(leaf, shared) for leaf in jax.tree.leaves(matrix.pattern)]
 
     def arrange(dense: jax.Array) -> jax.Array:
-        return jnp.moveaxis(jnp.broadcast_to(dense, (*batch, *dense.shape[-2:])), own, range(len(own)))
+        shape = (*batch, *dense.shape[-2:])
+        dims, theirs = (
+            range(len(shape) - dense.ndim, len(shape)),
+            range(matrix.ndim - 2 - len(batch), matrix.ndim - 2),
+        )
+        return jnp.moveaxis(broadcast(dense, shape, dims, matrix.values, theirs), own, range(len(own)))
 
     extras = extras._replace(
         scale=None if extras.scale is None else jnp.squeeze(extras.scale, ones),

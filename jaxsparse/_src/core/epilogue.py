@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsparse._src.core.dtypes import sum_dtype
+from jaxsparse._src.core.sharding import broadcast
 
 # In the order of Activation in ffi/common/types.h.
 ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
@@ -19,14 +20,14 @@ ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-def spread(bias: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
-    """Broadcasts one number per feature along `axis`."""
-    return jax.lax.broadcast_in_dim(bias, shape, (len(shape) + axis,))
+def spread(bias: jax.Array, y: jax.Array, axis: int) -> jax.Array:
+    """Broadcasts one number per feature to `y`, whose features lie along `axis`."""
+    return broadcast(bias, y.shape, (y.ndim + axis,), y, range(y.ndim))
 
 
 def bias_tangent(bias_dot: jax.Array, y: jax.Array, axis: int) -> jax.Array:
     """What a bias's tangent adds to that of `y`. It is spread in the dtype of sums, since its transpose is one."""
-    return spread(bias_dot.astype(sum_dtype(y.dtype)), y.shape, axis).astype(y.dtype)
+    return spread(bias_dot.astype(sum_dtype(y.dtype)), y, axis).astype(y.dtype)
 
 
 def finish(y: jax.Array, bias: jax.Array | None, activation: str | None, dtype: Any) -> jax.Array:
@@ -34,7 +35,7 @@ def finish(y: jax.Array, bias: jax.Array | None, activation: str | None, dtype: 
     if bias is not None or activation is not None:
         y = y.astype(sum_dtype(y.dtype))
     if bias is not None:
-        y = y + jnp.broadcast_to(bias.astype(y.dtype), y.shape)
+        y = y + broadcast(bias.astype(y.dtype), y.shape, range(y.ndim - bias.ndim, y.ndim), y, range(y.ndim))
     return ACTIVATIONS[activation](y).astype(dtype)
 
 
@@ -57,6 +58,4 @@ class Extras(NamedTuple):
         if self.scale is not None:
             dimensions = (*range(self.scale.ndim - 1), sums.ndim + axis)
             sums = sums * jax.lax.broadcast_in_dim(self.scale, sums.shape, dimensions)
-        return finish(
-            sums, None if self.bias is None else spread(self.bias, sums.shape, axis), activation, dtype
-        )
+        return finish(sums, None if self.bias is None else spread(self.bias, sums, axis), activation, dtype)

@@ -12,12 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from flax import serialization
+from flax.core import meta
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxsparse._src.core.diagnostics import describe, first_true, is_traced, poison_matrices
 from jaxsparse._src.core.dot import dot
 from jaxsparse._src.core.dtypes import sum_dtype
 from jaxsparse._src.core.pattern import Pattern
+from jaxsparse._src.core.sharding import whole
 
 DENSE = (jax.Array, np.ndarray, np.generic, numbers.Number)
 
@@ -215,9 +217,8 @@ class SparseMatrix:
 
     def __repr__(self) -> str:
         name = type(self).__name__
-        if not all(
-            hasattr(leaf, "dtype") for leaf in (self.values, *jax.tree.leaves(self.pattern))
-        ) or self.pattern.mismatch(self.values):
+        bare = all(hasattr(leaf, "dtype") for leaf in (self.values, *jax.tree.leaves(self.pattern)))
+        if not bare or self.pattern.mismatch(self.values):
             return f"{name}(values={describe(self.values)}, pattern={self.pattern})"
         return f"{name}({describe(self)}, {self._size()}{', transposed' * self.pattern.transposed})"
 
@@ -234,6 +235,10 @@ class SparseMatrix:
     def _in_step(self, matrix: "SparseMatrix") -> "SparseMatrix":
         """Gives a matrix with this one's pattern a second packing, if this one has one."""
         return matrix
+
+    def _leaf_sides(self) -> list[tuple[str | None, ...]]:
+        """As the pattern's `leaf_sides`, for each leaf of this matrix."""
+        return self.pattern.leaf_sides
 
     def _ones(self) -> "SparseMatrix":
         return self.pattern.holding(jnp.ones(self.values.shape, bool))
@@ -268,7 +273,8 @@ class SparseMatrix:
             # Zero may be a pole of fn, and 0 * inf would then spoil the gradient of whatever fn closes over.
             # So padding borrows its matrix's first value, if it has one.
             first = (..., *[slice(1)] * self.pattern.values_ndim)
-            spares = [jnp.where(live[first], array[first], jnp.ones((), array.dtype)) for array in arrays]
+            core = range(-self.pattern.values_ndim, 0)
+            spares = [jnp.where(live[first], whole(a, *core)[first], jnp.ones((), a.dtype)) for a in arrays]
             arrays = [
                 jnp.where(live, a, jax.lax.stop_gradient(b)) for a, b in zip(arrays, spares, strict=True)
             ]
@@ -336,10 +342,14 @@ class SparseMatrix:
         return matrix
 
     def _state(self) -> dict[str, Any]:
-        return {"values": self.values, "pattern": serialization.to_state_dict(self.pattern)}
+        return serialization.to_state_dict({"values": self.values, "pattern": self.pattern})
 
     def _restore(self, state: dict[str, Any]) -> Self:
-        return self._with(state["values"], serialization.from_state_dict(self.pattern, state["pattern"]))
+        parts = [
+            serialization.from_state_dict(getattr(self, name), state[name]) for name in ("values", "pattern")
+        ]
+        checked = self._with(*meta.unbox(parts))
+        return checked._unflatten(None, parts)
 
 
 def pattern_leaf(name: str) -> property:

@@ -13,6 +13,7 @@ from flax import serialization
 
 from jaxsparse._src.core.diagnostics import describe, warn_slow
 from jaxsparse._src.core.epilogue import Extras
+from jaxsparse._src.core.sharding import cut_by_batch, whole
 
 if TYPE_CHECKING:
     from jaxsparse._src.core.matrix import SparseMatrix
@@ -75,7 +76,6 @@ class Pattern(abc.ABC):
     format: ClassVar[str]
     index_names: ClassVar[tuple[str, ...]]  # the fields that are leaves; the others are static
     values_ndim: ClassVar[int]  # of one matrix
-    shards_like_dense: ClassVar[bool] = False  # every leaf can take the dense matrix's PartitionSpec
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten_with_keys, cls._unflatten, cls._flatten)
@@ -146,6 +146,15 @@ class Pattern(abc.ABC):
     def for_layers(self, values: jax.Array) -> "SparseMatrix":
         """The same matrix, stored the way round that layers hold it. Raises `ValueError` if it cannot be."""
 
+    @property
+    def leaf_sides(self) -> list[tuple[str | None, ...]]:
+        """The side, "k" or "n", that each dimension of one matrix's values runs along, if any; then of each leaf."""
+        return [(None,) * self.values_ndim, *[(None,)] * len(self.index_names)]
+
+    def cut(self, side: str | None) -> str | None:
+        """That side, if even pieces of the leaves along it are matrices of their own."""
+        return None
+
     def bare(self) -> Self:
         """Without any leaves that are only a cache."""
         return self
@@ -207,13 +216,12 @@ class Pattern(abc.ABC):
     def over_batch(self, fn: Callable[..., Any], batch_ndim: int, *arrays: jax.Array) -> Any:
         """Maps `fn(pattern, *arrays)`, which takes one matrix, over the batch. Copies no shared pattern."""
         if batch_ndim == 0:
-            return fn(self, *arrays)
+            return fn(*jax.tree.map(whole, (self, *arrays)))
         shared = self.batch_shape[:1] in ((), (1,))
         pattern = self.map_index(lambda leaf: leaf[0]) if self.batch_shape[:1] == (1,) else self
-        return jax.vmap(
-            lambda pattern, arrays: pattern.over_batch(fn, batch_ndim - 1, *arrays),
-            (None if shared else 0, 0),
-        )(pattern, arrays)
+        return jax.vmap(lambda own, arrays: (own or pattern).over_batch(fn, batch_ndim - 1, *arrays))(
+            *cut_by_batch((None if shared else pattern, arrays), batch_ndim)
+        )
 
     def mismatch(self, values: Any) -> str | None:
         """Why these values do not go with this pattern, if they do not."""

@@ -1,82 +1,158 @@
 """What all our primitives have in common."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
-from jax.sharding import PartitionSpec
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxsparse._src.core import lowering, sharding
 
 Aval = Any
 Dims = Sequence[int | None]
 
 
-def define(
-    name: str,
-    abstract: Callable[..., Any],
-    lower: Callable[..., Any],
-    batch: Callable[..., Any],
-    multiple_results: bool = False,
-) -> Primitive:
-    """A primitive whose `lower(platform, *arrays, **params)` is a JAX function.
+class Operation:
+    """A primitive with its rules. Calling it binds it.
 
-    `platform` is "cpu", "cuda", or None for any other.
+    Args:
+        abstract: From the operands' types to the result's, or to a list of them if `multiple_results`.
+        names: From the same to its `sharding.Rule`.
+        lower: `lower(platform, *arrays, **params)`, a JAX function. `platform` is "cpu", "cuda", or None for any other.
+            If the rule can cut a dimension that a result lacks, it may also get `summed=`, the axes that do.
+        batch: The rule for `vmap`. `jvp` and `transpose` are JAX's too.
     """
-    primitive = Primitive(name)
-    primitive.multiple_results = multiple_results
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def compiled(params: tuple[tuple[str, Any], ...], *arrays: jax.Array) -> Any:
-        return primitive.bind(*arrays, **dict(params))
+    def __init__(
+        self,
+        name: str,
+        *,
+        abstract: Callable[..., Any],
+        names: Callable[..., sharding.Rule],
+        lower: Callable[..., Any],
+        batch: Callable[..., Any],
+        jvp: Callable[..., Any] | None = None,
+        transpose: Callable[..., Any] | None = None,
+        multiple_results: bool = False,
+    ) -> None:
+        self._abstract, self._names, self._lower = abstract, names, lower
+        self._primitive = primitive = Primitive(f"jaxsparse_{name}")
+        primitive.multiple_results = multiple_results
 
-    def eager(*arrays: jax.Array, **params: Any) -> Any:
-        with jax.disable_jit(False):
-            return compiled(tuple(params.items()), *arrays)
+        @functools.partial(jax.jit, static_argnums=0)
+        def compiled(params: tuple[tuple[str, Any], ...], *arrays: jax.Array) -> Any:
+            return primitive.bind(*arrays, **dict(params))
 
-    primitive.def_impl(eager)
-    primitive.def_abstract_eval(abstract)
-    batching.primitive_batchers[primitive] = batch
-    for platform in ("cpu", "cuda", None):
-        rule = mlir.lower_fun(functools.partial(lower, platform), multiple_results=multiple_results)
-        mlir.register_lowering(primitive, rule, platform=platform)
-    return primitive
+        def eager(*arrays: jax.Array, **params: Any) -> Any:
+            with jax.disable_jit(False):
+                return compiled(tuple(params.items()), *arrays)
+
+        primitive.def_impl(eager)
+        primitive.def_abstract_eval(_unmarked(self._types))
+        for rules, rule in (
+            (batching.primitive_batchers, batch),
+            (ad.primitive_jvps, jvp),
+            (ad.primitive_transposes, transpose),
+        ):
+            if rule is not None:
+                rules[primitive] = _unmarked(rule)
+        for platform in ("cpu", "cuda", None):
+            mlir.register_lowering(
+                primitive, _unmarked(functools.partial(self._lowering, platform)), platform=platform
+            )
+
+    def __call__(self, *arrays: jax.Array, **params: Any) -> Any:
+        return self._primitive.bind(*self.prepared(*arrays, **params), marker=lowering.MARKER, **params)
+
+    def prepared(self, *arrays: jax.Array, **params: Any) -> list[jax.Array]:
+        """Cut as the plan says, and varying over the same `shard_map` axes, as the transpose rules assume."""
+        avals = list(map(jax.typeof, arrays))
+        if sharding.is_cut(avals):
+            specs, mesh = self._plan(avals, params).operands, sharding.mesh_of(avals)
+            arrays = tuple(
+                sharding.placed(array, spec, mesh) for array, spec in zip(arrays, specs, strict=True)
+            )
+        varying = frozenset().union(*(aval.mat.varying for aval in avals))
+        return [
+            jax.lax.pcast(array, missing, to="varying")
+            if (missing := tuple(varying - aval.mat.varying))
+            else array
+            for array, aval in zip(arrays, avals, strict=True)
+        ]
+
+    def _listed(self, results: Any) -> list[Any]:
+        return list(results) if self._primitive.multiple_results else [results]
+
+    def _plan(self, avals: Sequence[Aval], params: dict[str, Any]) -> sharding.Plan:
+        results = self._listed(self._abstract(*avals, **params))
+        return sharding.explicit_plan(self._names(*avals, **params), avals, results)
+
+    def _types(self, *avals: Aval, **params: Any) -> Any:
+        results = self._abstract(*avals, **params)
+        if not sharding.is_cut(avals):
+            return results
+        typed = [
+            result.update(sharding=NamedSharding(sharding.mesh_of(avals), spec))
+            for result, spec in zip(self._listed(results), self._plan(avals, params).results, strict=True)
+        ]
+        return typed if self._primitive.multiple_results else typed[0]
+
+    def _lowering(self, platform: str | None, ctx: Any, *operands: Any, **params: Any) -> Any:
+        def local(summed: sharding.Axes, *arrays: jax.Array) -> list[jax.Array]:
+            return self._listed(
+                self._lower(platform, *arrays, **params, **({"summed": summed} if summed else {}))
+            )
+
+        return lowering.lower(
+            ctx, operands, local, self._names(*ctx.avals_in, **params), platform is not None
+        )
 
 
-def whole(array: jax.Array) -> jax.Array:
-    """Gathered over any Explicit axes, as our primitives' operands and results are."""
-    sharding = jax.typeof(array).sharding
-    return jax.reshard(array, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else array
+def _unmarked(rule: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, marker, **params: rule(*args, **params)
 
 
-def bind(primitive: Primitive, *arrays: jax.Array, **params: Any) -> Any:
-    """Binds on whole operands that vary over the same `shard_map` axes, as the transpose rules assume."""
-    varying = frozenset().union(*(jax.typeof(array).mat.varying for array in arrays))
+def linear_jvp(fn: Callable[..., jax.Array]) -> Callable[..., Any]:
+    """The rule of a function that is linear in its first operand, and whose others are indices."""
 
-    def prepare(array: jax.Array) -> jax.Array:
-        array, missing = whole(array), varying - jax.typeof(array).mat.varying
-        return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
+    def rule(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[jax.Array, jax.Array]:
+        return fn(*primals, **params), fn(ad.instantiate_zeros(tangents[0]), *primals[1:], **params)
 
-    return primitive.bind(*map(prepare, arrays), **params)
+    return rule
+
+
+def linear_transpose(fn: Callable[..., jax.Array]) -> Callable[..., Any]:
+    """The same. `fn(cotangent, type of the first operand, *indices)` is its transpose."""
+
+    def rule(cotangent: Any, first: Any, *indices: jax.Array, **params: Any) -> list[Any]:
+        result = fn(ad.instantiate_zeros(cotangent), first.aval, *indices, **params)
+        return [sharding.placed_like(result, first.aval), *[None] * len(indices)]
+
+    return rule
 
 
 def result_like(operand: Aval, shape: Sequence[int], dtype: Any) -> Aval:
-    sharding = operand.sharding.update(spec=PartitionSpec())
-    return operand.update(shape=tuple(shape), dtype=jnp.dtype(dtype), weak_type=False, sharding=sharding)
+    uncut = operand.sharding.update(spec=PartitionSpec())
+    return operand.update(shape=tuple(shape), dtype=jnp.dtype(dtype), weak_type=False, sharding=uncut)
 
 
-def mapped_size(arrays: Sequence[jax.Array], dims: Dims) -> int:
-    return next(array.shape[dim] for array, dim in zip(arrays, dims, strict=True) if dim is not None)
+def to_front(arrays: Sequence[jax.Array], dims: Dims, indices: Container[int] = ()) -> list[jax.Array]:
+    """Puts the vmapped axis of each first, making one where there is none.
 
+    If none of `indices`, the positions of a pattern's leaves, is mapped, they get an axis of 1, which broadcasts.
+    """
+    like, at = next((array, dim) for array, dim in zip(arrays, dims, strict=True) if dim is not None)
+    shared = all(dim is None for i, dim in enumerate(dims) if i in indices)
 
-def to_front(array: jax.Array, dim: int | None, size: int) -> jax.Array:
-    """Puts a vmapped axis first, making one if the array has none."""
-    return jax.lax.broadcast(array, (size,)) if dim is None else jnp.moveaxis(array, dim, 0)
+    def fronted(i: int, array: jax.Array, dim: int | None) -> jax.Array:
+        if dim is not None:
+            return jnp.moveaxis(array, dim, 0)
+        if shared and i in indices:
+            return jnp.expand_dims(array, 0)
+        return sharding.broadcast(array, (like.shape[at], *array.shape), range(1, array.ndim + 1), like, [at])
 
-
-def index_to_front(index: Sequence[jax.Array], dims: Dims, size: int) -> list[jax.Array]:
-    """The same for a pattern's leaves. A pattern that is not mapped gets an axis of 1, which broadcasts."""
-    size = size if any(dim is not None for dim in dims) else 1
-    return [to_front(leaf, dim, size) for leaf, dim in zip(index, dims, strict=True)]
+    return list(map(fronted, range(len(arrays)), arrays, dims))

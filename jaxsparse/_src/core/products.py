@@ -2,7 +2,7 @@
 
 With `w` the stored matrix, they are the partial derivatives of one trilinear form, `sum((a @ w) * b)`:
 
-    matmul(a, values) = a @ w        matmul_t(b, values) = b @ w.T        sampled(a, b) = (a.T @ b) at the pattern
+    matmul(a, values) = a @ w     transposed, matmul(b, values) = b @ w.T     sampled(a, b) = (a.T @ b) at the pattern
 
 So each one's transposes are the other two. The pattern's leaves follow the operands.
 """
@@ -13,23 +13,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from jaxsparse._src.core import dtypes, epilogue, native
+from jaxsparse._src.core import dtypes, epilogue, native, sharding
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.epilogue import Extras
 from jaxsparse._src.core.pattern import Kernels, Pattern, Product
-from jaxsparse._src.core.primitive import (
-    Aval,
-    Dims,
-    bind,
-    define,
-    index_to_front,
-    mapped_size,
-    result_like,
-    to_front,
-)
+from jaxsparse._src.core.primitive import Aval, Dims, Operation, result_like, to_front
 
 Index = Sequence[jax.Array]
 Names = tuple[str, ...]  # of the extras that a fused product has
@@ -47,17 +37,15 @@ def matmul(
     if not dtypes.weight_only(x.dtype, values.dtype):
         x, values = _one_dtype(x, values)
     if not extras.present() and product.activation is None:
-        return bind(matmul_t_p if transposed else matmul_p, x, values, *index, product=product)
+        return _matmul(x, values, *index, product=product, transposed=transposed)
     names = tuple(name for name, extra in extras._asdict().items() if extra is not None)
-    return bind(
-        fused_p, x, values, *index, *extras.present(), product=product, transposed=transposed, names=names
-    )
+    return _fused(x, values, *index, *extras.present(), product=product, transposed=transposed, names=names)
 
 
 def sampled(a: jax.Array, b: jax.Array, index: Index, product: Product, batch_ndim: int) -> jax.Array:
     """The values of `a.T @ b` at the pattern, summed over all dimensions after the first `batch_ndim`."""
     index, product = _for_other_values(index, product)
-    return bind(sampled_p, *_one_dtype(a, b), *index, product=product, batch_ndim=batch_ndim)
+    return _sampled(*_one_dtype(a, b), *index, product=product, batch_ndim=batch_ndim)
 
 
 def _one_dtype(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -133,6 +121,49 @@ def _sampled_abstract(a: Aval, b: Aval, *index: Aval, product: Product, batch_nd
     return result
 
 
+# Sharding. The dense arrays come first, so they win where the matrix is cut another way.
+
+
+def _dense_names(dense: Aval, axis: int, side: str | None) -> sharding.Names:
+    names: list[str | None] = [f"b{i}" for i in range(dense.ndim - 1)]
+    names.insert(dense.ndim + axis, side)
+    return tuple(names)
+
+
+def _leaf_names(pattern: Pattern, values: Aval) -> list[sharding.Names]:
+    """Of the values, and then of the pattern's leaves."""
+    return [
+        (*sharding.leading(leaf, len(sides)), *(pattern.cut(side) for side in sides))
+        for leaf, sides in zip((values, *jax.tree.leaves(pattern)), pattern.leaf_sides, strict=True)
+    ]
+
+
+def _matmul_names(
+    x: Aval, values: Aval, *rest: Aval, product: Product, transposed: bool, names: Names = ()
+) -> sharding.Rule:
+    pattern, (source, target) = _pattern(rest, product), product.sides(transposed)
+    inner, outer = map(pattern.cut, "nk" if transposed else "kn")
+    batch = sharding.leading(values, pattern.values_ndim)
+    extras = Extras(scale=(*batch, outer), x_scale=_dense_names(x, source, None), bias=(outer,))
+    return sharding.Rule(
+        [
+            _dense_names(x, source, inner),
+            *_leaf_names(pattern, values),
+            *(getattr(extras, name) for name in names),
+        ],
+        [_dense_names(x, target, outer)],
+    )
+
+
+def _sampled_names(a: Aval, b: Aval, *index: Aval, product: Product, batch_ndim: int) -> sharding.Rule:
+    pattern = _pattern(index, product)
+    values, *leaves = _leaf_names(
+        pattern, _sampled_abstract(a, b, *index, product=product, batch_ndim=batch_ndim)
+    )
+    dense = map(_dense_names, (a, b), product.axes, map(pattern.cut, "kn"))
+    return sharding.Rule([*dense, *leaves], [values])
+
+
 # Lowering.
 
 
@@ -148,21 +179,39 @@ def _matmul_lower(
     product: Product,
     transposed: bool,
     names: Names = (),
+    summed: sharding.Axes = (),
 ) -> jax.Array:
     pattern, extras = _pattern(rest, product), _unpack(rest, product, names)[1]
-    if 0 not in (*x.shape, *values.shape, *pattern.shape):
+    if 0 in (*x.shape, *values.shape, *pattern.shape):
+        sums = jnp.zeros(_matmul_shape(x, pattern, product, transposed), dtypes.sum_dtype(product.dtype))
+    elif summed:
+        share = product.replace(dtype=dtypes.sum_dtype(x.dtype), activation=None)
+        sums = jax.lax.psum(
+            _kernels(platform, pattern, share).matmul(x, values, Extras(), transposed), summed
+        )
+    else:
         return _kernels(platform, pattern, product).matmul(x, values, extras, transposed)
-    zeros = jnp.zeros(_matmul_shape(x, pattern, product, transposed), dtypes.sum_dtype(product.dtype))
-    return extras.finish(zeros, product.sides(transposed)[1], product.activation, product.dtype)
+    return extras.finish(sums, product.sides(transposed)[1], product.activation, product.dtype)
 
 
 def _sampled_lower(
-    platform: str | None, a: jax.Array, b: jax.Array, *index: jax.Array, product: Product, batch_ndim: int
+    platform: str | None,
+    a: jax.Array,
+    b: jax.Array,
+    *index: jax.Array,
+    product: Product,
+    batch_ndim: int,
+    summed: sharding.Axes = (),
 ) -> jax.Array:
     pattern = _pattern(index, product)
     if 0 in (*a.shape, *b.shape, *pattern.values_shape):
         return jnp.zeros((*a.shape[:batch_ndim], *pattern.values_shape), product.dtype)
-    return _kernels(platform, pattern, product).sampled(a, b, batch_ndim)
+    if not summed:
+        return _kernels(platform, pattern, product).sampled(a, b, batch_ndim)
+    share = product.replace(dtype=dtypes.sum_dtype(product.dtype))
+    return jax.lax.psum(_kernels(platform, pattern, share).sampled(a, b, batch_ndim), summed).astype(
+        product.dtype
+    )
 
 
 # Batching.
@@ -171,12 +220,11 @@ def _sampled_lower(
 def _matmul_batch(
     operands: Sequence[jax.Array], dims: Dims, *, product: Product, transposed: bool, names: Names = ()
 ) -> tuple[jax.Array, int]:
-    (x, values, *rest), (x_dim, values_dim, *rest_dims) = operands, dims
+    (_, values, *rest), (_, values_dim, *rest_dims) = operands, dims
     (index, extras), (index_dims, extra_dims) = (
         _unpack(rest, product, names),
         _unpack(rest_dims, product, names),
     )
-    size = mapped_size(operands, dims)
     if extra_dims.bias is not None:  # kernels take one bias for all
 
         def unfused(x: jax.Array, values: jax.Array, *rest: jax.Array) -> jax.Array:
@@ -189,44 +237,36 @@ def _matmul_batch(
             )
 
         return jax.vmap(unfused, tuple(dims))(*operands), 0
-    one_matrix = all(
-        dim is None for dim in (values_dim, extra_dims.scale, *index_dims)
-    )  # so just more tokens
-    at = _batch_ndim(values, product) if one_matrix else 0
-    x = jnp.moveaxis(to_front(x, x_dim, size), 0, at)
+    fronted = to_front(operands, dims, range(2, 2 + len(index)))
+    x, (all_index, all_extras) = fronted[0], _unpack(fronted[2:], product, names)
+    if any(dim is not None for dim in (values_dim, extra_dims.scale, *index_dims)):
+        return matmul(x, fronted[1], all_index, product, transposed, all_extras._replace(bias=extras.bias)), 0
+    at = _batch_ndim(values, product)  # one matrix, so just more tokens
     if extras.x_scale is not None:
-        extras = extras._replace(
-            x_scale=jnp.moveaxis(to_front(extras.x_scale, extra_dims.x_scale, size), 0, at)
-        )
-    if not one_matrix:
-        values, index = to_front(values, values_dim, size), index_to_front(index, index_dims, size)
-        if extras.scale is not None:
-            extras = extras._replace(scale=to_front(extras.scale, extra_dims.scale, size))
-    return matmul(x, values, index, product, transposed, extras), at
+        extras = extras._replace(x_scale=jnp.moveaxis(all_extras.x_scale, 0, at))
+    return matmul(jnp.moveaxis(x, 0, at), values, index, product, transposed, extras), at
 
 
 def _sampled_batch(
     operands: Sequence[jax.Array], dims: Dims, *, product: Product, batch_ndim: int
 ) -> tuple[jax.Array, int]:
-    size = mapped_size(operands, dims)
-    a, b = to_front(operands[0], dims[0], size), to_front(operands[1], dims[1], size)
-    return sampled(a, b, index_to_front(operands[2:], dims[2:], size), product, batch_ndim + 1), 0
+    a, b, *index = to_front(operands, dims, range(2, len(operands)))
+    return sampled(a, b, index, product, batch_ndim + 1), 0
 
 
 # Derivatives.
 
 
-def _bilinear_jvp(primitive: Primitive) -> Callable[..., Any]:
-    def rule(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[jax.Array, Any]:
-        (a, b, *index), (a_dot, b_dot, *_) = primals, tangents
-        result = bind(primitive, *primals, **params)
-        terms = [] if type(a_dot) is ad.Zero else [bind(primitive, a_dot, b, *index, **params)]
-        if type(b_dot) is not ad.Zero:
-            own, product = _for_other_values(index, params["product"])
-            terms.append(bind(primitive, a, b_dot, *own, **params | {"product": product}))
-        return result, _total(terms, result)
-
-    return rule
+def _bilinear_jvp(
+    operation: Operation, primals: Sequence[Any], tangents: Sequence[Any], **params: Any
+) -> tuple[jax.Array, Any]:
+    (a, b, *index), (a_dot, b_dot, *_) = primals, tangents
+    result = operation(*primals, **params)
+    terms = [] if type(a_dot) is ad.Zero else [operation(a_dot, b, *index, **params)]
+    if type(b_dot) is not ad.Zero:
+        own, product = _for_other_values(index, params["product"])
+        terms.append(operation(a, b_dot, *own, **params | {"product": product}))
+    return result, _total(terms, result)
 
 
 def _total(terms: Sequence[jax.Array], result: jax.Array) -> Any:
@@ -260,8 +300,11 @@ def _cotangents(
     which = 0 if ad.is_undefined_primal(operands[0]) else 1
     aval = operands[which].aval
     results: list[Any] = [None] * len(operands)
-    zero = type(cotangent) is ad.Zero
-    results[which] = ad.Zero(aval) if zero else rules[which](product.replace(dtype=aval.dtype, quiet=True))
+    results[which] = ad.Zero(aval)
+    if type(cotangent) is not ad.Zero:
+        results[which] = sharding.placed_like(
+            rules[which](product.replace(dtype=aval.dtype, quiet=True)), aval
+        )
     return results
 
 
@@ -290,23 +333,25 @@ def _sampled_transpose(
     )
 
 
-def _define_matmul(name: str, transposed: bool) -> Primitive:
-    abstract, lower, batch, transpose = (
-        functools.partial(rule, transposed=transposed)
-        for rule in (_matmul_abstract, _matmul_lower, _matmul_batch, _matmul_transpose)
-    )
-    primitive = define(name, abstract, lower, batch)
-    ad.primitive_jvps[primitive] = _bilinear_jvp(primitive)
-    ad.primitive_transposes[primitive] = transpose
-    return primitive
-
-
-matmul_p = _define_matmul("jaxsparse_matmul", transposed=False)
-matmul_t_p = _define_matmul("jaxsparse_matmul_t", transposed=True)
-
-sampled_p = define("jaxsparse_sampled", _sampled_abstract, _sampled_lower, _sampled_batch)
-ad.primitive_jvps[sampled_p] = _bilinear_jvp(sampled_p)
-ad.primitive_transposes[sampled_p] = _sampled_transpose
-
-fused_p = define("jaxsparse_fused", _matmul_abstract, _matmul_lower, _matmul_batch)
-ad.primitive_jvps[fused_p] = _fused_jvp
+_MATMUL_RULES: dict[str, Any] = {
+    "abstract": _matmul_abstract,
+    "names": _matmul_names,
+    "lower": _matmul_lower,
+    "batch": _matmul_batch,
+}
+_matmul: Operation = Operation(
+    "matmul",
+    **_MATMUL_RULES,
+    jvp=lambda *args, **params: _bilinear_jvp(_matmul, *args, **params),
+    transpose=_matmul_transpose,
+)
+_fused = Operation("fused", **_MATMUL_RULES, jvp=_fused_jvp)
+_sampled: Operation = Operation(
+    "sampled",
+    abstract=_sampled_abstract,
+    names=_sampled_names,
+    lower=_sampled_lower,
+    batch=_sampled_batch,
+    jvp=lambda *args, **params: _bilinear_jvp(_sampled, *args, **params),
+    transpose=_sampled_transpose,
+)

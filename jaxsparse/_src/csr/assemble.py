@@ -47,7 +47,9 @@ class Arrangement(NamedTuple):
         values = take(values, self.order)
         if self.starts is not None:
             starts, alone = self.starts[..., :-1], spread_over(jnp.diff(self.starts) == 1, values.ndim)
-            values = jnp.where(alone, take(values, starts), take(totals(values, self.starts), starts))
+            values = jnp.where(
+                alone, take(values, starts), take(totals(values, self.starts, backend=None), starts)
+            )
         return self.pattern.cleared(values)
 
 

@@ -19,6 +19,7 @@ from jaxsparse._src.core.diagnostics import (
 )
 from jaxsparse._src.core.dtypes import magnitudes
 from jaxsparse._src.core.matrix import SparseMatrix, as_matrices, pattern_leaf
+from jaxsparse._src.core.sharding import whole
 from jaxsparse._src.csr.assemble import Arrangement, arrange
 from jaxsparse._src.csr.pattern import CsrPattern, TwoWayCsrPattern
 
@@ -52,7 +53,7 @@ class Compressed(SparseMatrix):
         """
         caller = f"{cls.__name__}.from_dense"
         with eagerly(w):
-            w = as_matrices(w, caller)
+            w = whole(as_matrices(w, caller), -2, -1)
         with eagerly(w if mask is None else mask):
             stored = _nonzeros(w) if mask is None else as_mask(mask, w, caller)
             counts = (stored.mT if cls._by_column else stored).sum(-1, dtype=jnp.int32)
@@ -251,7 +252,7 @@ def _read_values(
         )
     check_count(count)
     shape = as_shape(shape, tuple(batch), caller)
-    return jnp.asarray(values), shape
+    return whole(jnp.asarray(values), -1), shape
 
 
 def _check_edges(lists: dict[str, Any], counts: np.ndarray, shape: tuple[int, int], caller: str) -> None:

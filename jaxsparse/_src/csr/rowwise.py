@@ -10,31 +10,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from jaxsparse._src.core import dtypes, native
 from jaxsparse._src.core.compressed import add_at, is_live, lines_of, spread_over
 from jaxsparse._src.core.primitive import (
+    Aval,
     Dims,
-    bind,
-    define,
-    index_to_front,
-    mapped_size,
+    Operation,
+    linear_jvp,
+    linear_transpose,
     result_like,
     to_front,
 )
+from jaxsparse._src.core.sharding import Rule, leading
 from jaxsparse._src.csr import custom_calls
 
 _STRETCH = 128
-
-
-def softmax(values: jax.Array, indptr: jax.Array, backend: str | None = None) -> jax.Array:
-    return bind(softmax_p, values, indptr, backend=backend)
-
-
-def totals(values: jax.Array, indptr: jax.Array, backend: str | None = None) -> jax.Array:
-    return bind(totals_p, values, indptr, backend=backend)
 
 
 def _reference(values: jax.Array, indptr: jax.Array, only_totals: bool) -> jax.Array:
@@ -62,7 +54,12 @@ def _reference(values: jax.Array, indptr: jax.Array, only_totals: bool) -> jax.A
     return jnp.where(total == 0, 0, weights / total).astype(values.dtype)
 
 
-def _define(name: str, only_totals: bool) -> Primitive:
+def _names(values: Aval, indptr: Aval, backend: str | None) -> Rule:
+    names = [(*leading(array, 1), None) for array in (values, indptr)]
+    return Rule(names, names[:1])
+
+
+def _define(name: str, only_totals: bool, **derivatives: Any) -> Operation:
     def lower(platform: str | None, values: jax.Array, indptr: jax.Array, backend: str | None) -> jax.Array:
         if 0 in values.shape or indptr.shape[-1] == 1:
             return jnp.zeros_like(values)
@@ -72,31 +69,31 @@ def _define(name: str, only_totals: bool) -> Primitive:
         return custom_calls.softmax(target, values, indptr, only_totals)
 
     def batch(operands: Sequence[jax.Array], dims: Dims, backend: str | None) -> tuple[jax.Array, int]:
-        size = mapped_size(operands, dims)
-        fronted = to_front(operands[0], dims[0], size), *index_to_front(operands[1:], dims[1:], size)
-        return bind(primitive, *fronted, backend=backend), 0
+        return operation(*to_front(operands, dims, [1]), backend=backend), 0
 
-    primitive = define(
-        name, lambda values, _, backend: result_like(values, values.shape, values.dtype), lower, batch
-    )
-    return primitive
+    def abstract(values: Aval, indptr: Aval, backend: str | None) -> Aval:
+        return result_like(values, values.shape, values.dtype)
+
+    operation = Operation(name, abstract=abstract, names=_names, lower=lower, batch=batch, **derivatives)
+    return operation
 
 
 def _softmax_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], backend: str | None) -> Any:
     values, indptr = primals
-    result = softmax(values, indptr, backend)
+    result = softmax(values, indptr, backend=backend)
     wide = dtypes.sum_dtype(values.dtype)
     live = is_live(indptr, values.shape[-1], values.ndim)
     weighted = result.astype(wide) * jnp.where(live, ad.instantiate_zeros(tangents[0]), 0).astype(wide)
-    return result, (weighted - result.astype(wide) * totals(weighted, indptr, backend)).astype(values.dtype)
+    return result, (weighted - result.astype(wide) * totals(weighted, indptr, backend=backend)).astype(
+        values.dtype
+    )
 
 
-softmax_p = _define("jaxsparse_softmax", only_totals=False)
-ad.primitive_jvps[softmax_p] = _softmax_jvp
-
-totals_p = _define("jaxsparse_row_totals", only_totals=True)
-ad.defjvp(totals_p, lambda tangent, _, indptr, backend: totals(tangent, indptr, backend), None)
-ad.primitive_transposes[totals_p] = lambda ct, _, indptr, backend: [
-    totals(ad.instantiate_zeros(ct), indptr, backend),
-    None,
-]
+# Each takes (values, indptr, backend=).
+softmax = _define("softmax", only_totals=False, jvp=_softmax_jvp)
+totals: Operation = _define(
+    "row_totals",
+    only_totals=True,
+    jvp=linear_jvp(lambda *operands, backend: totals(*operands, backend=backend)),
+    transpose=linear_transpose(lambda ct, _, indptr, backend: totals(ct, indptr, backend=backend)),
+)

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxsparse._src.core.primitive import Aval, Dims, bind, define, mapped_size, result_like, to_front
+from jaxsparse._src.core.primitive import Aval, Operation, result_like, to_front
+from jaxsparse._src.core.sharding import Rule, leading
 from jaxsparse._src.csr import custom_calls
 
 
@@ -16,7 +16,7 @@ def sort_entries(rows: jax.Array, columns: jax.Array | None, height: int) -> lis
 
     Padding has the row `height`, and one column.
     """
-    return bind(sort_p, *([rows] if columns is None else [rows, columns]), height=height)
+    return _sort(*([rows] if columns is None else [rows, columns]), height=height)
 
 
 def _abstract(rows: Aval, *columns: Aval, height: int) -> list[Aval]:
@@ -38,10 +38,16 @@ def _lower(platform: str | None, *keys: jax.Array, height: int) -> Sequence[jax.
     return [order, indptr.astype(jnp.int32)]
 
 
-def _batch(keys: Sequence[jax.Array], dims: Dims, height: int) -> Any:
-    size = mapped_size(keys, dims)
-    fronted = [to_front(key, dim, size) for key, dim in zip(keys, dims, strict=True)]
-    return bind(sort_p, *fronted, height=height), (0, 0)
+def _names(*keys: Aval, height: int) -> Rule:
+    names = (*leading(keys[0], 1), None)
+    return Rule([names] * len(keys), [names, names])
 
 
-sort_p = define("jaxsparse_csr_sort", _abstract, _lower, _batch, multiple_results=True)
+_sort: Operation = Operation(
+    "csr_sort",
+    abstract=_abstract,
+    names=_names,
+    lower=_lower,
+    batch=lambda keys, dims, height: (_sort(*to_front(keys, dims), height=height), (0, 0)),
+    multiple_results=True,
+)

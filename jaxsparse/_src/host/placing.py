@@ -5,7 +5,8 @@ from typing import Any
 import jax
 
 from jaxsparse._src.core.matrix import SparseMatrix
-from jaxsparse._src.ops.quantized import Quantized
+from jaxsparse._src.ops.shardings import dense_spec, shardings
+from jaxsparse._src.ops.trees import is_matrix
 
 
 def replicated(like: Any) -> Any:
@@ -18,18 +19,25 @@ def replicated(like: Any) -> Any:
 
 def place_like(array: Any, like: Any) -> jax.Array:
     """`like` may be real or abstract."""
-    sharding = getattr(like, "sharding", None)
+    return _place(array, getattr(like, "sharding", None) if getattr(like, "committed", True) else None)
+
+
+def _place(array: Any, sharding: Any) -> jax.Array:
     if isinstance(sharding, jax.NamedSharding) and isinstance(sharding.mesh, jax.sharding.AbstractMesh):
         sharding = None if sharding.mesh.empty else sharding.spec  # on the mesh in use
-    return jax.device_put(array, sharding if getattr(like, "committed", True) else None)
+    return jax.device_put(array, sharding)
 
 
-def shards_like_dense(matrix: SparseMatrix) -> bool:
-    """Whether every leaf can take the sharding of the dense kernel."""
-    return matrix.pattern.shards_like_dense and not isinstance(matrix, Quantized) and not matrix.kernel_shape
-
-
-def place_matrix(matrix: SparseMatrix, dense: Any) -> SparseMatrix:
-    """Where that dense kernel is."""
-    like = dense if shards_like_dense(matrix) else replicated(dense)
-    return jax.tree.map(lambda leaf: place_like(leaf, like), matrix)
+def place_matrix(matrix: SparseMatrix, old: Any) -> SparseMatrix:
+    """Where the kernel `old` is, which may be dense or sparse."""
+    like = old.values if is_matrix(old) else old
+    sharding = getattr(like, "sharding", None)
+    if not isinstance(sharding, jax.NamedSharding):
+        return jax.tree.map(lambda leaf: place_like(leaf, like), matrix)
+    if is_matrix(old):
+        sharding = sharding.update(spec=jax.P(*dense_spec(old, tuple(sharding.spec))))
+    return jax.tree.map(
+        lambda leaf, own: _place(leaf, own if getattr(like, "committed", True) else None),
+        matrix,
+        shardings(matrix, sharding),
+    )

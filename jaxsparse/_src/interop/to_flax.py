@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx, traverse_util
-from flax.core import meta
 
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import SparseMatrix
@@ -17,10 +16,12 @@ from jaxsparse._src.host.placing import place_like, place_matrix
 from jaxsparse._src.interop import flax_layouts
 from jaxsparse._src.interop.flax_names import Named, Paths, is_variables, named
 from jaxsparse._src.interop.tree_codec import name_of
+from jaxsparse._src.layers.annotations import reboxed
 from jaxsparse._src.layers.nnx import Pattern, SparseLayer
 from jaxsparse._src.layers.twins import has_twin, with_twins
 from jaxsparse._src.ops.conform import as_kernel, conform, recompressed, with_kernel_shape
 from jaxsparse._src.ops.convert import asarray
+from jaxsparse._src.ops.shardings import unboxed
 from jaxsparse._src.ops.trees import is_fixed, is_matrix, merge, split, stack
 
 Rename = Callable[[str], str | tuple[str, int] | None]
@@ -65,10 +66,7 @@ def _fill_linen(like: Any, fill: Filler) -> dict[str, Any]:
         raise TypeError(f"to_flax: like must be an NNX module or Linen variables, not {describe(like)}")
     collections = like if is_variables(like) else {"params": like}
     boxes = traverse_util.flatten_dict(dict(collections))
-    flat = {
-        path: box.unbox(apply_constraint=False) if isinstance(box, meta.Partitioned) else box
-        for path, box in boxes.items()
-    }
+    flat = {path: unboxed(box) for path, box in boxes.items()}
     slots = {}
     for (collection, *path), leaf in flat.items():
         if is_fixed(fixed := flat.get(("sparsity", *path))):
@@ -82,7 +80,7 @@ def _fill_linen(like: Any, fill: Filler) -> dict[str, Any]:
         if leaf is not None and ("sparsity", *key[1:]) in flat:
             leaf = split(leaf)[key[0] == "sparsity"]
         if leaf is not None:
-            boxes[key] = box.replace_boxed(leaf) if isinstance(box, meta.AxisMetadata) else leaf
+            boxes[key] = reboxed(box, leaf)
     variables = traverse_util.unflatten_dict(boxes)
     return variables if is_variables(like) else variables.get("params", {})
 

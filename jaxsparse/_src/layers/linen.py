@@ -15,6 +15,7 @@ from flax.training import train_state
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
+from jaxsparse._src.layers.annotations import boxed
 from jaxsparse._src.layers.features import as_tuple, has_stock_product, joined
 from jaxsparse._src.layers.initializers import (
     initial_values,
@@ -25,6 +26,7 @@ from jaxsparse._src.layers.initializers import (
 )
 from jaxsparse._src.ops.matmul import matmul
 from jaxsparse._src.ops.quantized import Quantized
+from jaxsparse._src.ops.shardings import unboxed
 from jaxsparse._src.ops.trees import merge
 
 
@@ -68,8 +70,7 @@ class _SparseLayer(nn.Module, kw_only=True):
 
         def init(key: jax.Array) -> Any:
             kernel = self.kernel_init(key, shape, self.param_dtype)
-            values = initial_values(meta.unbox(kernel), fixed)
-            return meta.replace_boxed(kernel, values) if fixed.shards_like_dense else values
+            return boxed(kernel, fixed.holding(initial_values(unboxed(kernel), fixed))).values
 
         return _apply(self, inputs, fixed.holding(self.param("kernel", init)), self.activation)
 
@@ -87,11 +88,11 @@ class _SparseLayer(nn.Module, kw_only=True):
             key = self.make_rng("params")
             pattern = self._random_pattern(key, shape)
             if self.quantize is not None or self.quantize_activations:
-                kernel = meta.unbox(self.kernel_init(self.make_rng("params"), shape, self.param_dtype))
-                return quantized(pattern.holding(initial_values(kernel, pattern)), self)
-            annotations = jax.eval_shape(lambda: self.kernel_init(key, shape, self.param_dtype))
-            boxed = isinstance(annotations, meta.AxisMetadata) and pattern.shards_like_dense
-            return annotations.replace_boxed(pattern) if boxed else pattern
+                kernel = self.kernel_init(self.make_rng("params"), shape, self.param_dtype)
+                return boxed(
+                    kernel, quantized(pattern.holding(initial_values(unboxed(kernel), pattern)), self)
+                )
+            return boxed(jax.eval_shape(lambda: self.kernel_init(key, shape, self.param_dtype)), pattern)
 
         fixed = self.variable("sparsity", "kernel", init).value
         if not isinstance(fixed, Pattern | Quantized):

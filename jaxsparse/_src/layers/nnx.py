@@ -11,6 +11,7 @@ from flax.nnx.nn.dtypes import promote_dtype
 
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import SparseMatrix
+from jaxsparse._src.layers.annotations import leaf_metadata
 from jaxsparse._src.layers.initializers import (
     initial_values,
     quantized,
@@ -78,11 +79,13 @@ class SparseLayer(nnx.Module):
         if isinstance(kernel, nnx.VariableMetadata):
             kernel, kernel_metadata = kernel.raw_value, {**kernel_metadata, **kernel.metadata}
         pattern = random_pattern(rngs.params(), (in_features, out_features))
-        values, fixed = split(quantized(pattern.holding(initial_values(kernel, pattern)), self))
-        if values is None or not pattern.shards_like_dense:
-            kernel_metadata = {name: data for name, data in kernel_metadata.items() if "sharding" not in name}
-        self.kernel: Any = nnx.data(None if values is None else nnx.Param(values, **kernel_metadata))
-        self.pattern: Any = nnx.data(jax.tree.map(lambda leaf: Pattern(leaf, **kernel_metadata), fixed))
+        matrix = quantized(pattern.holding(initial_values(kernel, pattern)), self)
+        leaves, structure = jax.tree.flatten(matrix)
+        kinds = [Pattern if i or isinstance(matrix, Quantized) else nnx.Param for i in range(len(leaves))]
+        each = zip(kinds, leaves, leaf_metadata(kernel_metadata, matrix), strict=True)
+        values, fixed = split(jax.tree.unflatten(structure, [kind(leaf, **own) for kind, leaf, own in each]))
+        self.kernel: Any = nnx.data(values)
+        self.pattern: Any = nnx.data(fixed)
         self.bias: nnx.Param | None = nnx.data(None)
         if use_bias:
             self.bias = nnx.Param(bias_init(rngs.params(), (out_features,), param_dtype), **bias_metadata)
@@ -113,9 +116,12 @@ class SparseLayer(nnx.Module):
             raise ValueError(f"the matrix does not fit {type(self).__name__}: {error}") from None
 
     def _store(self, matrix: SparseMatrix) -> None:
-        variables = jax.tree.leaves((self.kernel, self.pattern), is_leaf=_is_variable)
-        for variable, leaf in zip(variables, jax.tree.leaves(matrix), strict=True):
+        for variable, leaf in zip(self._variables(), jax.tree.leaves(matrix), strict=True):
             variable.set_value(leaf)
+
+    def _variables(self) -> list[Any]:
+        """One for each leaf of `matrix`."""
+        return jax.tree.leaves((self.kernel, self.pattern), is_leaf=_is_variable)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # NNX would take `matrix` for a new static attribute, and refuse its arrays.

@@ -12,6 +12,7 @@ from flax import nnx
 from flax.core import meta
 
 from jaxsparse._src.layers import straight_through
+from jaxsparse._src.layers.annotations import boxed
 from jaxsparse._src.layers.features import has_stock_product
 from jaxsparse._src.layers.nnx import SemiSparseLinear
 from jaxsparse._src.layers.twins import sparse_twin
@@ -96,10 +97,10 @@ class RuntimeSparseDense(nn.Dense):
     def export(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         """From this layer's variables, those on which a `SemiSparseDense` with its settings gives its outputs."""
         kernel = variables["params"]["kernel"]
-        matrix = _exported(self, meta.unbox(kernel))
+        matrix = boxed(kernel, _exported(self, meta.unbox(kernel)))
         return {
-            "params": {**variables["params"], "kernel": meta.replace_boxed(kernel, matrix.values)},
-            "sparsity": {"kernel": meta.replace_boxed(kernel, matrix.pattern)},
+            "params": {**variables["params"], "kernel": matrix.values},
+            "sparsity": {"kernel": matrix.pattern},
         }
 
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from jaxsparse._src.core import sharding
 from jaxsparse._src.core.epilogue import bias_tangent
-from jaxsparse._src.core.primitive import whole
 from jaxsparse._src.ops.matmul import matmul
 from jaxsparse._src.semi.matrix import SemiSparse
 from jaxsparse._src.semi.sparsify import sparsify
@@ -41,7 +41,7 @@ def _(options: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     if not isinstance(x_dot, SymbolicZero):
         terms.append(matmul(x_dot, pruned, **dict(options)))
     if not isinstance(kernel_dot, SymbolicZero):
-        terms.append(whole(jnp.tensordot(x, kernel_dot, 1, **dict(options))))
+        terms.append(jnp.tensordot(x, kernel_dot, 1, out_sharding=sharding.if_explicit(y), **dict(options)))
     if bias is not None and not isinstance(bias_dot, SymbolicZero):
         terms.append(bias_tangent(bias_dot, y, -1))
     return y, functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(y)

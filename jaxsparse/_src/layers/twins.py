@@ -10,6 +10,7 @@ import jax
 from flax import nnx
 
 from jaxsparse._src.core.matrix import SparseMatrix
+from jaxsparse._src.layers.annotations import dense_metadata, leaf_metadata, unsharded
 from jaxsparse._src.layers.features import has_stock_product, joined
 from jaxsparse._src.layers.nnx import BlockSparseLinear, SemiSparseLinear, SparseLayer, SparseLinear
 from jaxsparse._src.ops.quantized import Quantized
@@ -82,16 +83,19 @@ def sparse_twin(stock: Any, matrix: SparseMatrix) -> SparseLayer:
         name: 0 if name in ("nblocks", "nse") else size for name, size in matrix.pattern.arguments().items()
     }
     metadata, layer = stock.kernel.get_metadata(), _LAYERS[matrix.pattern.format]
+    if isinstance(stock, SparseLayer):
+        metadata = dense_metadata(metadata, stock.matrix)
+    settings["kernel_metadata"] = unsharded(metadata)  # the layer starts as one matrix, and may get a stack
 
     def make() -> SparseLayer:
         if isinstance(stock.in_features, numbers.Integral):
-            features = stock.in_features, stock.out_features
-            return layer(*features, **sizes, **settings, kernel_metadata=metadata, rngs=nnx.Rngs(0))
+            return layer(stock.in_features, stock.out_features, **sizes, **settings, rngs=nnx.Rngs(0))
         flat = layer(math.prod(stock.in_features), math.prod(stock.out_features), **sizes, rngs=nnx.Rngs(0))
-        unsharded = {name: data for name, data in metadata.items() if "sharding" not in name}
-        return SparseLinearGeneral(stock, flat, **settings, kernel_metadata=unsharded, rngs=nnx.Rngs(0))
+        return SparseLinearGeneral(stock, flat, **settings, rngs=nnx.Rngs(0))
 
     twin = nnx.eval_shape(make)
     twin.bias = stock.bias
     twin._store(matrix)
+    for variable, own in zip(twin._variables(), leaf_metadata(metadata, matrix), strict=True):
+        variable.set_metadata(own)
     return twin

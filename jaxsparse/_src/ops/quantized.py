@@ -7,6 +7,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from flax import serialization
+from flax.core import meta
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxsparse._src.core import dtypes
@@ -150,6 +151,9 @@ class Quantized(SparseMatrix):
         self.__post_init__()
         return quantized_dot(self, x, bias, tuple(options.items()))
 
+    def _leaf_sides(self) -> list[tuple[str | None, ...]]:
+        return [*self.matrix._leaf_sides(), ("n", "k") if self.pattern.transposed else ("k", "n")]
+
     def _plain(self) -> SparseMatrix:
         return self.dequantize()
 
@@ -173,14 +177,20 @@ class Quantized(SparseMatrix):
         return matrix
 
     def _state(self) -> dict[str, Any]:
-        return {"matrix": serialization.to_state_dict(self.matrix), "scale": self.scale}
+        return serialization.to_state_dict({"matrix": self.matrix, "scale": self.scale})
 
     def _restore(self, state: dict[str, Any]) -> Self:
         if sorted(state) != ["matrix", "scale"]:
             raise ValueError(
                 f"the saved matrix has {sorted(state)}, but a Quantized needs ['matrix', 'scale']"
             )
-        return self.with_matrix(serialization.from_state_dict(self.matrix, state["matrix"]), state["scale"])
+        parts = [
+            serialization.from_state_dict(getattr(self, name), state[name]) for name in ("matrix", "scale")
+        ]
+        checked = self.with_matrix(*meta.unbox(parts))
+        return (
+            self._unflatten(self._flatten()[1], parts) if isinstance(parts[1], meta.AxisMetadata) else checked
+        )
 
 
 def quantize(w: SparseMatrix, dtype: DTypeLike, axis: int = -2, activations: bool = False) -> Quantized:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from jaxsparse._src.core import dtypes, native
 from jaxsparse._src.core.custom_calls import call
-from jaxsparse._src.core.primitive import Aval, Dims, bind, define, mapped_size, result_like, to_front
+from jaxsparse._src.core.primitive import Aval, Operation, result_like, to_front
+from jaxsparse._src.core.sharding import Axes, Rule, leading
 
 
 def _limit(dtype: jnp.dtype) -> float:
@@ -37,7 +38,7 @@ def quantize_rows(
 ) -> tuple[jax.Array, jax.Array]:
     """The codes of `x`, and float32 scales with a size of 1 along `axis`. Neither has a derivative."""
     rows = jnp.moveaxis(jax.lax.stop_gradient(x), axis, -1)
-    codes, scales = bind(quantize_rows_p, rows, dtype=jnp.dtype(dtype), reference=backend == "xla")
+    codes, scales = _quantize_rows(rows, dtype=jnp.dtype(dtype), reference=backend == "xla")
     return jnp.moveaxis(codes, -1, axis), jnp.moveaxis(scales, -1, axis)
 
 
@@ -45,18 +46,28 @@ def _abstract(x: Aval, dtype: jnp.dtype, reference: bool) -> list[Aval]:
     return [result_like(x, x.shape, dtype), result_like(x, (*x.shape[:-1], 1), jnp.float32)]
 
 
-def _lower(platform: str | None, x: jax.Array, dtype: jnp.dtype, reference: bool) -> Sequence[jax.Array]:
-    suits = x.dtype in dtypes.FLOATS[:3] and x.size > 0 and x.shape[-1] % 8 == 0
+def _lower(
+    platform: str | None, x: jax.Array, dtype: jnp.dtype, reference: bool, summed: Axes = ()
+) -> Sequence[jax.Array]:
+    suits = not summed and x.dtype in dtypes.FLOATS[:3] and x.size > 0 and x.shape[-1] % 8 == 0
     if platform == "cuda" and suits and not reference and native.available(platform):
         return call("rows_quantize", [(x.shape, dtype), ((*x.shape[:-1], 1), jnp.float32)], x)
     x = x.astype(jnp.float32)
-    scales = scale_for(magnitudes(x).max(-1, keepdims=True, initial=0), dtype)
+    largest = magnitudes(x).max(-1, keepdims=True, initial=0)
+    scales = scale_for(jax.lax.pmax(largest, summed) if summed else largest, dtype)
     return round_to(x / scales, dtype), scales
 
 
-def _batch(operands: Sequence[jax.Array], dims: Dims, **params: Any) -> tuple[Any, tuple[int, int]]:
-    x = to_front(operands[0], dims[0], mapped_size(operands, dims))
-    return bind(quantize_rows_p, x, **params), (0, 0)
+def _names(x: Aval, **params: Any) -> Rule:
+    names = (*leading(x, 1), "k")
+    return Rule([names], [names, (*names[:-1], None)])
 
 
-quantize_rows_p = define("jaxsparse_rows_quantize", _abstract, _lower, _batch, multiple_results=True)
+_quantize_rows: Operation = Operation(
+    "rows_quantize",
+    abstract=_abstract,
+    names=_names,
+    lower=_lower,
+    batch=lambda operands, dims, **params: (_quantize_rows(*to_front(operands, dims), **params), (0, 0)),
+    multiple_results=True,
+)

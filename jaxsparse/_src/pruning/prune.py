@@ -16,6 +16,7 @@ from jaxsparse._src.core.dtypes import magnitudes
 from jaxsparse._src.core.matrix import as_matrices
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.core.ranking import highest
+from jaxsparse._src.core.sharding import whole
 from jaxsparse._src.csr.pattern import CsrPattern
 from jaxsparse._src.semi.matrix import keep_largest
 from jaxsparse._src.semi.pattern import SemiPattern
@@ -59,6 +60,8 @@ def prune(
             raise ValueError(
                 f"prune: scores must be real and shaped like w, {describe(w)}, not {describe(scores)}"
             )
+    if pattern != "2:4":
+        w, scores = jax.tree.map(lambda array: whole(array, -2, -1), (w, scores))
     kept: Pattern
     if pattern == "unstructured":
         count = count_kept(math.prod(w.shape[-2:]), amount, "prune: amount")

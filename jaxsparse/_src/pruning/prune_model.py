@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse._src.core.diagnostics import describe
+from jaxsparse._src.core.sharding import if_explicit
 from jaxsparse._src.host.placing import place_like
 from jaxsparse._src.host.progress import bar
 from jaxsparse._src.ops.quantized import Quantized
@@ -167,5 +168,4 @@ def _with_matrix(kernel: Weight, value: Any, i: int, pruned: jax.Array) -> Any:
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _put(stack: jax.Array, index: tuple[jax.Array, ...], part: jax.Array) -> jax.Array:
-    sharding = jax.typeof(stack).sharding
-    return stack.at[index].set(part, out_sharding=sharding if sharding.mesh.explicit_axes else None)
+    return stack.at[index].set(part, out_sharding=if_explicit(stack))

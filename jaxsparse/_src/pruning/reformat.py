@@ -84,7 +84,6 @@ def _made(kernel: Weight, func: Func) -> SparseMatrix | None:
 def _in_place_of(kernel: Weight, matrix: SparseMatrix) -> SparseMatrix:
     old = kernel.value
     if is_matrix(old):
-        like = old.values if old.pattern.shards_like_dense else replicated(old.values)
-        return place_matrix(with_kernel_shape(matrix, old.kernel_shape), like)
+        return place_matrix(with_kernel_shape(matrix, old.kernel_shape), old)
     heads = old.shape[matrix.ndim - 2 :]
     return place_matrix(with_kernel_shape(matrix, heads if len(heads) > 2 else None), old)

@@ -5,6 +5,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 
+from jaxsparse._src.attention.mask import AttentionMask
 from jaxsparse._src.core.diagnostics import describe, is_traced
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
@@ -21,7 +22,7 @@ def spy(w: Any, *, index: int | tuple[int, ...] | None = None, cells: int = 256,
     stored, and white only if none is.
 
     Args:
-        w: A sparse matrix, its pattern, or an array.
+        w: A sparse matrix, its pattern, an `AttentionMask`, or an array.
         index: Which matrix of a batch. By default the first.
         cells: The most on each side of the picture.
         ax: Matplotlib axes to draw on, in place of a new figure.
@@ -33,8 +34,12 @@ def spy(w: Any, *, index: int | tuple[int, ...] | None = None, cells: int = 256,
         from matplotlib import pyplot, ticker
     except ImportError:
         raise ImportError("spy needs matplotlib: install jaxsparse's [plot] extra") from None
-    if len(getattr(w, "shape", ())) < 2 or not isinstance(w, SparseMatrix | Pattern | jax.Array | np.ndarray):
-        raise TypeError(f"spy draws a sparse matrix, its pattern or a dense matrix, not {describe(w)}")
+    if len(getattr(w, "shape", ())) < 2 or not isinstance(
+        w, SparseMatrix | Pattern | AttentionMask | jax.Array | np.ndarray
+    ):
+        raise TypeError(
+            f"spy draws a sparse matrix, its pattern, a mask or a dense matrix, not {describe(w)}"
+        )
     if is_traced(*jax.tree.leaves(w)):
         raise TypeError("spy reads the pattern, so call it outside jit and vmap")
     if not isinstance(cells, int) or not 1 <= cells <= 8192:
@@ -45,8 +50,13 @@ def spy(w: Any, *, index: int | tuple[int, ...] | None = None, cells: int = 256,
         raise ValueError(f"spy: there is no matrix {list(at)} in a batch of shape {batch}")
 
     pattern = w if isinstance(w, Pattern) else getattr(w, "pattern", None)
-    if pattern is None:
-        one: Any = np.asarray(cast(Any, w)[at])
+    kind = "dense" if pattern is None else format_name(pattern)
+    if isinstance(w, AttentionMask):
+        one: Any = jax.tree.map(lambda leaf: leaf[at], w)
+        kind = "attention mask"
+        one.validate()
+    elif pattern is None:
+        one = np.asarray(cast(Any, w)[at])
     else:
         ones = np.broadcast_to(True, (*batch, *pattern.values_shape))
         (one := one_matrix(jax.tree.map(np.asarray, pattern).holding(ones), at)).validate()
@@ -67,10 +77,7 @@ def spy(w: Any, *, index: int | tuple[int, ...] | None = None, cells: int = 256,
         aspect=aspect,
         interpolation="none",
     )
-    title = (
-        f"{m} x {k}, {'dense' if pattern is None else format_name(pattern)}"
-        + f", matrix {list(at)}" * bool(at)
-    )
+    title = f"{m} x {k}, {kind}" + f", matrix {list(at)}" * bool(at)
     ax.set(xlim=(-0.5, max(1, k) - 0.5), ylim=(max(1, m) - 0.5, -0.5), title=title)
     for axis in ax.xaxis, ax.yaxis:
         axis.set_major_locator(ticker.MaxNLocator("auto", integer=True))

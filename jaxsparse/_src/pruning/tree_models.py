@@ -12,9 +12,10 @@ from flax import linen as nn
 from flax import nnx, struct
 from flax.core import meta
 
-from jaxsparse._src.host.placing import shards_like_dense
+from jaxsparse._src.layers.annotations import boxed, dense_box
 from jaxsparse._src.layers.features import joined
 from jaxsparse._src.layers.linen import SparseDense
+from jaxsparse._src.ops.shardings import unboxed
 from jaxsparse._src.ops.trees import is_fixed, is_matrix, merge, path_name, split
 from jaxsparse._src.pruning.statistics import Tap
 from jaxsparse._src.pruning.weights import Weight
@@ -35,15 +36,7 @@ def _is_whole(node: Any) -> bool:
 
 
 def _unboxed(leaf: Any) -> Any:
-    if isinstance(leaf, meta.Partitioned):
-        return leaf.unbox(apply_constraint=False)
-    return leaf.get_value() if isinstance(leaf, nnx.Variable) else meta.unbox(leaf)
-
-
-def _boxed_like(old: Any, value: Any, annotated: bool) -> Any:
-    if isinstance(old, nnx.Variable):
-        return old.replace(value)
-    return old.replace_boxed(value) if annotated and isinstance(old, meta.AxisMetadata) else value
+    return leaf.get_value() if isinstance(leaf, nnx.Variable) else unboxed(leaf)
 
 
 class TreeModel:
@@ -56,13 +49,16 @@ class TreeModel:
             {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(part, is_leaf=_is_whole)}
             for part in ((tree.get("params"), tree.get("sparsity")) if self._collections else (tree, None))
         )
-        found: dict[int, tuple[list[str], Any]] = {}
+        self._boxes = {}
+        found: dict[Any, tuple[list[str], Any]] = {}
         for path in params | self._fixed:
-            held = value = _unboxed(params.get(path, self._fixed.get(path)))
+            held = value = _unboxed(stored := params.get(path, self._fixed.get(path)))
             if path in params and path in self._fixed:
                 value = merge(value, _unboxed(self._fixed[path]))
             if getattr(value, "ndim", 0) >= 2 and path.rpartition("/")[2] != "bias":
-                found.setdefault(id(held), ([], value))[0].append(path)
+                identity = jax.tree.structure(held), *map(id, jax.tree.leaves(held))
+                found.setdefault(identity, ([], value))[0].append(path)
+                self._boxes[path] = dense_box(stored, value)
         flax = any(_is_kernel(path) for paths, _ in found.values() for path in paths)
         stacks = {value.shape[:-2] for _, value in found.values()}
         self.weights = [_weight(paths, value, flax, stacks) for paths, value in found.values()]
@@ -80,10 +76,9 @@ class TreeModel:
             if collection not in ("params", "sparsity") or (first := self._first.get(path)) is None:
                 return leaf
             if first in values:
-                value = values[first]
-                annotated = not is_matrix(value) or shards_like_dense(value)
+                value = boxed(self._boxes[path], values[first])
                 part = split(value)[collection == "sparsity"] if path in self._fixed else value
-                leaf = _boxed_like(leaf, part, annotated)
+                leaf = leaf.replace(part) if isinstance(leaf, nnx.Variable) else part
             return (
                 Calibrating(leaf, taps[first]) if taps and first in taps and collection == "params" else leaf
             )

@@ -6,44 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from jaxsparse._src.core import dtypes, native
-from jaxsparse._src.core.primitive import (
-    Aval,
-    Dims,
-    bind,
-    define,
-    index_to_front,
-    mapped_size,
-    result_like,
-    to_front,
-)
+from jaxsparse._src.core.primitive import Aval, Operation, linear_jvp, linear_transpose, result_like, to_front
+from jaxsparse._src.core.sharding import Names, Rule, leading
 from jaxsparse._src.semi import custom_calls, layout, tiles
-
-
-def pack(dense: jax.Array) -> list[jax.Array]:
-    """The values and meta of the two largest magnitudes in each group."""
-    return bind(pack_p, dense)
-
-
-def gather(dense: jax.Array, meta: jax.Array) -> jax.Array:
-    return bind(gather_p, dense, meta)
-
-
-def expand(values: jax.Array, meta: jax.Array, k: int) -> jax.Array:
-    return bind(expand_p, values, meta, k=k)
-
-
-def sparsify(dense: jax.Array) -> list[jax.Array]:
-    """`tiles.sparsify`, on sides that are multiples of 16."""
-    return bind(sparsify_p, dense)
-
-
-def turn(values: jax.Array, meta: jax.Array, meta_t: jax.Array) -> jax.Array:
-    """`tiles.turn`, on operands with the same batch dimensions. It has no derivative."""
-    return bind(turn_p, values, meta, meta_t)
 
 
 def converter(platform: str | None, array: jax.Array, reference: ModuleType = layout) -> ModuleType:
@@ -57,9 +25,43 @@ def _stored(dense: Aval, rows_per_word: int, dtype: Any) -> Aval:
     return result_like(dense, (*batch, rows_per_word * layout.words(k), n), dtype)
 
 
-def _batch(operands: Sequence[jax.Array], dims: Dims) -> list[jax.Array]:
-    size = mapped_size(operands, dims)
-    return [to_front(operands[0], dims[0], size), *index_to_front(operands[1:], dims[1:], size)]
+def _expanded(values: Aval, meta: Aval, pad: int) -> Aval:
+    *batch, rows, n = values.shape
+    return result_like(values, (*batch, 2 * rows - pad, n), values.dtype)
+
+
+def _turned(values: Aval, meta: Aval, meta_t: Aval) -> Aval:
+    return result_like(values, (*values.shape[:-2], 8 * meta_t.shape[-2], meta_t.shape[-1]), values.dtype)
+
+
+def _side(name: str, size: int) -> str | None:
+    """A side that is 2:4 can be cut only if it has no padding."""
+    return None if size % layout.WORD else name
+
+
+def _names(arrays: Sequence[Aval], *sides: str | None) -> list[Names]:
+    return [(*leading(array, 2), *sides) for array in arrays]
+
+
+def _one_way(operands: Sequence[Aval], k: int, results: int) -> Rule:
+    names = _names(operands, _side("k", k), "n")
+    return Rule(names, names[:1] * results)
+
+
+def _both_ways(array: Aval, k: int, n: int) -> list[Names]:
+    """For the leaves of the first packing, and of the second."""
+    sides = _side("k", k), _side("n", n)
+    return _names([array], *sides) + _names([array], *sides[::-1])
+
+
+def _sparsify_names(dense: Aval) -> Rule:
+    first, second = _both_ways(dense, *dense.shape[-2:])
+    return Rule([first], [first, first, second, second])
+
+
+def _turn_names(values: Aval, meta: Aval, meta_t: Aval) -> Rule:
+    first, second = _both_ways(values, meta_t.shape[-1], meta.shape[-1])
+    return Rule([first, first, second], [second])
 
 
 def _pack_jvp(
@@ -88,57 +90,57 @@ def _transposed(dense: Aval) -> Aval:
     return result_like(dense, (*dense.shape[:-2], dense.shape[-1], dense.shape[-2]), dense.dtype)
 
 
-def _turn_batch(operands: Sequence[jax.Array], dims: Dims) -> tuple[jax.Array, int]:
-    size = mapped_size(operands, dims)
-    return turn(*(to_front(array, dim, size) for array, dim in zip(operands, dims, strict=True))), 0
-
-
-pack_p = define(
-    "jaxsparse_semi_pack",
+# pack(dense): the values and meta of the two largest magnitudes in each group.
+pack: Operation = Operation(
+    "semi_pack",
     abstract=_packed,
+    names=lambda dense: _one_way([dense], dense.shape[-2], 2),
     lower=lambda platform, dense: converter(platform, dense).pack(dense),
-    batch=lambda operands, dims: (pack(*_batch(operands, dims)), (0, 0)),
+    batch=lambda operands, dims: (pack(*to_front(operands, dims)), (0, 0)),
+    jvp=_pack_jvp,
     multiple_results=True,
 )
-ad.primitive_jvps[pack_p] = _pack_jvp
 
-gather_p = define(
-    "jaxsparse_semi_gather",
+# gather(dense, meta)
+gather: Operation = Operation(
+    "semi_gather",
     abstract=lambda dense, meta: _stored(dense, 8, dense.dtype),
+    names=lambda dense, meta: _one_way([dense, meta], dense.shape[-2], 1),
     lower=lambda platform, dense, meta: converter(platform, dense).gather(dense, meta),
-    batch=lambda operands, dims: (gather(*_batch(operands, dims)), 0),
+    batch=lambda operands, dims: (gather(*to_front(operands, dims, [1])), 0),
+    jvp=linear_jvp(lambda *operands: gather(*operands)),
+    transpose=linear_transpose(lambda ct, dense, meta: expand(ct, meta, pad=-dense.shape[-2] % layout.WORD)),
 )
-ad.defjvp(gather_p, lambda tangent, dense, meta: gather(tangent, meta), None)
-ad.primitive_transposes[gather_p] = lambda ct, dense, meta: [
-    expand(ad.instantiate_zeros(ct), meta, dense.aval.shape[-2]),
-    None,
-]
 
-expand_p: Primitive = define(
-    "jaxsparse_semi_expand",
-    abstract=lambda values, meta, k: result_like(
-        values, (*values.shape[:-2], k, values.shape[-1]), values.dtype
+# expand(values, meta, pad=)
+expand: Operation = Operation(
+    "semi_expand",
+    abstract=_expanded,
+    names=lambda values, meta, pad: _one_way([values, meta], -pad, 1),
+    lower=lambda platform, values, meta, pad: converter(platform, values).expand(
+        values, meta, 2 * values.shape[-2] - pad
     ),
-    lower=lambda platform, values, meta, k: converter(platform, values).expand(values, meta, k),
-    batch=lambda operands, dims, k: (bind(expand_p, *_batch(operands, dims), k=k), 0),
+    batch=lambda operands, dims, pad: (expand(*to_front(operands, dims, [1]), pad=pad), 0),
+    jvp=linear_jvp(lambda *operands, pad: expand(*operands, pad=pad)),
+    transpose=linear_transpose(lambda ct, values, meta, pad: gather(ct, meta)),
 )
-ad.defjvp(expand_p, lambda tangent, values, meta, k: expand(tangent, meta, k), None)
-ad.primitive_transposes[expand_p] = lambda ct, values, meta, k: [gather(ad.instantiate_zeros(ct), meta), None]
 
-sparsify_p = define(
-    "jaxsparse_semi_sparsify",
+# sparsify(dense): `tiles.sparsify`, on sides that are multiples of 16.
+sparsify: Operation = Operation(
+    "semi_sparsify",
     abstract=lambda dense: _packed(dense) + _packed(_transposed(dense)),
+    names=_sparsify_names,
     lower=lambda platform, dense: converter(platform, dense, tiles).sparsify(dense),
-    batch=lambda operands, dims: (sparsify(*_batch(operands, dims)), (0, 0, 0, 0)),
+    batch=lambda operands, dims: (sparsify(*to_front(operands, dims)), (0, 0, 0, 0)),
+    jvp=_sparsify_jvp,
     multiple_results=True,
 )
-ad.primitive_jvps[sparsify_p] = _sparsify_jvp
 
-turn_p = define(
-    "jaxsparse_semi_turn",
-    abstract=lambda values, meta, meta_t: result_like(
-        values, (*values.shape[:-2], 8 * meta_t.shape[-2], meta_t.shape[-1]), values.dtype
-    ),
+# turn(values, meta, meta_t): `tiles.turn`, on operands with the same batch dimensions. It has no derivative.
+turn: Operation = Operation(
+    "semi_turn",
+    abstract=_turned,
+    names=_turn_names,
     lower=lambda platform, values, *metas: converter(platform, values, tiles).turn(values, *metas),
-    batch=_turn_batch,
+    batch=lambda operands, dims: (turn(*to_front(operands, dims)), 0),
 )

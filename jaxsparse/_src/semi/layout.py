@@ -51,7 +51,8 @@ def positions(meta: jax.Array, ndim: int) -> jax.Array:
     meta = jnp.expand_dims(meta, range(meta.ndim - 2, ndim - 2))
     *batch, count, n = meta.shape
     shifts = 2 * jax.lax.broadcasted_iota(jnp.uint16, (*batch, count, 8, n), ndim - 1)
-    return (meta[..., None, :] >> shifts & 3).reshape(*batch, 4 * count, 2, n)
+    by_row = (meta[..., None, :] >> shifts & 3).reshape(*batch, 8 * count, n)
+    return by_row.reshape(*batch, 4 * count, 2, n)
 
 
 def slots(meta: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:

@@ -35,7 +35,6 @@ class SemiPattern(Pattern):
     format = "semi"
     index_names = ("meta",)
     values_ndim = 2
-    shards_like_dense = True
 
     @classmethod
     def from_scores(cls, scores: jax.Array) -> Self:
@@ -61,6 +60,13 @@ class SemiPattern(Pattern):
     @property
     def nse(self) -> int:
         return layout.live_rows(self.k) * self.meta.shape[-1]
+
+    @property
+    def leaf_sides(self) -> list[tuple[str | None, ...]]:
+        return [("k", "n"), ("k", "n")]
+
+    def cut(self, side: str | None) -> str | None:
+        return None if side == "k" and self.pad else side
 
     def problem(self) -> str | None:
         if getattr(self.meta, "dtype", None) != jnp.uint16:
@@ -95,7 +101,7 @@ class SemiPattern(Pattern):
         )
 
     def expand(self, values: jax.Array) -> jax.Array:
-        return convert.expand(values, self.meta, self.k)
+        return convert.expand(values, self.meta, pad=self.pad)
 
     def gather(self, dense: jax.Array) -> jax.Array:
         batch = dense.shape[:-2]
@@ -104,14 +110,14 @@ class SemiPattern(Pattern):
         return convert.gather(jnp.broadcast_to(dense, (*batch, *self.stored_shape)), self.meta)
 
     def entries(self, values: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        batch, live = values.shape[:-2], layout.live_rows(self.k)
-        within = layout.positions(self.meta, values.ndim).astype(jnp.int32)
-        row, column = (jax.lax.broadcasted_iota(jnp.int32, values.shape, len(batch) + i) for i in (0, 1))
-        row = row // 2 * 4 + within.reshape(*within.shape[:-3], *self.values_shape)
-        row, column, values = (
-            array[..., :live, :].reshape(*batch, self.nse) for array in (row, column, values)
-        )
-        return row, column, values
+        live = layout.live_rows(self.k)
+
+        def entries(pattern: SemiPattern, values: jax.Array) -> tuple[jax.Array, ...]:
+            row, column = (jax.lax.broadcasted_iota(jnp.int32, values.shape, i) for i in (0, 1))
+            row = row // 2 * 4 + layout.positions(pattern.meta, 2).astype(jnp.int32).reshape(values.shape)
+            return tuple(array[:live].ravel() for array in (row, column, values))
+
+        return self.over_batch(entries, values.ndim - 2, values)
 
     def largest(self, sizes: jax.Array, axis: int) -> jax.Array:
         return (sizes if axis == -2 else self.expand(sizes)).max(axis, keepdims=True, initial=0)

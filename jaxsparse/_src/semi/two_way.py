@@ -14,6 +14,7 @@ from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Product
 from jaxsparse._src.semi import convert
 from jaxsparse._src.semi.kernels import SemiKernels
+from jaxsparse._src.semi.layout import WORD
 from jaxsparse._src.semi.matrix import SemiSparse
 from jaxsparse._src.semi.pattern import SemiPattern
 
@@ -66,6 +67,9 @@ class TwoWaySemiSparse(SemiSparse):
         pattern = _BothPackings(**vars(self._unshared()), meta_t=second.meta, values_t=second.values)
         return dot(pattern.holding(values), x, bias, **options)
 
+    def _leaf_sides(self) -> list[tuple[str | None, ...]]:
+        return [*self.pattern.leaf_sides, ("n", "k"), ("n", "k")]
+
     def _unshared(self) -> SemiPattern:
         return self.pattern.broadcast_to(self.shape[:-2])
 
@@ -103,6 +107,13 @@ class _BothPackings(SemiPattern):
     values_t: jax.Array
 
     index_names = ("meta", "meta_t", "values_t")  # type: ignore[assignment]
+
+    @property
+    def leaf_sides(self) -> list[tuple[str | None, ...]]:
+        return [*super().leaf_sides, ("n", "k"), ("n", "k")]
+
+    def cut(self, side: str | None) -> str | None:
+        return None if side == "n" and self.stored_shape[1] % WORD else super().cut(side)
 
     def for_other_values(self) -> SemiPattern:  # type: ignore[override]
         return SemiPattern(meta=self.meta, **dict(self._flatten()[1]))

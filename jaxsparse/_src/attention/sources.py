@@ -1,0 +1,151 @@
+"""What masks are built from. Each source gives the kind of every tile, and can work out the bits of any one."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsparse._src.attention import tiles
+from jaxsparse._src.attention.tiles import EMPTY, FULL, LOST, TILE, WORDS, Sides
+from jaxsparse._src.core.sharding import whole
+
+
+class Source(NamedTuple):
+    """Its arrays start with one axis of masks."""
+
+    kinds: jax.Array
+    operands: Any
+    bits_of: tiles.BitsOf
+    work: int = 1  # the tiles that `bits_of` works out to give one
+
+
+def _ends(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The first and last token of each tile."""
+    first = np.arange(0, count, TILE)
+    return first, np.minimum(first + TILE, count) - 1
+
+
+def band(sides: Sides, left: int, right: int) -> Source:
+    (top, bottom), (first, last) = _ends(sides[0]), _ends(sides[1])
+    left, right = min(left, sides[0]), min(right, sides[1])
+    some = (last >= top[:, None] - left) & (first <= bottom[:, None] + right)
+    every = (first >= bottom[:, None] - left) & (last <= top[:, None] + right)
+    return Source(tiles.kinds(some, every)[None], np.array([[left, right]], np.int32), _band_bits)
+
+
+def _band_bits(reach: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
+    ahead = tiles.tokens(column)[None] - tiles.tokens(row)[:, None]
+    return tiles.pack((-reach[0] <= ahead) & (ahead <= reach[1]))
+
+
+def border(sides: Sides, n: int) -> Source:
+    (top, bottom), (first, last), n = _ends(sides[0]), _ends(sides[1]), min(n, max(sides))
+    kinds = tiles.kinds((top[:, None] < n) | (first < n), (bottom[:, None] < n) | (last < n))
+    return Source(kinds[None], np.array([n], np.int32), _border_bits)
+
+
+def _border_bits(n: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
+    return tiles.pack((tiles.tokens(row) < n)[:, None] | (tiles.tokens(column) < n)[None])
+
+
+def documents(ids: Any) -> Source:
+    kinds, labels = _documents(ids)
+    return Source(kinds, labels, _document_bits)
+
+
+@jax.jit
+@jax.vmap
+def _documents(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Labels each token with the place where its document starts, so that a tile's labels span a short range."""
+    places = jnp.arange(len(ids), dtype=jnp.int32)
+    ids, order = jax.lax.sort((ids, places), num_keys=1, is_stable=True)
+    starts = jax.lax.cummax(jnp.where(ids != jnp.roll(ids, 1), places, 0))
+    labels = jnp.zeros_like(places).at[order].set(order[starts], unique_indices=True)
+    labels = jnp.pad(labels, (0, -len(ids) % TILE), "edge").reshape(-1, TILE)
+    low, high = labels.min(1, keepdims=True), labels.max(1, keepdims=True)
+    return tiles.kinds((low <= high.T) & (high >= low.T), (low == high.T) & (high == low.T)), labels
+
+
+def _document_bits(labels: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
+    return tiles.pack(labels[row][:, None] == labels[column][None])
+
+
+def function(fn: Callable[[Any, Any], Any], batch: tuple[int, ...], sides: Sides) -> Source:
+    masks, (rows, columns) = math.prod(batch), tiles.grid(sides)
+
+    def tile(row: jax.Array, column: jax.Array) -> jax.Array:
+        """Past the edge, the last query and key repeat."""
+        queries, keys = (
+            jnp.minimum(tiles.tokens(at), size - 1) for at, size in zip((row, column), sides, strict=True)
+        )
+        one = jax.vmap(
+            lambda query, key: jnp.broadcast_to(whole(jnp.asarray(fn(query, key))), batch).ravel(),
+            (None, 0),
+            1,
+        )
+        return jax.vmap(one, (0, None), 1)(queries, keys)
+
+    def kind(row: jax.Array, column: jax.Array) -> jax.Array:
+        count = tile(row, column).sum((1, 2), jnp.int32)
+        return tiles.kinds(count > 0, count == TILE * TILE)
+
+    @jax.jit
+    def kinds() -> jax.Array:
+        places = jnp.arange(rows * columns, dtype=jnp.int32)
+        return tiles.over(kind, places, columns, masks).T.reshape(masks, rows, columns)
+
+    return Source(kinds(), np.arange(masks, dtype=np.int32), lambda i, *at: tiles.pack(tile(*at)[i]), masks)
+
+
+def dense(allowed: jax.Array) -> Source:
+    kinds, bits = _dense(allowed)
+    return Source(kinds, bits, _stored_bits)
+
+
+@jax.jit
+@jax.vmap
+def _dense(allowed: jax.Array) -> tuple[jax.Array, jax.Array]:
+    (rows, columns), extra = tiles.grid(allowed.shape), [(0, -size % TILE) for size in allowed.shape]
+    bits, every = (
+        tiles.pack(jnp.pad(flags, extra)).reshape(rows, TILE, columns, WORDS)
+        for flags in (allowed != 0, jnp.ones_like(allowed, bool))
+    )
+    kinds = tiles.kinds((bits != 0).any((1, 3)), (bits == every).all((1, 3)))
+    return kinds if allowed.dtype == bool else jnp.where((allowed >= 0).all(), kinds, LOST), bits
+
+
+def _stored_bits(bits: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
+    return bits[row, :, column]
+
+
+Leaves = tuple[jax.Array, jax.Array]
+
+
+def combined(a: Leaves, b: Leaves, union: bool) -> Source:
+    return Source(_combined(a, b, union), (a, b), _union_bits if union else _common_bits)
+
+
+@jax.jit(static_argnums=2)
+def _combined(a: Leaves, b: Leaves, union: bool) -> jax.Array:
+    either, both = (FULL, EMPTY) if union else (EMPTY, FULL)
+    kinds = jnp.where((a[0] == both) & (b[0] == both), both, tiles.PARTIAL)
+    kinds = jnp.where(tiles.is_lost(*a) | tiles.is_lost(*b), LOST, kinds)
+    return jnp.where((a[0] == either) | (b[0] == either), either, kinds).astype(jnp.int32)
+
+
+def _joined_bits(join: Any, masks: tuple[Leaves, ...], row: jax.Array, column: jax.Array) -> jax.Array:
+    return join(*(tiles.bits_at(codes[row, column], bits) for codes, bits in masks))
+
+
+_union_bits = functools.partial(_joined_bits, jnp.bitwise_or)
+_common_bits = functools.partial(_joined_bits, jnp.bitwise_and)
+_inverse_bits = functools.partial(_joined_bits, jnp.invert)
+
+
+def inverted(mask: Leaves) -> Source:
+    kinds = jnp.where(tiles.is_lost(*mask), LOST, tiles.kinds(mask[0] != FULL, mask[0] == EMPTY))
+    return Source(kinds, (mask,), _inverse_bits)

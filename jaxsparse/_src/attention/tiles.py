@@ -1,0 +1,96 @@
+"""How an attention mask is laid out, in tiles of 128 queries by 128 keys.
+
+`tiles[rows, columns]` holds a code for each. A code from 0 up is the number of a partial tile's bits, and bit
+`j % 32` of `bits[code, i, j // 32]` says whether its query `i` may see its key `j`. Bits past the edge are 0.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+TILE = 128
+WORDS = TILE // 32
+
+FULL, EMPTY = -1, -2
+LOST = -3  # a partial tile that found no room for its bits. Attention gives NaN in its rows.
+PARTIAL = 0  # among kinds, which say only that a tile may be partial
+
+_AT_ONCE = 1024  # tiles, while building
+
+Sides = tuple[int, int]
+BitsOf = Callable[[Any, jax.Array, jax.Array], jax.Array]
+
+
+def grid(sides: tuple[int, ...]) -> Sides:
+    return -(-sides[0] // TILE), -(-sides[1] // TILE)
+
+
+def pack(allowed: jax.Array) -> jax.Array:
+    flags = allowed.reshape(*allowed.shape[:-1], -1, 32).astype(jnp.uint32)
+    return (flags << jax.lax.broadcasted_iota(jnp.uint32, flags.shape, flags.ndim - 1)).sum(-1, jnp.uint32)
+
+
+def unpack(bits: jax.Array) -> jax.Array:
+    shifts = jax.lax.broadcasted_iota(jnp.uint32, (*bits.shape, 32), bits.ndim)
+    return (bits[..., None] >> shifts & 1 == 1).reshape(*bits.shape[:-1], 32 * bits.shape[-1])
+
+
+def tokens(line: jax.Array) -> jax.Array:
+    return line * TILE + jnp.arange(TILE, dtype=jnp.int32)
+
+
+def inside(sides: Sides, row: jax.Array, column: jax.Array) -> jax.Array:
+    """The bits of a full tile."""
+    return jnp.where((tokens(row) < sides[0])[:, None], pack(tokens(column) < sides[1])[None], 0)
+
+
+def bits_at(code: jax.Array, bits: jax.Array) -> jax.Array:
+    """Of a tile of any kind. A full one has them all, past the edge too."""
+    stored = jax.lax.dynamic_index_in_dim(bits, jnp.maximum(code, 0), keepdims=False)
+    return jnp.where(code >= 0, stored, jnp.where(code == FULL, ~jnp.uint32(0), 0))
+
+
+def kinds(some: Any, every: Any) -> Any:
+    """Of tiles in which some or every entry may be allowed. NumPy's arrays stay so, and can be counted under `jit`."""
+    xp = every.__array_namespace__()
+    return xp.where(every, FULL, xp.where(some, PARTIAL, EMPTY)).astype("int32")
+
+
+def is_lost(codes: jax.Array, bits: jax.Array) -> jax.Array:
+    return (codes < EMPTY) | (codes >= bits.shape[-3])
+
+
+def over(fn: Callable[[jax.Array, jax.Array], Any], places: jax.Array, columns: int, copies: int) -> Any:
+    """`fn(row, column)` of the tiles at these flat places, in bounded memory if it works on so many `copies`."""
+    return jax.lax.map(
+        lambda place: fn(*divmod(place, columns)), places, batch_size=max(1, _AT_ONCE // copies)
+    )
+
+
+@jax.jit(static_argnames=("bits_of", "sides", "capacity", "copies"))
+def assemble(
+    found: jax.Array, operands: Any, bits_of: BitsOf, sides: Sides, capacity: int, copies: int
+) -> tuple[jax.Array, jax.Array]:
+    """The tiles and bits of masks with these kinds. Mask `i` has the bits `bits_of(operands[i], row, column)`."""
+
+    def one(found: jax.Array, operand: Any) -> tuple[jax.Array, jax.Array]:
+        def tile(row: jax.Array, column: jax.Array) -> tuple[jax.Array, jax.Array]:
+            every = inside(sides, row, column)
+            bits = bits_of(operand, row, column) & every
+            return kinds((bits != 0).any(), (bits == every).all()), bits
+
+        wanted = (found == PARTIAL).ravel()
+        numbers = jnp.where(wanted, jnp.cumsum(wanted, dtype=jnp.int32) - 1, capacity)
+        places = (
+            jnp.zeros(capacity, jnp.int32)
+            .at[numbers]
+            .set(jnp.arange(found.size, dtype=jnp.int32), mode="drop")
+        )
+        exact, bits = over(tile, places, found.shape[1], copies)
+        codes = jnp.where(exact == PARTIAL, jnp.arange(capacity, dtype=jnp.int32), exact)
+        codes = codes.at[numbers].get(mode="fill", fill_value=LOST)
+        return jnp.where(found == PARTIAL, codes.reshape(found.shape), found), bits
+
+    return jax.vmap(one)(found, operands)

@@ -1,0 +1,150 @@
+"""How an operation is split over a mesh: one plan, for Explicit axes, Auto axes and `shard_map`.
+
+An operation names the dimensions of its operands and results, as `einsum` does. Those of one name are cut alike, and
+their sizes may differ, as a 2:4 matrix's leaves do. A dimension named None is never cut.
+"""
+
+import collections
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+Names = tuple[str | None, ...]
+Axes = tuple[str, ...]
+
+NO_MESH = AbstractMesh((), ())
+
+
+class Rule(NamedTuple):
+    operands: Sequence[Names]
+    results: Sequence[Names]
+
+
+class Plan(NamedTuple):
+    operands: list[PartitionSpec]
+    results: list[PartitionSpec]
+    summed: Axes  # cut a dimension that some result lacks, so that each device has only its share of that
+
+
+def leading(array: Any, core_ndim: int) -> Names:
+    """Names for the dimensions before the last `core_ndim`, by position. One of size 1 broadcasts."""
+    return tuple(
+        None if size == 1 else f"b{i}" for i, size in enumerate(array.shape[: array.ndim - core_ndim])
+    )
+
+
+def axes_of(entry: Any) -> Axes:
+    """Of one entry of a PartitionSpec."""
+    return entry if isinstance(entry, tuple) else (entry,) if isinstance(entry, str) else ()
+
+
+def dividing(axes: Iterable[str], size: int, mesh: Any) -> Axes:
+    """As many of the first axes as cut `size` evenly."""
+    axes = tuple(axes)
+    while size % math.prod(mesh.shape[axis] for axis in axes):
+        axes = axes[:-1]
+    return axes
+
+
+def units_of(rule: Rule, arrays: Sequence[Any]) -> dict[str, int]:
+    """The most pieces that each name can be cut into."""
+    units: dict[str, int] = collections.defaultdict(int)
+    if not any(0 in array.shape for array in arrays):
+        for names, array in zip((*rule.operands, *rule.results), arrays, strict=True):
+            for name, size in zip(names, array.shape, strict=True):
+                if name is not None:
+                    units[name] = math.gcd(units[name], size)
+    return {name: count for name, count in units.items() if count > 1}
+
+
+def plan(rule: Rule, arrays: Sequence[Any], specs: Iterable[Sequence[Any]], mesh: Any) -> Plan:
+    """`arrays` are the operands and then the results. The first of their `specs` to claim a name or an axis gets it."""
+    units, cuts = units_of(rule, arrays), dict[str | None, Axes]()
+    for names, spec in zip((*rule.operands, *rule.results), specs, strict=False):
+        for name, entry in zip(names, spec, strict=False):
+            if name in units and not cuts.get(name):
+                taken = set(itertools.chain(*cuts.values()))
+                cuts[name] = dividing(
+                    (axis for axis in axes_of(entry) if axis not in taken), units[name], mesh
+                )
+    operands, results = (
+        [PartitionSpec(*(cuts.get(name) or None for name in names)) for names in side] for side in rule
+    )
+    lacked = (axes for name, axes in cuts.items() if not all(name in names for names in rule.results))
+    return Plan(operands, results, tuple(itertools.chain(*lacked)))
+
+
+# Explicit axes, which are part of an array's type.
+
+
+def spec_of(array: Any) -> PartitionSpec:
+    return jax.typeof(array).sharding.spec
+
+
+def mesh_of(avals: Iterable[Any]) -> AbstractMesh:
+    return next((aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty), NO_MESH)
+
+
+def is_cut(avals: Iterable[Any]) -> bool:
+    return any(any(aval.sharding.spec) for aval in avals)
+
+
+def explicit_plan(rule: Rule, operands: Sequence[Any], results: Sequence[Any]) -> Plan:
+    return plan(rule, [*operands, *results], (aval.sharding.spec for aval in operands), mesh_of(operands))
+
+
+def if_explicit(array: jax.Array) -> NamedSharding | None:
+    """Its sharding, as the `out_sharding` of an operation."""
+    sharding = jax.typeof(array).sharding
+    return sharding if sharding.mesh.explicit_axes else None
+
+
+def placed(array: jax.Array, spec: Any, mesh: AbstractMesh) -> jax.Array:
+    wanted = PartitionSpec(*spec, *[None] * (array.ndim - len(spec)))
+    return array if spec_of(array) == wanted else jax.reshard(array, NamedSharding(mesh, wanted))
+
+
+def placed_like(array: jax.Array, aval: Any) -> jax.Array:
+    return placed(array, aval.sharding.spec, mesh_of([aval, jax.typeof(array)]))
+
+
+def whole(array: jax.Array, *dims: int) -> jax.Array:
+    """Gathered along these dimensions, or along all."""
+    gathered = [dim % max(1, array.ndim) for dim in dims] or range(array.ndim)
+    spec = [None if dim in gathered else entry for dim, entry in enumerate(spec_of(array))]
+    return placed(array, spec, jax.typeof(array).sharding.mesh)
+
+
+def cut_by_batch(tree: Any, batch_ndim: int) -> Any:
+    """With its leaves cut alike along the first dimension, as `vmap` needs, and along none past the batch."""
+    avals = [jax.typeof(leaf) for leaf in jax.tree.leaves(tree)]
+    if not is_cut(avals):
+        return tree
+    first = next(filter(None, (aval.sharding.spec[0] for aval in avals)), None)
+
+    def cut(array: jax.Array) -> jax.Array:
+        rest = spec_of(array)[1:batch_ndim]
+        free = (entry if set(axes_of(entry)).isdisjoint(axes_of(first)) else None for entry in rest)
+        return placed(array, (first, *free), mesh_of(avals))
+
+    return jax.tree.map(cut, tree)
+
+
+def broadcast(
+    array: jax.Array, shape: Sequence[int], dims: Sequence[int], like: Any, like_dims: Iterable[int]
+) -> jax.Array:
+    """As `broadcast_in_dim`. The first dimensions are cut as `like_dims` of `like`, unless they are cut already."""
+    spec: list[Any] = [None] * len(shape)
+    for dim, entry in zip(dims, spec_of(array), strict=True):
+        spec[dim] = entry
+    taken = set(itertools.chain(*map(axes_of, spec)))
+    for dim, theirs in enumerate(like_dims):
+        if theirs >= 0 and not spec[dim] and taken.isdisjoint(axes_of(spec_of(like)[theirs])):
+            spec[dim] = spec_of(like)[theirs]
+    mesh = mesh_of(map(jax.typeof, (array, like)))
+    sharding = NamedSharding(mesh, PartitionSpec(*spec)) if any(spec) else None
+    return jax.lax.broadcast_in_dim(array, tuple(shape), tuple(dims), out_sharding=sharding)
