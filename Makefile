@@ -17,7 +17,7 @@ TORCH ?= torch==2.13.0
 # A folder of real matrices for the benchmarks, which go without if it is missing.
 MATRICES ?= ../shared/matrices
 
-.PHONY: quickstart test lint format cuda-tools test-cuda test-emulated bench
+.PHONY: quickstart test lint format cuda-tools test-cuda test-emulated sanitize bench
 
 quickstart: $(VENV)/.built
 	$(BIN)/python examples/quickstart.py
@@ -43,7 +43,7 @@ cuda-tools: $(BIN)/pip
 	    -Cbuild-dir=build/cuda -Ccmake.define.JAXSPARSE_CUDA_TOOLS=ON .
 
 test-cuda: cuda-tools
-	for check in $(addprefix build/cuda/check_,semi two_way rows block csr); do \
+	for check in $(addprefix build/cuda/check_,semi two_way rows block csr attention); do \
 	    $$check && $(SANITIZER) memcheck $$check && $(SANITIZER) initcheck $$check 7 && \
 	    $(SANITIZER) synccheck $$check 7 && $(SANITIZER) racecheck $$check 101 valid || exit; done
 
@@ -54,6 +54,20 @@ test-emulated: cuda-tools
 	build/cuda/emulated_check_csr $(or $(EVERY),7)
 	build/cuda/emulated_check_rows
 	build/cuda/emulated_check_two_way
+	build/cuda/emulated_check_attention $(or $(EVERY),5)
+
+# The suite's kernel tests on a CPU module built with ASan and UBSan. Then, on a GPU, under compute-sanitizer, with an
+# allocation for each buffer so that it sees their ends.
+sanitize: $(if $(DRIVER),$(VENV)/.test)
+	JAXSPARSE_CUDA=0 $(MAKE) .venv-sanitize/.test VENV=.venv-sanitize TORCH= PLUGIN= \
+	    SETTINGS=-Ccmake.define.JAXSPARSE_SANITIZE=ON
+	LD_PRELOAD="$(foreach name,asan stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))" ASAN_OPTIONS=detect_leaks=0 \
+	    .venv-sanitize/bin/python -m pytest -q -n auto --maxprocesses=8 --capture=sys \
+	    $(addprefix tests/test_,properties.py handlers.py softmax.py) -k 'not xla' $(ARGS)
+ifneq ($(DRIVER),)
+	for tool in memcheck initcheck racecheck; do XLA_PYTHON_CLIENT_ALLOCATOR=platform $(SANITIZER) $$tool \
+	    --report-api-errors no $(BIN)/python -m pytest -q tests/test_properties.py -k 'not xla' $(ARGS) || exit; done
+endif
 
 bench: $(VENV)/.bench
 	rm -f $(RESULTS)
@@ -71,6 +85,7 @@ ifneq ($(DRIVER),)
 	$(BIN)/python benchmarks/csr.py --out $(RESULTS) graph balance pruned routes training \
 	    $(if $(wildcard $(MATRICES)),real --matrices $(MATRICES))
 	$(BIN)/python benchmarks/runtime.py sparsify training activations --out $(RESULTS)
+	$(BIN)/python benchmarks/attention.py peers lengths --out $(RESULTS)
 	$(BIN)/python benchmarks/llama_8b.py --out $(RESULTS)
 endif
 	$(BIN)/python benchmarks/report.py $(RESULTS) --plot build/speedup.svg
@@ -81,7 +96,7 @@ $(BIN)/pip:
 
 $(VENV)/.built: pyproject.toml CMakeLists.txt build_backend/jaxsparse_build.py $(filter ffi/%,$(CXX_FILES)) | $(BIN)/pip
 	@echo "Installing jaxsparse into $(VENV). With CUDA this takes a few minutes."
-	$(PIP) --editable '.$(PLUGIN)' $(PINS)
+	$(PIP) --editable '.$(PLUGIN)' $(SETTINGS) $(PINS)
 	touch $@
 
 # Installs one group of requirements from pyproject.toml, without building the package again.

@@ -10,12 +10,14 @@ import gcn
 import jax
 import jax.numpy as jnp
 import llama
+import long_attention
 import numpy as np
 import pytest
 import quickstart
 import train_transformer
 from flax import nnx
 from helpers import assert_product, normal
+from meshes import collectives
 
 from jaxsparse.nnx import SemiSparseLinear
 
@@ -119,12 +121,15 @@ LLAMA3 = {
         ("qwen2", {"tie_word_embeddings": True}),
     ],
 )
-def test_small_llamas_match_transformers(family, options, torch, transformers, tmp_path):
+@pytest.mark.parametrize("devices", [1, 2])
+def test_small_llamas_match_transformers(family, options, devices, torch, transformers, tmp_path):
+    if devices > jax.device_count():
+        pytest.skip("needs a second device")
     torch.manual_seed(0)
     sizes = {
         "vocab_size": 50,
         "hidden_size": 64,
-        "intermediate_size": 88,
+        "intermediate_size": 88 if devices == 1 else 96,
         "num_hidden_layers": 2,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
@@ -135,8 +140,18 @@ def test_small_llamas_match_transformers(family, options, torch, transformers, t
     for parameter in reference.parameters():
         parameter.data.normal_(std=0.3)
     prune_in_torch(reference, tmp_path)
-    model = llama.load(tmp_path, jnp.float32)
+    model = llama.load(tmp_path, jnp.float32, devices=devices)
     assert logits_error(model, reference, torch) < 1e-4
+    if devices > 1:
+        assert model.layers[0].down_proj.matrix.meta.addressable_shards[0].data.shape == (3, 64)
+        cache, token = model.empty_cache(1, 8), jnp.array([3])
+        for call in (
+            llama.prefill.lower(model, token[None], cache),
+            llama.decode.lower(model, token, cache, 1, 2),
+        ):
+            assert {name: len(sums) for name, sums in collectives(call.compile()).items()} == {
+                "all-reduce": 4
+            }
 
     tokens = [3, 1, 4]
     for _ in range(11):
@@ -214,3 +229,10 @@ def test_the_transformer_example_refuses_bad_input_before_training(
     with pytest.raises(SystemExit):
         train_transformer.main([option])
     assert message in capsys.readouterr().err
+
+
+def test_only_global_tokens_carry_a_symbol_far(capsys, tmp_path):
+    long_attention.main(["--tokens=120", "--window=8", "--globals=4", f"--plot={tmp_path / 'mask.svg'}"])
+    alone, with_global = map(int, re.findall(r": (\d+)% right", capsys.readouterr().out))
+    assert alone < 30 and with_global > 90
+    assert "attention mask" in (tmp_path / "mask.svg").read_text()

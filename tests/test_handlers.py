@@ -198,3 +198,25 @@ def test_the_compressed_row_handlers_return_errors(name, change, message):
 def test_the_row_handler_returns_errors(x, codes, scales, message):
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         jax.block_until_ready(jax.ffi.ffi_call("jaxsparse_rows_quantize", [codes, scales])(x))
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"q": zeros(1, 5, 2, 32, dtype="float16")}, "heads of 64 or 128"),
+        ({"v": zeros(1, 131, 1, 64, dtype="float16")}, "heads of 64 or 128"),
+        ({"tiles": zeros(1, 1, 1, 1, dtype="int32")}, "mask does not suit"),
+        ({"bits": zeros(1, 1, 0, 128, 4, dtype="uint32")}, "sizes from 1"),
+        ({"log_sums": zeros(1, 2, 5)}, "results do not suit"),
+        ({"scratch": zeros(16, dtype="uint8")}, "bytes of scratch"),
+    ],
+)
+def test_the_attention_handler_returns_errors(change, message):
+    q, k = zeros(1, 5, 2, 64, dtype="float16"), zeros(1, 130, 1, 64, dtype="float16")
+    mask = {"tiles": zeros(1, 1, 1, 2, dtype="int32"), "bits": zeros(1, 1, 1, 128, 4, dtype="uint32")}
+    results = {"result": q, "log_sums": zeros(1, 2, 128), "scratch": zeros(4096, dtype="uint8")}
+    given = list(({"q": q, "k": k, "v": k} | mask | results | change).values())
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        call = jax.ffi.ffi_call("jaxsparse_attention_forward", given[5:])
+        jax.block_until_ready(call(*given[:5], scale=np.float32(1), portable=False))

@@ -176,7 +176,7 @@ def test_both_leaves_take_the_kernel_annotations():
     assert specs["params"]["kernel"] == specs["sparsity"]["kernel"] == P(None, "model")
     assert_trees_equal(layer.apply(variables, X), layer.apply(nn.unbox(variables), X))
 
-    with jax.set_mesh(jax.make_mesh((2,), ("model",), (AxisType.Auto,), devices=jax.devices("cpu"))):
+    with jax.set_mesh(jax.make_mesh((2,), ("model",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])):
         init = nnx.with_partitioning(nnx.initializers.lecun_normal(), (None, "model"))
         layer = SemiSparseLinear(18, 8, kernel_init=init, rngs=nnx.Rngs(0))
         assert [leaf.sharding.spec for leaf in jax.tree.leaves(layer.matrix)] == [P(None, "model")] * 2
@@ -246,14 +246,14 @@ def test_a_block_layer_takes_a_transposed_view_with_any_count():
 
 
 def test_block_layers_accept_annotations_and_stay_replicated():
-    with jax.set_mesh(jax.make_mesh((2,), ("model",), (AxisType.Auto,), devices=jax.devices("cpu"))):
+    with jax.set_mesh(jax.make_mesh((2,), ("model",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])):
         init = nn.initializers.lecun_normal()
         layer = BlockSparseLinear(
             18, 6, (4, 3), 0.5, kernel_init=nnx.with_partitioning(init, (None, "model")), rngs=nnx.Rngs(0)
         )
         assert_product(layer(X), X, layer.matrix.to_dense())
         linen = BlockSparseDense(6, (4, 3), 0.5, kernel_init=nn.with_partitioning(init, (None, "model")))
-        assert set(jax.tree.leaves(nn.get_partition_spec(linen.init(KEY, X)))) == {P()}
+        assert not any(map(any, jax.tree.leaves(nn.get_partition_spec(linen.init(KEY, X)))))
 
 
 @each_format

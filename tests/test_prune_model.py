@@ -348,7 +348,7 @@ def test_shardings_are_kept(kind):
 
     x = X.reshape(-1, WIDTH)
     expected = work(params, x)
-    with jax.set_mesh(jax.make_mesh((2,), ("model",), (kind,), devices=jax.devices("cpu"))):
+    with jax.set_mesh(jax.make_mesh((2,), ("model",), (kind,), devices=jax.devices("cpu")[:2])):
         sharded = jax.device_put(params, {"w": jax.P(None, "model"), "stack": jax.P(None, None, "model")})
         result = work(sharded, jax.device_put(x, jax.P()))
         sparse = reformat_model(result)

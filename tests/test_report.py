@@ -10,7 +10,7 @@ from helpers import block, csc, csr, normal, semi
 from matplotlib.figure import Figure
 from models import Transformer, case
 
-from jaxsparse import CSR, prune, prune_model, quantize, reformat_model, report, spy
+from jaxsparse import CSR, AttentionMask, prune, prune_model, quantize, reformat_model, report, spy
 
 
 def test_rows_and_totals():
@@ -71,6 +71,14 @@ def test_spy_makes_its_own_figure_and_draws_nothing_too():
     assert spy(prune(normal((32, 16)), (8, 4), 0.5)).get_title() == "32 x 16, block 8x4"
     pyplot.close("all")
     assert not drawn(np.zeros((0, 5))).any() and not drawn(CSR.from_dense(jnp.zeros((3, 5)))).any()
+
+
+@pytest.mark.parametrize("cells", [3, 47, 256])
+def test_spy_draws_an_attention_mask_as_it_would_its_array(cells):
+    mask = AttentionMask.documents(np.arange(600) // np.array([[9], [290]])) & AttentionMask.causal(
+        (600, 600)
+    )
+    np.testing.assert_allclose(*(drawn(w, index=(1, 0), cells=cells) for w in (mask, mask.to_dense())))
 
 
 def test_what_spy_refuses():

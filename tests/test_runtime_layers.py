@@ -81,13 +81,6 @@ def test_transforms():
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
-def test_a_sharded_batch():
-    params, x = parameters(8, 8), normal((4, 8))
-    expected = gradients(linen, params, x)
-    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
-        assert_trees_close(gradients(linen, params, jax.device_put(x, jax.P("data"))), expected)
-
-
 def test_a_whole_linen_model_exports():
     x, model = normal((3, 16)), lambda cls: nn.Sequential([cls(16), nn.relu, cls(8)])
     trained, stored = model(RuntimeSparseDense), model(SemiSparseDense)

@@ -78,7 +78,7 @@ def test_like_gives_classes_and_shardings(path):
     save(path, model)
     assert_same_bits(load(path, nnx.eval_shape(lambda: model)).matrix, model.matrix)
 
-    mesh = jax.make_mesh((2,), ("model",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    mesh = jax.make_mesh((2,), ("model",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
     w, sharding = semi((32, 4))[0], jax.NamedSharding(mesh, jax.P(None, "model"))
     save(path, jax.device_put(w, sharding))
     loaded = load(path, jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), w))

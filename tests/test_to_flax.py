@@ -92,7 +92,7 @@ def test_a_flax_tree_is_not_transposed():
 
 def test_leaves_take_the_dtype_and_sharding_of_like():
     init = nnx.with_partitioning(nnx.initializers.lecun_normal(), (None, "model"))
-    with jax.set_mesh(jax.make_mesh((2,), ("model",), (AxisType.Auto,), devices=jax.devices("cpu"))):
+    with jax.set_mesh(jax.make_mesh((2,), ("model",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])):
         for layer in SemiSparseLinear, nnx.Linear:
             like = nnx.eval_shape(lambda layer=layer: Nnx(layer, param_dtype=jnp.bfloat16, kernel_init=init))
             matrix = to_flax(jax.device_get(SPARSE), like).layers[1].matrix

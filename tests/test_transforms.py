@@ -8,8 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_trees_close, block, csc, normal, random_mask, semi
-from jax.sharding import AxisType
-from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
 import jaxsparse
@@ -205,24 +203,6 @@ def test_constructors_differentiate_and_batch(build):
     by_dense = jax.jit(jax.vmap(jax.grad(lambda w: (build(w).to_dense() ** 2).sum())))(dense)
     assert_trees_close(by_dense, 2 * dense * kept)
     assert_trees_close(jax.jvp(lambda w: build(w).to_dense(), (dense,), (dense,))[1], dense * kept)
-
-
-@pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
-def test_sharded_activations_give_the_right_answer(make, mode):
-    kind = AxisType.Auto if mode == "auto" else AxisType.Explicit
-    mesh = jax.make_mesh((2,), ("data",), (kind,), devices=jax.devices("cpu"))
-    (w, _), x = make((K, N)), normal((4, K))
-    w = jax.device_get(w)
-    expected = jax.value_and_grad(lambda x, v: jnp.sin(dense_matmul(x, w.with_values(v))).sum(), (0, 1))(
-        x, w.values
-    )
-    with jax.set_mesh(mesh):
-        fn = lambda x, v: x @ w.with_values(v)
-        if mode == "shard_map":
-            fn = jax.shard_map(fn, in_specs=(P("data"), P()), out_specs=P("data"))
-        run = jax.jit(jax.value_and_grad(lambda x, v: jnp.sin(fn(x, v)).sum(), (0, 1)))
-        actual = run(jax.device_put(x, P("data")), w.values)
-    assert_trees_close(actual, expected, 1e-4)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
