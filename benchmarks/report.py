@@ -81,14 +81,15 @@ def print_products(rows: list[Row]) -> None:
 
 
 def print_operations(rows: list[Row]) -> None:
-    labels, names = ["case", "op", "dtype", "m"], list(dict.fromkeys(name for r in rows for name in r["us"]))
+    labels = [key for key in ("case", "op", "dtype", "m", "MB") if key in rows[0]]
+    names = list(dict.fromkeys(name for r in rows for name in r["us"]))
     lines = (
         [*(r[key] for key in labels), *(number(r["us"][name]) if name in r["us"] else "" for name in names)]
         for r in rows
     )
     table([*labels, *names], lines)
     gains: dict[str, list[float]] = {}
-    for row in rows:
+    for row in rows if "ours" in names else ():
         for name in row["us"].keys() - {"ours"}:
             work = f"{row['op']}{' by a vector' * (row['m'] == 1)}, over {name}"
             gains.setdefault(work, []).append(row["us"][name] / row["us"]["ours"])
@@ -137,7 +138,12 @@ def main() -> None:
     for name, rows in sections.items():
         spread = max(row["spread"] for row in rows)
         print(f"## {name}: {rows[0]['device']}, jax {rows[0]['jax']}, spread up to {spread:.0%}\n")
-        printers = {"llama": print_model, "csr": print_operations, "run-time": print_operations}
+        printers = {
+            "llama": print_model,
+            "csr": print_operations,
+            "run-time": print_operations,
+            "attention": print_operations,
+        }
         printers.get(name.split()[0], print_products)(rows)
     if args.plot and "2:4 product" in sections:
         plot(sections["2:4 product"], args.plot)

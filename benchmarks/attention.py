@@ -1,0 +1,141 @@
+"""Times attention on a GPU beside compiled FlexAttention and cuDNN, after checking every answer against theirs.
+
+python benchmarks/attention.py peers lengths    peers needs torch with CUDA
+"""
+
+import argparse
+import functools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves room for torch
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from timing import JitLoop, check, measure, record
+
+import jaxsparse
+from jaxsparse import AttentionMask
+
+BATCH, HEADS, DEPTH = 2, 16, 128
+REACH, GLOBAL = 256, 64
+
+
+class Case(NamedTuple):
+    name: str
+    mask: AttentionMask
+    rule: Callable[..., Any] | None = None  # FlexAttention's mask_mod, for partial tiles
+    cudnn: bool = False
+
+
+def operands(tokens: int, batch: int = BATCH, heads: int = HEADS) -> list[jax.Array]:
+    """q, k, v and a cotangent."""
+    return [
+        jax.random.normal(jax.random.key(i), (batch, tokens, heads, DEPTH), jnp.bfloat16) for i in range(4)
+    ]
+
+
+def forward(x: list[jax.Array], mask: AttentionMask, **options: Any) -> list[jax.Array]:
+    return [jaxsparse.attention(*x[:3], mask, **options)]
+
+
+def with_backward(x: list[jax.Array], mask: AttentionMask, **options: Any) -> list[jax.Array]:
+    result, pull = jax.vjp(lambda *qkv: jaxsparse.attention(*qkv, mask, **options), *x[:3])
+    return [result, *pull(x[3])]
+
+
+WORKS = {"forward": forward, "with backward": with_backward}
+
+
+def window(tokens: int, n: int = GLOBAL) -> AttentionMask:
+    shape = tokens, tokens
+    return AttentionMask.window(shape, REACH, REACH) | AttentionMask.global_tokens(shape, n)
+
+
+def document_ids(tokens: int, count: int) -> jax.Array:
+    """Each boundary is up to a fifth of a document away from an even split."""
+    ends = (np.arange(1, count) + np.random.default_rng(count).uniform(-0.2, 0.2, (BATCH, count - 1))) / count
+    return jnp.asarray([np.searchsorted(tokens * row, np.arange(tokens)) for row in ends], jnp.int32)
+
+
+def cases() -> Iterator[Case]:
+    from torch_peers import tensor
+
+    def near(item: Any, head: Any, query: Any, key: Any) -> Any:
+        return ((query - key).abs() <= REACH) | (query < GLOBAL) | (key < GLOBAL)
+
+    def same(ids: Any) -> Callable[..., Any]:
+        return lambda item, head, query, key: ids[item, query] == ids[item, key]
+
+    yield Case("window and global", window(8192), near, cudnn=True)
+    yield Case(
+        "causal", AttentionMask.causal((8192, 8192)), lambda item, head, query, key: key <= query, True
+    )
+    for tokens in 8192, 32768:
+        for count in 10, 4, 2:
+            ids = document_ids(tokens, count)
+            yield Case(f"{count} documents", AttentionMask.documents(ids), same(tensor(ids)))
+        for density in 0.1, 0.25, 0.5:
+            kept = jax.random.bernoulli(jax.random.key(0), density, (tokens // 128,) * 2)
+            mask = AttentionMask.from_function(
+                lambda q, k, kept=kept: kept[q // 128, k // 128], (tokens, tokens)
+            )
+            yield Case(f"{density:.0%} of tiles", mask)
+
+
+def beside_peers() -> Iterator[dict[str, Any]]:
+    from torch_attention import cudnn, flex
+
+    for case in cases():
+        tokens = case.mask.shape[-1]
+        x = operands(tokens)
+        for work, fn in WORKS.items():
+            rounds, backward = (4 if tokens < 10_000 and fn is forward else 1), fn is with_backward
+            programs: dict[str, Any] = {"ours": JitLoop(fn, x, [case.mask], rounds)}
+            programs["flex"] = flex(x, case.mask, case.rule, backward, rounds)
+            if case.cudnn:
+                programs["cudnn"] = cudnn(x, None if case.name == "causal" else case.mask, backward, rounds)
+                programs["portable"] = JitLoop(
+                    functools.partial(fn, backend="portable"), x, [case.mask], rounds
+                )
+            times = measure(programs, 7 if tokens < 10_000 else 3, rest=0.02)
+            for name in programs.keys() - {"flex"}:
+                for result, answer in zip(programs[name].result(), programs["flex"].result(), strict=True):
+                    check(f"{name} on {case.name}", result, answer, 1e-2)
+            yield {"case": case.name, "op": work, "m": tokens, **times}
+
+
+def by_length() -> Iterator[dict[str, Any]]:
+    """A fixed window on more and more tokens; then one long head, whose global tokens make one row of 1024 tiles."""
+    sizes = [("window", tokens, 0, BATCH, HEADS) for tokens in (8192, 20480, 40960, 81920)]
+    sizes += [("one head, window", 131072, 0, 1, 1), ("one head, window and global", 131072, GLOBAL, 1, 1)]
+    for name, tokens, n, batch, heads in sizes:
+        x, mask = operands(tokens, batch, heads), window(tokens, n)
+        programs = {work: JitLoop(fn, x, [mask], 2) for work, fn in WORKS.items()}
+        times = measure(programs, rest=0.02)
+        for result, answer in zip(
+            programs["with backward"].result(), with_backward(x, mask, backend="xla"), strict=True
+        ):
+            check(f"{name} at {tokens}", result, answer, 1e-2)
+        used = jax.jit(with_backward).lower(x, mask).compile().memory_analysis()
+        total = used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
+        yield {"case": name, "m": tokens, "MB": round(total / 1e6), **times}
+
+
+def main() -> None:
+    sections = {"peers": beside_peers, "lengths": by_length}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("sections", nargs="+", choices=sections)
+    parser.add_argument("--out", type=Path, help="a JSON-lines file to append to, for report.py")
+    args = parser.parse_args()
+    jax.config.update("jax_platforms", "cuda")
+    for name in args.sections:
+        for row in sections[name]():
+            record(args.out, section=f"attention {name}", **row)
+
+
+if __name__ == "__main__":
+    main()
