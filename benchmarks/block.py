@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from cases import Form, Row, Section, compare, forward_and_backward, main
+from cases import Form, Row, Section, compare, main, training_forms
 from quantized import as_codes
 from timing import enough
 
@@ -66,12 +66,9 @@ def run_blocks(section: str, k: int, n: int, tokens: Sequence[int], side: int, z
         peers = [Cublas(dense), TritonBsr(sparse)]
 
     def forms(m: int) -> dict[str, Form]:
-        x, cotangent = (jax.random.normal(jax.random.key(m), (m, size), dtype) for size in (k, n))
+        x = jax.random.normal(jax.random.key(m), (m, k), dtype)
         if section == "training":
-            return {
-                name: Form(forward_and_backward, (x, cotangent), weights)
-                for name, weights in [("ours", sparse), ("xla", dense)]
-            }
+            return training_forms(x, sparse, dense)
         extra = {}
         if section == "product":  # the layout that Triton's search prefers
             extra = {"ours, tokens last": Form(lambda x, w: w.T @ x, x.T, sparse)}

@@ -38,6 +38,14 @@ def forward_and_backward(operands: tuple[jax.Array, jax.Array], w: Any) -> tuple
     return y, *pull(cotangent)
 
 
+def training_forms(x: jax.Array, sparse: Sequence[Any], dense: Sequence[jax.Array]) -> dict[str, Form]:
+    cotangent = jax.random.normal(jax.random.key(len(x)), (len(x), dense[0].shape[1]), x.dtype)
+    return {
+        "ours": Form(forward_and_backward, (x, cotangent), sparse),
+        "xla": Form(forward_and_backward, (x, cotangent), dense),
+    }
+
+
 def _program(form: Form, m: int, k: int, n: int) -> Any:
     """A launch takes a few milliseconds. At few tokens a round is long enough to hide the loop itself."""
     fn, x, weights, program = form

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from cases import Form, Row, Section, compare, forward_and_backward, main
+from cases import Form, Row, Section, compare, main, training_forms
 from timing import enough
 
 import jaxsparse
@@ -41,12 +41,9 @@ def run(section: str, k: int, n: int, tokens: Sequence[int]) -> Iterator[Row]:
         peers = [Cublas(dense), Cusparselt(dense)]
 
     def forms(m: int) -> dict[str, Form]:
-        x, cotangent = (jax.random.normal(jax.random.key(m), (m, size), dtype) for size in (k, n))
+        x = jax.random.normal(jax.random.key(m), (m, k), dtype)
         if section == "training":
-            return {
-                name: Form(forward_and_backward, (x, cotangent), weights)
-                for name, weights in [("ours", sparse), ("xla", dense)]
-            }
+            return training_forms(x, sparse, dense)
         ours = functools.partial(jaxsparse.matmul, backend="portable" if section == "portable" else None)
         theirs = {name: form for peer in peers for name, form in peer.forms(x).items()}
         return {"ours": Form(ours, x, sparse), "xla": Form(jnp.matmul, x, dense), **theirs}

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
-from jaxsparse import CSR, BlockSparse, SemiSparse, SparseMatrix
+from jaxsparse import CSR, BlockSparse, SemiSparse, SparseMatrix, matmul, sampled_matmul
 from jaxsparse._src.block.pattern import BlockPattern
 from jaxsparse._src.csr.pattern import CsrPattern
 
@@ -165,6 +165,23 @@ def assert_sampled(result, a, b, mask):
     assert_product(np.where(mask, dense, exact.astype(dense.dtype)), a, b)
     live = result.pattern.live(result.values.ndim)
     assert live is None or not wide(result.values)[~np.broadcast_to(live, result.values.shape)].any()
+
+
+def assert_multiplies_both_ways(w, dense, tokens, backend):
+    """The matrix and its transpose, each on either side."""
+    a, b = (normal((tokens, size), dense.dtype) for size in dense.shape)
+    pairs = lambda w: [(a, w), (b, w.T), (w.T, a.T), (w, b.T)]
+    results = jax.jit(lambda w: [matmul(*pair, backend=backend) for pair in pairs(w)])(w)
+    for y, pair in zip(results, pairs(dense), strict=True):
+        assert y.dtype == dense.dtype
+        assert_product(y, *pair)
+
+
+def assert_samples_both_ways(w, dense, tokens, backend):
+    """At the matrix, and at the bare pattern of its transpose."""
+    a, b = (normal((tokens, size), dense.dtype) for size in dense.shape)
+    assert_sampled(sampled_matmul(a.T, b, w, backend=backend), a.T, b, dense != 0)
+    assert_sampled(sampled_matmul(b.T, a, w.T.pattern, backend=backend), b.T, a, dense.T != 0)
 
 
 def assert_trees_close(actual, expected, tolerance=1e-5):

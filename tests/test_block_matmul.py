@@ -7,7 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ACTIVATIONS, BACKENDS, assert_product, assert_sampled, block, normal, semi, wide
+from helpers import (
+    ACTIVATIONS,
+    BACKENDS,
+    assert_multiplies_both_ways,
+    assert_product,
+    assert_sampled,
+    assert_samples_both_ways,
+    block,
+    normal,
+    semi,
+    wide,
+)
 
 from jaxsparse import BlockSparse, matmul, sampled_matmul
 
@@ -33,19 +44,12 @@ each_case = pytest.mark.parametrize(("m", "k", "n", "block_shape", "dtype", "bac
 
 @each_case
 def test_both_sides_transposed_or_not(m, k, n, block_shape, dtype, backend, x64, strict):
-    (w, dense), a, b = block((k, n), block_shape, dtype), normal((m, k), dtype), normal((m, n), dtype)
-    pairs = lambda w: [(a, w), (b, w.T), (w.T, a.T), (w, b.T)]
-    results = jax.jit(lambda w: [matmul(*pair, backend=backend) for pair in pairs(w)])(w)
-    for y, pair in zip(results, pairs(dense), strict=True):
-        assert y.dtype == dtype
-        assert_product(y, *pair)
+    assert_multiplies_both_ways(*block((k, n), block_shape, dtype), m, backend)
 
 
 @each_case
 def test_the_sampled_product(m, k, n, block_shape, dtype, backend, x64, strict):
-    (w, dense), a, b = block((k, n), block_shape, dtype), normal((m, k), dtype), normal((m, n), dtype)
-    assert_sampled(sampled_matmul(a.T, b, w, backend=backend), a.T, b, dense != 0)
-    assert_sampled(sampled_matmul(b.T, a, w.T.pattern, backend=backend), b.T, a, dense.T != 0)
+    assert_samples_both_ways(*block((k, n), block_shape, dtype), m, backend)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

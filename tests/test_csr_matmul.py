@@ -7,7 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
-from helpers import BACKENDS, assert_product, assert_sampled, csc, csr, csr_of, normal, wide
+from helpers import (
+    BACKENDS,
+    assert_multiplies_both_ways,
+    assert_product,
+    assert_sampled,
+    assert_samples_both_ways,
+    csc,
+    csr,
+    csr_of,
+    normal,
+    wide,
+)
 
 import jaxsparse
 from jaxsparse import CSR, matmul, sampled_matmul
@@ -32,19 +43,12 @@ each_case = pytest.mark.parametrize(("m", "k", "n", "density", "dtype", "backend
 
 @each_case
 def test_both_sides_transposed_or_not(m, k, n, density, dtype, backend, x64, strict):
-    (w, dense), a, b = csr((k, n), dtype, density), normal((m, k), dtype), normal((m, n), dtype)
-    pairs = lambda w: [(a, w), (b, w.T), (w.T, a.T), (w, b.T)]
-    results = jax.jit(lambda w: [matmul(*pair, backend=backend) for pair in pairs(w)])(w)
-    for y, pair in zip(results, pairs(dense), strict=True):
-        assert y.dtype == dtype
-        assert_product(y, *pair)
+    assert_multiplies_both_ways(*csr((k, n), dtype, density), m, backend)
 
 
 @each_case
 def test_the_sampled_product(m, k, n, density, dtype, backend, x64, strict):
-    (w, dense), a, b = csr((k, n), dtype, density), normal((m, k), dtype), normal((m, n), dtype)
-    assert_sampled(sampled_matmul(a.T, b, w, backend=backend), a.T, b, dense != 0)
-    assert_sampled(sampled_matmul(b.T, a, w.T.pattern, backend=backend), b.T, a, dense.T != 0)
+    assert_samples_both_ways(*csr((k, n), dtype, density), m, backend)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
