@@ -63,6 +63,22 @@ def test_training_and_saving(kind, tmp_path):
     assert_trees_equal(jaxsparse.load(tmp_path / "file", tree), tree)
 
 
+def test_a_file_knows_how_panels_were_cut(tmp_path):
+    """These two have parts of one shape."""
+    wide, tall = Panels.from_matrix(csr((4, 7))[0], 2), Panels.from_matrix(csr((8, 4))[0], 2, axis=-2)
+    tree = {
+        "w": wide,
+        "split": jaxsparse.split(tall),
+        "int8": jaxsparse.split(wide.replace(parts=quantize(wide.parts, "int8"))),
+    }
+    jaxsparse.save(tmp_path / "file", tree)
+    assert_trees_equal(jaxsparse.load(tmp_path / "file"), tree)
+    with pytest.raises(
+        ValueError, match="'w' has Panels of axis=-1 and size=7, but like has axis=-2 and size=8"
+    ):
+        jaxsparse.load(tmp_path / "file", tree | {"w": tall})
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [

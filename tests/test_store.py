@@ -125,6 +125,7 @@ def test_what_cannot_be_saved_leaves_the_old_file(path, monkeypatch):
     for tree, error, message in [
         ({"a": [object()]}, TypeError, "'a/0' is a object"),
         ({"a": np.array(["text"])}, TypeError, "holds no numbers"),
+        ({"a": jaxsparse.AttentionMask.causal((4, 4))}, TypeError, "'a' is an AttentionMask"),
         ({"a": {int: 1}}, TypeError, "has the key"),
         ({"a": jax.eval_shape(lambda: w.values)}, TypeError, "ShapeDtypeStruct"),
         (
@@ -135,6 +136,8 @@ def test_what_cannot_be_saved_leaves_the_old_file(path, monkeypatch):
     ]:
         with pytest.raises(error, match=message):
             save(path, tree)
+    with pytest.raises(TypeError, match="a path and then a tree"):
+        save(w, path)
     with pytest.raises(TypeError, match="is traced"):
         jax.jit(lambda x: save(path, x))(1.0)
 

@@ -19,6 +19,7 @@ from jaxsparse._src.interop import modules, safetensors_files
 from jaxsparse._src.interop.sources import blaming
 from jaxsparse._src.interop.tree_codec import Decoder, Encoder, Stored, is_whole, name_of
 from jaxsparse._src.ops.conform import as_kernel, with_kernel_shape
+from jaxsparse._src.ops.panels import Panels
 from jaxsparse._src.ops.trees import key_of
 from jaxsparse._src.semi.two_way import TwoWaySemiSparse
 
@@ -31,6 +32,10 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     Leaves may also be patterns, PRNG keys, Python numbers and strings. A file that was at `path` stays whole until
     the new one is.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"save takes a path and then a tree, but its first argument is a {type(path).__name__}"
+        )
     encoder = Encoder()
     text = json.dumps(encoder.encode(tree), separators=(",", ":"))
     metadata = {"format": "jaxsparse", "format_version": str(VERSION), "tree": text, "tree_crc32": _crc(text)}
@@ -45,8 +50,8 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     Args:
         path: The file.
         like: A tree, real or from `eval_shape`, whose structure and shardings the result takes. Without it,
-            containers other than dictionaries, lists, tuples and named tuples come back as dictionaries. In
-            an NNX module, a stock linear layer whose saved kernel is sparse becomes a sparse layer.
+            containers other than dictionaries, lists, tuples, named tuples and `Panels` come back as
+            dictionaries. In an NNX module, a stock linear layer whose saved kernel is sparse becomes a sparse layer.
 
     Raises:
         ValueError: The file is damaged, is of a newer version, or does not fit `like`.
@@ -96,6 +101,10 @@ def _read_like(path: Path, tree: Any, like: Any) -> Any:
             return None
         return _placed(leaf, mine)
 
+    saved = _cuts(tree)
+    for steps, cut in _cuts(like).items():
+        if saved.get(steps, cut) != cut:
+            problems.append(f"{name_of(steps)!r} has Panels of {saved[steps]}, but like has {cut}")
     read = read_each(path, tree, fit, share=False)
     missing = {name_of(steps) for steps in likes.keys() - read.keys()}
     for name in (name_of(steps) for steps in read if steps not in likes):
@@ -104,6 +113,15 @@ def _read_like(path: Path, tree: Any, like: Any) -> Any:
     if problems := problems + [f"{name!r} is missing" for name in sorted(missing)]:
         raise ValueError(f"{path} does not fit like:\n  " + "\n  ".join(problems))
     return jax.tree.unflatten(structure, [read[steps] for steps in likes])
+
+
+def _cuts(tree: Any) -> dict[tuple[Any, ...], str]:
+    """What the parts of each `Panels` do not show."""
+    return {
+        tuple(map(key_of, steps)): f"axis={node.axis} and size={node.size}"
+        for steps, node in jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, Panels))
+        if isinstance(node, Panels)
+    }
 
 
 def is_ours(metadata: Mapping[str, str]) -> bool:
@@ -171,6 +189,8 @@ def _rebuilt(node: Any, fn: Callable[[tuple[Any, ...], Any], Any], steps: tuple[
         keys = getattr(node, "_fields", range(len(node)))
         children = [_rebuilt(child, fn, (*steps, key)) for key, child in zip(keys, node, strict=True)]
         return children if isinstance(node, list) else tuple.__new__(type(node), children)
+    if isinstance(node, Panels):
+        return node.replace(parts=_rebuilt(node.parts, fn, (*steps, "parts")))
     return None if node is None else fn(steps, node)
 
 

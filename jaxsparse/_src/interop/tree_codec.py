@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax.core import FrozenDict
 
+from jaxsparse._src.attention.mask import AttentionMask
 from jaxsparse._src.block.pattern import BlockPattern
-from jaxsparse._src.core.arguments import as_sizes
+from jaxsparse._src.core.arguments import as_count, as_sizes
 from jaxsparse._src.core.diagnostics import describe, is_traced
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
@@ -22,6 +23,7 @@ from jaxsparse._src.csr.pattern import CsrPattern, TwoWayCsrPattern
 from jaxsparse._src.host.arrays import as_bytes
 from jaxsparse._src.interop import modules
 from jaxsparse._src.interop.safetensors_files import DTYPES, Tensor
+from jaxsparse._src.ops.panels import Panels
 from jaxsparse._src.ops.quantized import Quantized
 from jaxsparse._src.ops.trees import key_of
 from jaxsparse._src.semi import layout
@@ -59,6 +61,11 @@ class Encoder:
             return self._seen[id(node)][1]
         if modules.is_module(node):
             return self.encode(modules.as_tree(node), path)
+        if isinstance(node, AttentionMask):
+            raise TypeError(f"save: {name_of(path)!r} is an AttentionMask, which is rebuilt and never stored")
+        if isinstance(node, Panels):
+            parts = self.encode(node.parts, (*path, "parts"))
+            return {"type": "panels", "axis": node.axis, "size": node.size, "parts": parts}
         if node is None:
             return {"type": "none"}
         if kind := _kind(_SCALARS, node):
@@ -167,6 +174,10 @@ class Decoder:
         kind = node["type"]
         if kind == "none":
             return None
+        if kind == "panels":
+            if node["axis"] not in (-2, -1):
+                raise ValueError(f"Panels cannot have the axis {node['axis']!r}")
+            return Panels(self.decode(node["parts"]), node["axis"], as_count(node["size"], "size", "Panels"))
         if kind in _SCALARS:
             return _SCALARS[kind](node["value"])
         if kind in _SEQUENCES:
