@@ -146,6 +146,10 @@ def test_what_does_not_fit_raises_or_gives_nan(target, options, message):
         (lambda w: asarray(w, "coo"), ValueError, "format must be one of"),
         (lambda w: asarray(w, "block"), TypeError, "needs block_shape"),
         (lambda w: asarray(w, "csc", nblocks=3), TypeError, "takes nse here, not nblocks"),
+        (lambda w: CSR.from_dense(w.to_scipy()), TypeError, "not a csr_array.*jaxsparse.asarray"),
+        (lambda w: jaxsparse.prune(w), TypeError, "needs a dense array, not a CSR"),
+        (lambda w: jaxsparse.prune({"w": w}), TypeError, "needs an array, not a dict"),
+        (lambda w: jaxsparse.prune(np.eye(4), 0.9), ValueError, "the pattern must be .* not 0.9"),
         (lambda w: asarray("w.mtx"), TypeError, "not a str"),
         (lambda w: asarray(scipy.sparse.coo_array([1.0, 0.0])), ValueError, "needs a matrix"),
         (jax.jit(lambda w: asarray(w, "block", block_shape=(2, 2))), TypeError, "Pass nblocks"),
@@ -154,3 +158,28 @@ def test_what_does_not_fit_raises_or_gives_nan(target, options, message):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(CSR.from_dense(np.eye(4)))
+
+
+WITH_INTEGERS = {
+    "dense": asarray,
+    "2:4": SemiSparse.from_dense,
+    "block": lambda w: BlockSparse.from_dense(w, (1, 1)),
+    "prune": jaxsparse.prune,
+    "with_values": lambda w: CSR.from_dense(w != 0).with_values(w[w != 0]),
+    "sparsify_like": lambda w: jaxsparse.sparsify_like(w, CSR.from_dense(w != 0)),
+    **{
+        name: lambda w, name=name: asarray(scipy.sparse.coo_array(w).asformat(name))
+        for name in ("coo", "csc", "bsr")
+    },
+}
+
+
+@pytest.mark.parametrize("build", WITH_INTEGERS.values(), ids=WITH_INTEGERS)
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_wide_integers_never_wrap(build, dtype):
+    fits, too_large = (np.diag(np.array([1, value], dtype)) for value in (2**31 - 1, 2**32))
+    np.testing.assert_array_equal(build(fits).to_dense(), fits)
+    with pytest.raises(ValueError, match=r"the value at \[1.* is 4294967296, .* jax_enable_x64"):
+        build(too_large)
+    with jax.enable_x64():
+        np.testing.assert_array_equal(build(too_large).to_dense(), too_large)

@@ -78,6 +78,9 @@ def test_patterns_that_differ_raise_or_give_nan():
         (lambda w: jaxsparse.stack([]), ValueError, "at least one"),
         (lambda w: jaxsparse.stack([w, w.T]), ValueError, "item 1"),
         (lambda w: jaxsparse.stack([w, w.values]), TypeError, "item 1"),
+        (lambda w: w != 0, TypeError, "cannot be compared with int. Use mask"),
+        (lambda w: w.to_dense() == w, TypeError, "cannot be compared"),
+        (lambda w: np.zeros(w.shape) == w, TypeError, "cannot be compared"),
         (lambda w: jaxsparse.merge({"a": w.values}, {"b": w.pattern}), ValueError, "no values for 'b'"),
         (lambda w: jaxsparse.merge({"a": w.values[1:]}, {"a": w.pattern}), TypeError, "at 'a'"),
         (lambda w: jaxsparse.merge({"a": w.values}, {"a": w.meta}), TypeError, "where a pattern belongs"),
@@ -133,6 +136,17 @@ def test_split_and_merge(container):
     )
     assert_trees_equal(jaxsparse.merge(params, sparsity), tree)
     assert_trees_equal(jaxsparse.merge(*jaxsparse.split(w)), w)
+
+
+def test_a_slash_in_a_key_is_no_step_of_a_path():
+    tree = {"a/b": semi((16, 3))[0], "a": {"b": semi((16, 3), seed=1)[0]}}
+    assert_trees_equal(jaxsparse.merge(*jaxsparse.split(tree)), tree)
+
+
+def test_matrices_are_equal_and_hashed_by_identity():
+    w, other = semi((16, 3))[0], semi((16, 3))[0]
+    for a, b in (w, other), (jaxsparse.quantize(w, "int8"), jaxsparse.quantize(w, "int8")):
+        assert [None, b, a].index(a) == 2 and len({a, a, b}) == 2
 
 
 def test_flax_serialization_knows_the_orientation():

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxsparse._src.block.pattern import BlockPattern, check_size, grid_of, in_blocks
-from jaxsparse._src.core.arguments import as_count, as_shape, as_sizes
+from jaxsparse._src.core.arguments import as_count, as_shape, as_sizes, as_values
 from jaxsparse._src.core.compressed import check_lines, inverse, is_broken, lines_of, narrow
 from jaxsparse._src.core.diagnostics import (
     describe,
@@ -129,7 +129,7 @@ class BlockSparse(SparseMatrix):
             [[0.0, 0.0, 1.0, 1.0]]
         """
         caller = "BlockSparse.from_bsr"
-        values, traced = jnp.asarray(values), is_traced(indices, indptr)
+        values, traced = as_values(values, caller), is_traced(indices, indptr)
         lists: list[Any] = [array if is_traced(array) else np.asarray(array) for array in (indptr, indices)]
         shape = _read_bsr(values, lists[0], lists[1], shape)
         block_shape = (values.shape[-2], values.shape[-1])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxsparse._src.core.diagnostics import describe, is_traced
+from jaxsparse._src.core.diagnostics import describe, first_true, is_traced
 from jaxsparse._src.core.sharding import whole
 
 
@@ -43,6 +43,19 @@ def as_index(index: Any, name: str, caller: str) -> Any:
     if index.size and not jnp.issubdtype(index.dtype, jnp.integer):
         raise TypeError(f"{caller}: {name} must be integers, not {describe(index)}")
     return index
+
+
+def as_values(values: Any, caller: str) -> jax.Array:
+    """As a JAX array. Without `jax_enable_x64`, JAX would wrap NumPy's large integers round in silence."""
+    if isinstance(values, np.ndarray) and values.dtype.kind in "iu":
+        dtype = jax.dtypes.canonicalize_dtype(values.dtype.newbyteorder("="))
+        if dtype.itemsize < values.dtype.itemsize and (lost := values.astype(dtype) != values).any():
+            at = first_true(lost)
+            raise ValueError(
+                f"{caller}: the value at {list(at)} is {values[at]}, which {dtype} cannot hold. "
+                "Set jax_enable_x64, or cast the values to a float."
+            )
+    return jnp.asarray(values)
 
 
 def as_mask(mask: ArrayLike, w: jax.Array, caller: str) -> jax.Array:

@@ -15,6 +15,7 @@ from flax import serialization
 from flax.core import meta
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxsparse._src.core.arguments import as_values
 from jaxsparse._src.core.diagnostics import describe, first_true, is_traced, poison_matrices
 from jaxsparse._src.core.dot import dot
 from jaxsparse._src.core.dtypes import sum_dtype
@@ -138,7 +139,7 @@ class SparseMatrix:
 
     def with_values(self, values: ArrayLike) -> Self:
         """Other values, shaped like `self.values`, at the same pattern."""
-        return self._with(jnp.asarray(values), self.pattern)
+        return self._with(as_values(values, "with_values"), self.pattern)
 
     def map(self, fn: Callable[..., jax.Array], *others: "SparseMatrix") -> Self:
         """Applies an elementwise `fn` to the stored values, and those of `others`, which must have this pattern.
@@ -211,6 +212,16 @@ class SparseMatrix:
 
     def __rtruediv__(self, other: Any) -> NoReturn:
         raise TypeError(f"{describe(other)} / {self} would divide by its zeros. Use to_dense() first.")
+
+    def __eq__(self, other: object) -> bool:
+        """Left to Python, `w != 0` would be True, and would pass for a mask."""
+        if isinstance(other, DENSE) and hasattr(self.values, "dtype"):  # and not a tree of axes or specs
+            raise TypeError(
+                f"{self} cannot be compared with {describe(other)}. Use mask(), map or to_dense()."
+            )
+        return NotImplemented
+
+    __hash__ = object.__hash__
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"{self} is not expanded implicitly. Use to_dense().")
@@ -369,9 +380,16 @@ def dense_operand(matrix: SparseMatrix, other: Any) -> Any:
 
 def as_matrices(w: Any, caller: str) -> jax.Array:
     """A dense `[..., rows, columns]` argument as a JAX array."""
+    if isinstance(w, SparseMatrix) or hasattr(w, "todense"):
+        raise TypeError(
+            f"{caller} needs a dense array, not a {type(w).__name__}. Expand it first, or use jaxsparse.asarray "
+            "to convert it as it is."
+        )
     shape = np.shape(w)
+    if not shape and not isinstance(w, DENSE):
+        raise TypeError(f"{caller} needs an array, not a {type(w).__name__}")
     if len(shape) < 2:
         raise ValueError(f"{caller} needs a matrix or a batch of them, not an array of shape {shape}")
     if any(isinstance(size, int) and size >= 2**31 for size in shape):
         raise ValueError(f"{caller}: dimensions must stay below 2^31, but the shape is {shape}")
-    return jnp.asarray(w)
+    return as_values(w, caller)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxsparse._src.core.arguments import as_count, as_index, as_mask, as_shape
+from jaxsparse._src.core.arguments import as_count, as_index, as_mask, as_shape, as_values
 from jaxsparse._src.core.compressed import check_count, check_lines, is_broken, is_live, lines_of, narrow
 from jaxsparse._src.core.diagnostics import (
     describe,
@@ -252,7 +252,7 @@ def _read_values(
         )
     check_count(count)
     shape = as_shape(shape, tuple(batch), caller)
-    return whole(jnp.asarray(values), -1), shape
+    return whole(as_values(values, caller), -1), shape
 
 
 def _check_edges(lists: dict[str, Any], counts: np.ndarray, shape: tuple[int, int], caller: str) -> None:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxsparse._src.core.arguments import as_values
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import DENSE, SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
@@ -37,7 +38,7 @@ def sparsify_like(x: SparseMatrix | ArrayLike, pattern: SparseMatrix | Pattern) 
         raise TypeError(
             f"sparsify_like takes the entries of an array or a matrix, not of a {type(x).__name__}"
         )
-    source: Any = x._plain() if isinstance(x, SparseMatrix) else jnp.asarray(x)
+    source: Any = x._plain() if isinstance(x, SparseMatrix) else as_values(x, "sparsify_like")
     if isinstance(pattern, SparseMatrix):
         least, at = pattern.shape[:-2], pattern.pattern
     else:

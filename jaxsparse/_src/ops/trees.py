@@ -133,13 +133,16 @@ def _with_gaps(params: Any, sparsity: Any) -> Any:
 
 def merge(params: Any, sparsity: Any) -> Any:
     """The inverse of `split`: joins each pattern with the values at its path."""
-    patterns = {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(sparsity, is_leaf=is_fixed)}
+
+    def steps(path: tuple[Any, ...]) -> tuple[str, ...]:
+        return tuple(str(key_of(step)) for step in path)
+
+    patterns = {steps(path): leaf for path, leaf in jax.tree.leaves_with_path(sparsity, is_leaf=is_fixed)}
 
     def join(path: tuple[Any, ...], values: Any) -> Any:
-        name = path_name(path)
-        if name not in patterns:
+        if steps(path) not in patterns:
             return values
-        pattern = patterns.pop(name)
+        pattern, name = patterns.pop(steps(path)), path_name(path)
         if not is_fixed(pattern):
             raise TypeError(f"merge: sparsity holds {describe(pattern)} at {name!r}, where a pattern belongs")
         if isinstance(pattern, Quantized):
@@ -156,7 +159,7 @@ def merge(params: Any, sparsity: Any) -> Any:
     tree = jax.tree.map_with_path(join, _with_gaps(params, sparsity), is_leaf=lambda node: node is None)
     if patterns:
         raise ValueError(
-            f"merge: params has no values for {', '.join(map(repr, patterns))}. "
+            f"merge: params has no values for {', '.join(repr('/'.join(path)) for path in patterns)}. "
             "If sparsity came from a checkpoint, restore it with a target, so that its patterns keep their class."
         )
     return tree

@@ -80,7 +80,7 @@ def prune(
 
 def as_pattern(pattern: Any, amount: Any, caller: str) -> Layout:
     """Checks both."""
-    if not isinstance(pattern, str):
+    if not isinstance(pattern, str | numbers.Number):
         check_size(1, pattern := as_sizes(pattern, "a block shape", caller, least=1))
     elif pattern not in ("2:4", "unstructured"):
         raise ValueError(

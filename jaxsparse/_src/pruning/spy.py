@@ -39,6 +39,7 @@ def spy(w: Any, *, index: int | tuple[int, ...] | None = None, cells: int = 256,
     ):
         raise TypeError(
             f"spy draws a sparse matrix, its pattern, a mask or a dense matrix, not {describe(w)}"
+            + f" in a {type(w).__name__}. Use jaxsparse.asarray." * hasattr(w, "todense")
         )
     if is_traced(*jax.tree.leaves(w)):
         raise TypeError("spy reads the pattern, so call it outside jit and vmap")
