@@ -223,6 +223,63 @@ def test_a_layer_with_a_product_of_its_own_stays_dense():
         nn.Dense(8, use_bias=False, dot_general=doubled).apply(variables, X)
 
 
+@pytest.mark.parametrize("wrapper", [nnx.SpectralNorm, nnx.WeightNorm])
+@pytest.mark.parametrize("pattern", [("2:4",), ("unstructured", 0.9)], ids=str)
+def test_a_normalised_nnx_kernel_stays_dense(wrapper, pattern):
+    rngs = nnx.Rngs(0)
+    shared, free = (nnx.Linear(WIDTH, WIDTH, rngs=rngs) for _ in range(2))
+    model = nnx.Sequential(shared, wrapper(nnx.Sequential(shared), rngs=rngs), free)
+    model = prune_model(model, *pattern, method="wanda", calibrate=lambda model: model(X))
+    result = reformat_model(model)
+    reasons = [row.reason for row in report(result).rows if row.path.endswith("kernel")]
+    assert reasons[0] == f"a {wrapper.__name__} reads it" and not reasons[1]
+    assert_trees_close(result(X), model(X))
+
+    one = wrapper(nnx.Linear(WIDTH, 8, use_bias=False, rngs=rngs), rngs=rngs)
+    weights = nnx.to_pure_dict(nnx.state(one, nnx.Any(nnx.Param, nnx.BatchStat)))
+    weights["layer_instance"]["kernel"] = prune(one.layer_instance.kernel[...], *pattern)
+    with pytest.raises(ValueError, match=f"'layer_instance/kernel' is inside a {wrapper.__name__}"):
+        jaxsparse.to_flax(weights, one)
+
+
+class InSetup(nn.Module):
+    def setup(self):
+        self.first = nn.SpectralNorm(nn.Dense(WIDTH))
+
+    def __call__(self, x):
+        return self.first(x, update_stats=False)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (
+            lambda x: nn.SpectralNorm(nn.Dense(WIDTH))(x, update_stats=False),
+            "SpectralNorm reads 'Dense_0/kernel'",
+        ),
+        (lambda x: InSetup()(x), "SpectralNorm reads 'InSetup_0/first/layer_instance/kernel'"),
+        (lambda x: nn.WeightNorm(nn.Dense(WIDTH))(x), "WeightNorm reads 'Dense_0/kernel'"),
+        (lambda x: nn.Einsum((WIDTH, WIDTH), "...i,io->...o")(x), "Einsum reads 'Einsum_0/kernel'"),
+        (
+            lambda x: nn.OptimizedLSTMCell(WIDTH)((x, x), x)[1],
+            "OptimizedLSTMCell reads 'OptimizedLSTMCell_0/h./kernel'",
+        ),
+    ],
+)
+def test_linen_modules_that_read_a_kernel_refuse_a_sparse_one(body, message):
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(8, name="head")(body(x))
+
+    with jaxsparse.intercept():
+        variables = prune_model(Model().init(jax.random.key(0), X), "unstructured", 0.9)
+        with pytest.raises(TypeError, match=message):
+            Model().apply(reformat_model(variables), X)
+        rest = reformat_model(variables, where=lambda path: path == "head/kernel")
+        assert_trees_close(Model().apply(rest, X), Model().apply(variables, X))
+
+
 def test_where_and_none_leave_a_kernel_dense():
     params = {"a": pruned((WIDTH, 8)), "c": pruned((WIDTH, 4))}
     for result in (

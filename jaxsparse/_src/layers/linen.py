@@ -27,7 +27,7 @@ from jaxsparse._src.layers.initializers import (
 from jaxsparse._src.ops.matmul import matmul
 from jaxsparse._src.ops.quantized import Quantized
 from jaxsparse._src.ops.shardings import unboxed
-from jaxsparse._src.ops.trees import merge
+from jaxsparse._src.ops.trees import merge, path_name
 
 
 def _apply(layer: Any, inputs: jax.Array, matrix: SparseMatrix, activation: str | None = None) -> jax.Array:
@@ -197,10 +197,30 @@ class TrainState(train_state.TrainState):
     sparsity: Any
 
 
+def _check_dense(layer: nn.Module, reader: nn.Module) -> None:
+    """For a layer whose parameters `reader` takes for dense arrays."""
+    for path, leaf in jax.tree.leaves_with_path(layer.variables, is_leaf=_is_sparse):
+        if _is_sparse(leaf):
+            name = "/".join([*layer.path, path_name(path[1:])])
+            raise TypeError(
+                f"{type(reader).__name__} reads {name!r} itself, and so needs a dense kernel. "
+                "Leave it out of reformat_model with where=."
+            )
+
+
+def _is_sparse(node: Any) -> bool:
+    return isinstance(node, SparseMatrix | Pattern)
+
+
 def _interceptor(
     call: Callable[..., Any], args: Any, kwargs: Any, context: nn.module.InterceptorContext
 ) -> Any:
     layer: Any = context.module
+    if context.method_name == "__call__":
+        if isinstance(layer, nn.SpectralNorm | nn.WeightNorm):
+            _check_dense(layer.layer_instance, layer)
+        elif isinstance(layer, nn.Einsum | nn.OptimizedLSTMCell):
+            _check_dense(layer, layer)
     stock = any(
         isinstance(layer, cls) and type(layer).__call__ is cls.__call__ for cls in (nn.Dense, nn.DenseGeneral)
     )

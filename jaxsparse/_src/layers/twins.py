@@ -44,11 +44,29 @@ def has_twin(layer: Any) -> bool:
     return ours or (stock and has_stock_product(layer) and type(layer.kernel) is nnx.Param)
 
 
+def normalised(model: Any) -> dict[int, str]:
+    """By `id`, what lies inside Flax's wrappers that would take stored values for a dense kernel, and their names."""
+    return {
+        id(inner): type(node).__name__
+        for _, node in nnx.iter_graph(model)
+        if isinstance(node, nnx.SpectralNorm | nnx.WeightNorm)
+        for _, inner in nnx.iter_graph(node)
+        if isinstance(inner, nnx.Variable)
+    }
+
+
 def with_twins(model: Any, matrices: Mapping[int, SparseMatrix]) -> Any:
     """Puts a sparse layer in place of each one whose kernel's `id` has a matrix. What was shared stays shared.
 
     It changes the model. `nnx.recursive_map` would not, but fails on layers in a tuple.
     """
+    wrappers = normalised(model)
+    for path, node in nnx.iter_graph(model):
+        if id(node) in wrappers and id(node) in matrices:
+            raise ValueError(
+                f"{'/'.join(map(str, path))!r} is inside a {wrappers[id(node)]}, and so needs a dense kernel, "
+                f"not {matrices[id(node)]}. Use to_dense(), or compress=False in load_torch."
+            )
     nodes = [node for _, node in nnx.iter_graph(model) if _is_node(node)]
     firsts: dict[int, SparseLayer] = {}
     twins = {}

@@ -12,7 +12,7 @@ from flax import nnx
 
 from jaxsparse._src.layers.features import joined
 from jaxsparse._src.layers.nnx import SparseLayer
-from jaxsparse._src.layers.twins import has_twin, with_twins
+from jaxsparse._src.layers.twins import has_twin, normalised, with_twins
 from jaxsparse._src.ops.trees import is_matrix
 from jaxsparse._src.pruning.statistics import Tap
 from jaxsparse._src.pruning.weights import Weight
@@ -26,7 +26,8 @@ class NnxModel:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self.weights = [_weight(*found) for found in _holders(model).values()]
+        wrappers = normalised(model)
+        self.weights = [_weight(*found, wrappers.get(key)) for key, found in _holders(model).items()]
 
     def leaves(self) -> list[Any]:
         return jax.tree.leaves(nnx.state(self._model, nnx.Not(nnx.RngState)))
@@ -88,7 +89,7 @@ def _holders(model: Any) -> dict[int, tuple[list[str], list[Any]]]:
     return found
 
 
-def _weight(paths: list[str], holders: list[Any]) -> Weight:
+def _weight(paths: list[str], holders: list[Any], wrapper: str | None) -> Weight:
     layer = holders[0]
     if isinstance(layer, nnx.Variable):
         return Weight(tuple(paths), layer.get_value(), linear=False)
@@ -97,13 +98,14 @@ def _weight(paths: list[str], holders: list[Any]) -> Weight:
         (len(layer.in_features), len(layer.out_features)) if isinstance(layer, nnx.LinearGeneral) else (1, 1)
     )
     odd = next((holder for holder in holders if not has_twin(holder)), None)
+    obstacle = wrapper and f"a {wrapper} reads it"
     return Weight(
         tuple(paths),
         value,
         linear=all(isinstance(holder, _LINEAR) for holder in holders)
         and jnp.issubdtype(value.dtype, jnp.floating),
         axes=(value.ndim - inputs - outputs, inputs, outputs),
-        obstacle=None if odd is None else f"this {type(odd).__name__} has a product of its own",
+        obstacle=obstacle if odd is None else f"this {type(odd).__name__} has a product of its own",
     )
 
 
