@@ -74,6 +74,15 @@ HOST_DEVICE To read_as(const void* from) {
   return to;
 }
 
+// One store, where memcpy would go through the stack in pieces.
+template <typename From>
+HOST_DEVICE void write_as(void* to, From from) {
+  struct __attribute__((packed, may_alias)) Unaligned {
+    From value;
+  };
+  static_cast<Unaligned*>(to)->value = from;
+}
+
 template <typename To, typename From>
 HOST_DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));

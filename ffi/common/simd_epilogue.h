@@ -7,40 +7,41 @@
 namespace jaxsparse {
 namespace {
 
-// Rounding is to nearest, ties to even.
-HOST_DEVICE void round_to(float* to, float x) { *to = x; }
-HOST_DEVICE void round_to(double* to, double x) { *to = x; }
-HOST_DEVICE void round_to(int32_t* to, int32_t x) { *to = x; }
+using Halves = Simd<uint16_t, float>;
 
-HOST_DEVICE void round_to(bf16* to, float x) {
-  const uint32_t bits = bit_cast<uint32_t>(x);
-  to->bits = x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+// Rounding is to nearest, ties to even.
+HOST_DEVICE Halves round_to_bf16(Simd<float> x) {
+  const auto bits = Simd<uint32_t>(x);
+  return __builtin_convertvector(x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, Halves);
 }
 
-HOST_DEVICE void round_to(f16* to, float x) {
-  const uint32_t bits = bit_cast<uint32_t>(x), size = bits & 0x7FFFFFFF;
+HOST_DEVICE Halves round_to_f16(Simd<float> x) {
+  using Bits = Simd<uint32_t>;
+  const Bits bits = Bits(x), size = bits & 0x7FFFFFFF;
   // Adding 0.5 leaves a subnormal's digits, rounded, at the end of the sum.
-  const uint32_t small = bit_cast<uint32_t>(bit_cast<float>(size) + 0.5f) - bit_cast<uint32_t>(0.5f);
-  const uint32_t normal = (size - ((127 - 15) << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
-  const uint32_t magnitude = x != x ? 0x7E00 : size < (127 - 14) << 23 ? small : least(normal, 0x7C00u);
-  to->bits = (bits >> 16 & 0x8000) | magnitude;
+  const Bits small = Bits(Simd<float>(size) + 0.5f) - bit_cast<uint32_t>(0.5f);
+  const Bits normal = (size - ((127 - 15) << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
+  const Bits finite = size < (127 - 14) << 23 ? small : normal < 0x7C00 ? normal : 0x7C00;
+  return __builtin_convertvector((bits >> 16 & 0x8000) | (x != x ? 0x7E00 : finite), Halves);
+}
+
+template <typename E, typename Vector>
+HOST_DEVICE void store_lanes(E* to, int64_t stride, int count, Vector lanes) {
+  constexpr int kCount = sizeof lanes / sizeof(E);
+  if (count >= kCount && stride == 1) return write_as(to, lanes);
+  for (int i = 0; i < least(count, kCount); ++i) to[i * stride] = lanes[i];
 }
 
 // Rounds the first `count` lanes to y[offset], y[offset + stride] and so on.
 template <typename Real>
 HOST_DEVICE void store(void* y, DType dtype, int64_t offset, int64_t stride, int count, Simd<Real> results) {
-  const auto put = [&](auto* to) {
-    if (count >= kLanes<Real> && stride == 1) {
-      for (int i = 0; i < kLanes<Real>; ++i) round_to(to + offset + i, results[i]);
-    } else {
-      for (int i = 0; i < least(count, kLanes<Real>); ++i) round_to(to + offset + i * stride, results[i]);
-    }
-  };
   if constexpr (std::is_same_v<Real, float>) {
-    if (dtype == DType::kBF16) return put(static_cast<bf16*>(y));
-    if (dtype == DType::kF16) return put(static_cast<f16*>(y));
+    if (dtype == DType::kBF16 || dtype == DType::kF16) {
+      const Halves rounded = dtype == DType::kBF16 ? round_to_bf16(results) : round_to_f16(results);
+      return store_lanes(static_cast<uint16_t*>(y) + offset, stride, count, rounded);
+    }
   }
-  put(static_cast<Real*>(y));
+  store_lanes(static_cast<Real*>(y) + offset, stride, count, results);
 }
 
 // Finishes `count` neighbouring features of one token from `at` on, or as many tokens of one feature.

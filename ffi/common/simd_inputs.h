@@ -41,8 +41,22 @@ void copy_rows(Real* to, int pitch, const Dense& x, Workers& workers) {
       Square<Real> square;
       load_square<Real>(square, x, {matrix, token, feature}, /*of_tokens=*/false);
       for (int t = 0; t < least(kSide, x.tokens - token); ++t)
-        std::memcpy(to + (int64_t{matrix} * x.tokens + token + t) * pitch + feature, &square[t],
-                    sizeof square[t]);
+        write_as(to + (int64_t{matrix} * x.tokens + token + t) * pitch + feature, square[t]);
+    }
+  });
+}
+
+// Rows of a panel, from `at` to `bottom`, where x has its tokens last and so needs no turning.
+template <typename Real>
+void copy_strip(Real* panel, int64_t pitch, Dense x, Place at, int bottom, int tokens) {
+  with_type<Real>(x.dtype, [=](auto type) {
+    const auto* from = static_cast<const decltype(type)*>(x.data) + x.offset(at);
+    for (int64_t feature = at.feature; feature < bottom; ++feature) {
+      for (int t = 0; t < tokens; t += kLanes<Real>) {
+        const int64_t source = (feature - at.feature) * x.tokens + t;
+        write_as(panel + feature * pitch + t,
+                 feature < x.features ? load<Real>(from + source, tokens - t) : Simd<Real>{});
+      }
     }
   });
 }
@@ -57,12 +71,13 @@ void copy_panels(Real* to, int rows, int panel_tokens, const Dense& x, Workers& 
     const int matrix = task / strips / panels, first = task / strips % panels * panel_tokens;
     const int top = task % strips * kStrip, bottom = least(rows, top + kStrip);
     Real* panel = to + task / strips * rows * panel_tokens;
-    for (int t = 0; t < least(panel_tokens, x.tokens - first); t += kSide) {
+    const int tokens = least(panel_tokens, x.tokens - first);
+    if (x.tokens_last) return copy_strip(panel, panel_tokens, x, {matrix, first, top}, bottom, tokens);
+    for (int t = 0; t < tokens; t += kSide) {
       for (int feature = top; feature < bottom; feature += kSide) {
         Square<Real> square;
         load_square<Real>(square, x, {matrix, first + t, feature}, /*of_tokens=*/true);
-        for (int f = 0; f < kSide; ++f)
-          std::memcpy(panel + int64_t{feature + f} * panel_tokens + t, &square[f], sizeof square[f]);
+        for (int f = 0; f < kSide; ++f) write_as(panel + int64_t{feature + f} * panel_tokens + t, square[f]);
       }
     }
   });

@@ -92,7 +92,9 @@ class Gather {
                                 Target to) const {
     constexpr int kSets = ceil_div(4, Vectors);
     const int64_t pitch = x_.pitch;
-    Simd<Real> sums[kSets][Vectors] = {};
+    Simd<Real> sums[kSets][Vectors];
+#pragma GCC unroll 16
+    for (int i = 0; i < kSets * Vectors; ++i) sums[i / Vectors][i % Vectors] = Simd<Real>{};
     const auto add = [&](int set, int64_t i) {
       if (Prefetch) prefetch_row<Vectors>(x + terms.columns.at[i + kAhead] * pitch);
       const Real* const row = x + terms.columns.at[i] * pitch;
