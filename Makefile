@@ -76,7 +76,6 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/csr.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/runtime.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/loading.py
-	$(BIN)/python benchmarks/pruning.py
 ifneq ($(DRIVER),)
 	$(PIP) torch
 	$(BIN)/python benchmarks/semi.py product portable training float32 --out $(RESULTS)
@@ -87,8 +86,9 @@ ifneq ($(DRIVER),)
 	$(BIN)/python benchmarks/runtime.py sparsify training activations --out $(RESULTS)
 	$(BIN)/python benchmarks/attention.py peers lengths --out $(RESULTS)
 	$(BIN)/python benchmarks/llama_8b.py --out $(RESULTS)
+	$(BIN)/python benchmarks/pruning.py
 endif
-	$(BIN)/python benchmarks/report.py $(RESULTS) --plot build/speedup.svg
+	$(BIN)/python benchmarks/report.py $(RESULTS) --plot docs/speedup.svg
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
