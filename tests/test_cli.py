@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors
@@ -17,6 +18,7 @@ from stored_trees import every_kind
 
 import jaxsparse
 from jaxsparse._src.cli.main import main
+from jaxsparse._src.cli.timing import JitLoop
 from jaxsparse._src.host.picture import occupancy
 
 ODD_NAME = "[red]$\\alpha_$\x1b[2J\nß"
@@ -104,6 +106,20 @@ def test_bench_reports_what_it_timed(options, run, monkeypatch):
     (result,) = report["results"]
     assert report["shape"] == [64, 48] and report["sparse_bytes"] < report["dense_bytes"]
     assert result["tokens"] == 3 and result["speedup"] == result["dense_us"] / result["sparse_us"]
+
+
+@pytest.mark.parametrize(("count", "rounds"), [(1, 1), (1, 4), (3, 2)])
+def test_the_timer_makes_every_call_that_it_counts(count, rounds):
+    seen = []
+
+    def product(x, w):
+        return jax.pure_callback(lambda x, w: seen.append(float(w)) or x * w, x, x, w)
+
+    program = JitLoop(product, jnp.float32(5), [jnp.float32(i + 1) for i in range(count)], rounds)
+    program.launch()
+    program.wait()
+    assert program.calls == len(seen) and sorted(seen) == sorted([*range(1, count + 1)] * rounds)
+    assert program.result() == 5
 
 
 def test_bad_input_gives_one_line(source, run, tmp_path):

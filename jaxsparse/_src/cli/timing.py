@@ -1,5 +1,6 @@
 """Times functions beside each other on operands that do not stay in cache. The benchmarks use it too."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -22,24 +23,43 @@ class Program(Protocol):
         """Of the first call."""
 
 
+Function = Callable[[Any, Any], Any]
+
+
+def _behind_barriers(fn: Function, rounds: int, x: Any, weights: list[Any], results: list[Any]) -> list[Any]:
+    def body(_: int, results: list[Any]) -> list[Any]:
+        for i, w in enumerate(weights):
+            (x_, w), results = jax.lax.optimization_barrier(((x, w), results))
+            results[i] = fn(x_, w)
+        return results
+
+    return jax.lax.fori_loop(0, rounds, body, results)
+
+
+def _in_branches(fn: Function, rounds: int, x: Any, weights: list[Any], results: list[Any]) -> list[Any]:
+    """For a CPU, where XLA drops barriers.
+
+    The first weight comes last, to leave its result. A spare branch stops XLA from inlining a lone one.
+    """
+    branches = [
+        *(lambda w=w: [fn(x, w)] for w in weights[::-1]),
+        lambda: jax.tree.map(jnp.zeros_like, results),
+    ]
+    order = jax.lax.optimization_barrier(jnp.arange(rounds * len(weights)) % len(weights))
+    return jax.lax.fori_loop(0, len(order), lambda i, _: jax.lax.switch(order[i], branches), results)
+
+
 class JitLoop:
     """One `jax.jit` program that calls `fn(x, w)` on each of `weights` in turn, `rounds` times over.
 
-    Barriers stop XLA from merging, overlapping or hoisting the calls.
+    XLA must not merge the calls, overlap them or hoist them out of the loop.
     """
 
-    def __init__(self, fn: Callable[[Any, Any], Any], x: Any, weights: Sequence[Any], rounds: int) -> None:
-        def loop(x: Any, weights: list[Any], results: list[Any]) -> list[Any]:
-            def body(_: int, results: list[Any]) -> list[Any]:
-                for i, w in enumerate(weights):
-                    (x_, w), results = jax.lax.optimization_barrier(((x, w), results))
-                    results[i] = fn(x_, w)
-                return results
-
-            return jax.lax.fori_loop(0, rounds, body, results)
-
+    def __init__(self, fn: Function, x: Any, weights: Sequence[Any], rounds: int) -> None:
+        on_cpu = jax.default_backend() == "cpu"
+        loop = functools.partial(_in_branches if on_cpu else _behind_barriers, fn, rounds)
         self.calls, self.operands = rounds * len(weights), (x, list(weights))
-        self.shapes = [jax.eval_shape(fn, x, weights[0])] * len(weights)
+        self.shapes = [jax.eval_shape(fn, x, weights[0])] * (1 if on_cpu else len(weights))
         self.program = jax.jit(loop, donate_argnums=2).lower(*self.operands, self.shapes).compile()
         self.results: Any = None
 
