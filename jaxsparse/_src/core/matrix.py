@@ -381,8 +381,9 @@ def dense_operand(matrix: SparseMatrix, other: Any) -> Any:
 def as_matrices(w: Any, caller: str) -> jax.Array:
     """A dense `[..., rows, columns]` argument as a JAX array."""
     if isinstance(w, SparseMatrix) or hasattr(w, "todense"):
+        expand = "to_dense" if isinstance(w, SparseMatrix) else "todense"
         raise TypeError(
-            f"{caller} needs a dense array, not a {type(w).__name__}. Expand it first, or use jaxsparse.asarray "
+            f"{caller} needs a dense array, not a {type(w).__name__}. Use {expand}() first, or jaxsparse.asarray "
             "to convert it as it is."
         )
     shape = np.shape(w)
