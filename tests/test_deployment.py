@@ -56,11 +56,18 @@ def test_ten_thousand_repeats_give_the_same_bits_in_flat_memory():
         pytest.skip("reads /proc")
     inputs = operands(64)
     first = np.asarray(as_bytes(*inputs)).tobytes()
-    for i in range(10_000):
-        assert np.asarray(as_bytes(*inputs)).tobytes() == first
-        if i == 5000:  # the allocator has settled
-            before = in_use()
-    assert all(now - then < 2**22 for now, then in zip(in_use(), before, strict=True))
+
+    def growth():
+        before = in_use()
+        for _ in range(5000):
+            assert np.asarray(as_bytes(*inputs)).tobytes() == first
+        return max(now - then for now, then in zip(in_use(), before, strict=True))
+
+    # XLA itself takes some 30 MB more, at a pace that depends on the load, and then stops. A leak never does.
+    growths = [growth(), growth()]
+    while growths[-1] >= 2**22 and len(growths) < 12:
+        growths.append(growth())
+    assert growths[-1] < 2**22, growths
 
 
 @pytest.mark.parametrize("make", [semi, block, csr])
