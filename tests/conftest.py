@@ -28,6 +28,13 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in skipped]
 
 
+@pytest.fixture(autouse=True, scope="module")
+def drop_programs():
+    """Each compiled program maps memory, and XLA crashes at Linux's limit of 65,530 mappings."""
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64():
