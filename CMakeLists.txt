@@ -87,7 +87,7 @@ set(PORTABLE_KERNELS ffi/semi/cuda_plan.cc ffi/semi/cuda_byte_plan.cc ffi/semi/c
     ffi/semi/matmul_scalar_sm80.cu ffi/semi/matmul_stream_sm80.cu ffi/semi/matmul_tiled_sm80.cu
     ffi/semi/matmul_bytes_sm80.cu ffi/block/cuda_plan.cc ffi/block/general_sm80.cu ffi/block/matmul_tiled_sm80.cu
     ffi/block/sampled_tiled_sm80.cu ffi/rows/quantize_sm80.cu ffi/csr/matmul_sm80.cu ffi/csr/sampled_sm80.cu
-    ffi/semi/two_way_sm80.cu ffi/csr/matvec_teams_sm80.cu ffi/csr/softmax_sm80.cu ffi/csr/convert_sm80.cu
+    ffi/semi/two_way_sm80.cu ffi/csr/matmul_teams_sm80.cu ffi/csr/softmax_sm80.cu ffi/csr/convert_sm80.cu
     ffi/attention/schedule_sm80.cu ffi/attention/portable_sm80.cu ffi/attention/mend_sm80.cu)
 
 add_library(cuda_hopper OBJECT ${HOPPER_KERNELS})

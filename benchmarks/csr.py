@@ -141,10 +141,11 @@ def training_cases() -> Iterator[Case]:
     kernels = [normal(shape, "float32") / shape[0] ** 0.5 for shape in itertools.pairwise(widths)]
     labels = jnp.arange(graphs.NODES) % widths[-1]
 
-    def step(operands: Any, w: Any, spread: Function = product) -> Any:
+    def step(operands: Any, w: Any, spread: Function = product, fused: bool = False) -> Any:
         def loss(kernels: list[jax.Array], h: jax.Array) -> jax.Array:
             for kernel in kernels[:-1]:
-                h = jax.nn.relu(spread(h @ kernel, w))
+                h = h @ kernel
+                h = jaxsparse.matmul(w, h, activation="relu") if fused else jax.nn.relu(spread(h, w))
             scores = jax.nn.log_softmax(spread(h @ kernels[-1], w))
             return -(scores * jax.nn.one_hot(labels, widths[-1])).sum(1).mean()
 
@@ -155,8 +156,9 @@ def training_cases() -> Iterator[Case]:
         return jax.ops.segment_sum(values[:, None] * h[columns], rows, len(h), indices_are_sorted=True)
 
     forms = {
-        "ours": (step, w),
-        "ours, with_transpose": (step, w.with_transpose()),
+        "ours": (functools.partial(step, fused=True), w),
+        "ours, with_transpose": (functools.partial(step, fused=True), w.with_transpose()),
+        "ours, relu apart": (step, w),
         "bcoo": (step, BCOO.from_scipy_sparse(matrix).sort_indices()),
         "segment_sum": (functools.partial(step, spread=by_segments), w.to_coo()),
     }

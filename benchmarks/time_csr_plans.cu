@@ -28,9 +28,10 @@ struct Request {
       for (int run = 1; run <= 16 * lanes; run += lanes == 1 ? 1 : run + 1) {
         if (run >= lanes / 2) all.push_back({lanes, run});
       }
-      for (int team = 1; team <= 32 && kernel == "matmul" && m == 1; team *= 2) {
-        for (const int run : {4, 8, 16}) all.push_back({lanes, run, team});
-      }
+    }
+    const int lanes = m == 1 ? 1 : kTeamLanes;
+    for (int team = lanes; team <= 32 && kernel == "matmul"; team *= 2) {
+      for (const int run : {16, 32, 64, 128}) all.push_back({lanes, m == 1 ? run / 4 : run, team});
     }
     return all;
   }

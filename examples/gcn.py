@@ -53,7 +53,7 @@ class GCN(nnx.Module):
         )
 
     def __call__(self, a: jaxsparse.CSR, x: jax.Array) -> jax.Array:
-        return a @ self.second(jax.nn.relu(a @ self.first(x)))
+        return a @ self.second(jaxsparse.matmul(a, self.first(x), activation="relu"))
 
 
 class GraphAttention(nnx.Module):

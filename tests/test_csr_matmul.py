@@ -136,6 +136,22 @@ def test_bias_and_activation_reach_empty_columns_too(backend):
     assert_product(y, dense.T, x.T, bias[:, None])
 
 
+@pytest.mark.parametrize(
+    ("m", "k", "n", "dtype"),
+    [
+        (1, 300, 210, "float16"),
+        (1, 40000, 5, "float32"),
+        (47, 200, 150, "float64"),
+        (24, 9000, 6, "bfloat16"),
+    ],
+)
+def test_relu_applies_to_whole_rows_and_passes_nan(m, k, n, dtype, x64):
+    (w, dense), x = csr((n, k), dtype), normal((k, m), dtype)
+    layer = jax.jit(lambda w: matmul(w, x, activation="relu", backend="native"))
+    assert_product(layer(w), dense, x, activation="relu")
+    assert np.isnan(wide(layer(w.with_values(w.values * np.nan)))[dense.any(1)]).all()
+
+
 @pytest.mark.parametrize("dtype", ["int8", "int32", "complex64", "float8_e4m3fn"])
 def test_other_dtypes(dtype):
     w, dense = csr((20, 14))

@@ -157,9 +157,8 @@ def call_on_rows(name, change):
         "portable": False,
     }
     call = jax.ffi.ffi_call(f"jaxsparse_csr_{name}", [given[result], given["scratch"]])
-    return call(
-        *(given[key] for key in operands), plan=plan, **{"totals": False} if name == "softmax" else {}
-    )[0]
+    flags = {"matmul": {"relu": False}, "sampled": {}, "softmax": {"totals": False}}[name]
+    return call(*(given[key] for key in operands), plan=plan, **flags)[0]
 
 
 @pytest.mark.parametrize(

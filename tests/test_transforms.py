@@ -52,6 +52,7 @@ FORMS = {
     "w.T @ vector": ((K,), (), lambda mm, x, w, b: mm(w.mT, x) * b),
     "fused": ((3, K), (N,), lambda mm, x, w, b: mm(x, w, bias=b, activation="gelu")),
     "fused w.T @ x": ((K, 3), (N, 1), lambda mm, x, w, b: mm(w.mT, x, bias=b, activation="silu")),
+    "fused relu": ((K, 3), (), lambda mm, x, w, b: mm(w.mT, x, activation="relu") * b),
     "unfused bias": ((3, K), (3, N), lambda mm, x, w, b: mm(x, w, bias=b, activation="gelu_exact")),
 }
 

@@ -46,7 +46,7 @@ using Own = Calls<ffi::ThreadPool, ffi::ThreadPool, Cpu>;
 
 auto sort_binding() { return operands<ffi::ThreadPool, 2>().Ret<In>().Ret<In>(); }
 
-XLA_FFI_DEFINE_HANDLER(kMatmul, Own::matmul, Own::binding<4>());
+XLA_FFI_DEFINE_HANDLER(kMatmul, Own::matmul, Own::matmul_binding());
 XLA_FFI_DEFINE_HANDLER(kSampled, Own::sampled, Own::binding<4>());
 XLA_FFI_DEFINE_HANDLER(kSoftmax, Own::softmax, Own::softmax_binding());
 XLA_FFI_DEFINE_HANDLER(kSort, sort, sort_binding());

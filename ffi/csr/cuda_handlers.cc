@@ -49,7 +49,7 @@ using Own = Calls<Stream, cudaStream_t, Cuda>;
 
 auto conversion_binding() { return operands<Stream, 3>().Ret<In>(); }
 
-XLA_FFI_DEFINE_HANDLER(kMatmul, Own::matmul, Own::binding<4>(), {kRecordable});
+XLA_FFI_DEFINE_HANDLER(kMatmul, Own::matmul, Own::matmul_binding(), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kSampled, Own::sampled, Own::binding<4>(), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kSoftmax, Own::softmax, Own::softmax_binding(), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kExpand, convert<true>, conversion_binding(), {kRecordable});

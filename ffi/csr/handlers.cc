@@ -46,7 +46,7 @@ ffi::Error read_job(const In& operand, const In& indptr, const In* indices, int6
 
 }  // namespace
 
-ffi::Error read_matmul(In x, In values, In indptr, In indices, In y, Matmul* p) {
+ffi::Error read_matmul(In x, In values, In indptr, In indices, In y, bool relu, Matmul* p) {
   const int64_t matrices = last_dimension(x, 2), columns = last_dimension(x, 1), m = last_dimension(x);
   const int64_t sets = last_dimension(values, 1), nse = last_dimension(values);
   if (!has_shape(x, {matrices, columns, m}) || !has_shape(values, {sets, nse}) || matrices % sets ||
@@ -57,7 +57,7 @@ ffi::Error read_matmul(In x, In values, In indptr, In indices, In y, Matmul* p) 
             kSizes,
         {{"x", x}, {"values", values}, {"indptr", indptr}, {"y", y}});
   }
-  p->m = m, p->x = x.untyped_data(), p->values = values.untyped_data(),
+  p->m = m, p->x = x.untyped_data(), p->values = values.untyped_data(), p->relu = relu;
   p->value_sharers = Divisor(matrices / sets);
   return read_job(x, indptr, &indices, columns, nse, y, p);
 }

@@ -1,6 +1,6 @@
 // The compressed-row custom calls. A pattern is indptr[patterns, rows + 1] and indices[patterns, nse], and
 // consecutive matrices may share one; layout.h has the other shapes. On both platforms:
-//   jaxsparse_csr_matmul(x, values, indptr, indices; plan) -> y, scratch
+//   jaxsparse_csr_matmul(x, values, indptr, indices; plan, relu) -> y, scratch
 //   jaxsparse_csr_sampled(a, b, indptr, indices; plan) -> values, scratch
 //   jaxsparse_csr_softmax(values, indptr; plan, totals) -> values, scratch
 // On a GPU:
@@ -35,7 +35,7 @@ using In = ffi::AnyBuffer;
 using Out = ffi::Result<ffi::AnyBuffer>;
 
 // These check that the buffers agree, and describe them to a kernel.
-ffi::Error read_matmul(In x, In values, In indptr, In indices, In y, Matmul* p);
+ffi::Error read_matmul(In x, In values, In indptr, In indices, In y, bool relu, Matmul* p);
 ffi::Error read_sampled(In a, In b, In indptr, In indices, In values, Sampled* p);
 ffi::Error read_softmax(In values, In indptr, In result, bool totals, Softmax* p);
 ffi::Error read_conversion(In values, In dense, In indptr, In indices, bool expands, Conversion* p);
@@ -45,9 +45,9 @@ ffi::Error check_sort(In rows, In columns, In order, In indptr);
 template <typename Context, typename Value, typename Platform>
 struct Calls {
   static ffi::Error matmul(Value context, In x, In values, In indptr, In indices, Choice choice, Out y,
-                           Out scratch) {
+                           Out scratch, bool relu) {
     Matmul p;
-    JAXSPARSE_CHECK(read_matmul(x, values, indptr, indices, *y, &p));
+    JAXSPARSE_CHECK(read_matmul(x, values, indptr, indices, *y, relu, &p));
     return Platform::run(context, p, choice, *scratch);
   }
 
@@ -70,6 +70,7 @@ struct Calls {
     return operands<Context, Operands>().template Attr<Choice>("plan").template Ret<In>().template Ret<In>();
   }
 
+  static auto matmul_binding() { return binding<4>().template Attr<bool>("relu"); }
   static auto softmax_binding() { return binding<2>().template Attr<bool>("totals"); }
 };
 

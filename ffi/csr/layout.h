@@ -43,6 +43,7 @@ struct Matmul : Job {
   int m;
   const void *x, *values;
   Divisor value_sharers;  // consecutive matrices that have the same values too
+  bool relu = false;      // of the sums, before they are rounded
 
   HOST_DEVICE int64_t values_offset(int matrix) const { return int64_t{matrix / value_sharers} * first.nse; }
 };

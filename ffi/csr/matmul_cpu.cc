@@ -37,7 +37,17 @@ class Gather {
     void* data;
     DType dtype;
     int64_t offset;
+    bool relu = false;
+
+    HOST_DEVICE void put(int token, int count, Simd<Real> sums) const {
+      if (relu) sums = sums < 0 ? 0 : sums;
+      store<Real>(data, dtype, offset + token, 1, count, sums);
+    }
   };
+
+  Target result(int64_t matrix, int row, int token) const {
+    return {p_.result, p_.result_dtype, (matrix * p_.first.rows + row) * p_.m + token, p_.relu};
+  }
 
   void multiply_span(int matrix, int panel, int index) const {
     const Span span(p_.pattern(matrix), index);
@@ -52,7 +62,7 @@ class Gather {
     const auto target = [&](int row) -> Target {
       if (row == span.open_row) return {partials_.tail(number), sum_dtype(p_.dtype), token};
       if (row == span.first_row) return {partials_.head(number), sum_dtype(p_.dtype), token};
-      return {p_.result, p_.result_dtype, (int64_t{matrix} * p_.first.rows + row) * p_.m + token};
+      return result(matrix, row, token);
     };
     const Real* const x = x_.of(matrix, panel);
     if (x_.tokens == 1) {
@@ -63,8 +73,7 @@ class Gather {
                          return values * at_columns(x, indices + i, count, last);
                        });
       return span.for_each_row([&](int row, int begin, int end) {
-        const Target to = target(row);
-        store<Real>(to.data, to.dtype, to.offset, 1, 1, Simd<Real>{total(terms.values.at, begin, end)});
+        target(row).put(0, 1, Simd<Real>{total(terms.values.at, begin, end)});
       });
     }
     span.load_columns(terms.columns);
@@ -110,7 +119,7 @@ class Gather {
     for (int v = 0; v < Vectors; ++v) {
 #pragma GCC unroll 4
       for (int set = 1; set < kSets; ++set) sums[0][v] += sums[set][v];
-      store<Real>(to.data, to.dtype, to.offset + v * kWidth, 1, tokens - v * kWidth, sums[0][v]);
+      to.put(v * kWidth, tokens - v * kWidth, sums[0][v]);
     }
   }
 
@@ -122,8 +131,7 @@ class Gather {
       Simd<Real> sums = load<Real>(partials_.head(number) + token, p_.m - token);
       for (int64_t span = matrix * spans_ + cut.first_span; span < number; ++span)
         sums += load<Real>(partials_.tail(span) + token, p_.m - token);
-      store<Real>(p_.result, p_.result_dtype, (matrix * p_.first.rows + cut.row) * p_.m + token, 1,
-                  p_.m - token, sums);
+      result(matrix, cut.row, 0).put(token, p_.m - token, sums);
     }
   }
 

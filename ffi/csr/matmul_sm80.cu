@@ -1,7 +1,7 @@
 // The compressed-row product by gathering rows of x. A panel of tokens at a time passes through all spans, so
 // that its part of x stays in L2.
 #include "csr/numbers.cuh"
-#include "csr/slice.cuh"
+#include "csr/product.cuh"
 
 namespace jaxsparse::csr {
 namespace {
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kThreads, 4) csr_matmul(const Product<T> p) {
 #pragma unroll
       for (int i = 0; i < Slice::kCount; ++i) sums.at[i] += batch[j].value * widened(gathered[j], i);
       if (batch[j].column != Term<S>::kEnd) continue;
-      row == own_row ? void(head = sums) : y.store(row, rounded<Y>(sums));
+      row == own_row ? void(head = sums) : y.store(row, finished<Y>(p, sums));
       ++row, sums = {};
     }
   }
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kThreads, 4) csr_matmul(const Product<T> p) {
 #pragma unroll
   for (int i = 0; i < Slice::kCount; ++i) head.at[i] += carried.at[i];
   const auto partials = p.template slice<Slice>(p.partials.head(p.number(task)), task);
-  if (row > own_row) own_row ? y.store(own_row, rounded<Y>(head)) : partials.store(0, head);
+  if (row > own_row) own_row ? y.store(own_row, finished<Y>(p, head)) : partials.store(0, head);
   if (threadIdx.x < p.lanes && !span.rows_ended()) partials.store(0, head);  // mending loads it regardless
   if (threadIdx.x >= kThreads - p.lanes) partials.store(1, sums);
   p.note_cut(task, span);
@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kThreads, 6) csr_matvec(const Product<T> p) {
   numbers.reduce(S(0), Add());
   const int64_t y = p.y_offset(task, span.first_row);
   for (int row = 1 + threadIdx.x; row < numbers.rows; row += kThreads)
-    put<T>(p, y + row, numbers.of_row[row]);
+    put<T>(p, y + row, activated(p, numbers.of_row[row]));
   if (threadIdx.x < 2)
     p.partials.head(p.number(task))[threadIdx.x] = numbers.of_row[threadIdx.x * numbers.rows];
 }
@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(kThreads) csr_mend_product(const Product<T> p)
 #pragma unroll
     for (int i = 0; i < Slice::kCount; ++i) sums.at[i] += __shfl_xor_sync(~0u, sums.at[i], distance);
   }
-  if (group == 0 && cut.row >= 0) p.template y<Slice, Y>(task, cut.row).store(0, rounded<Y>(sums));
+  if (group == 0 && cut.row >= 0) p.template y<Slice, Y>(task, cut.row).store(0, finished<Y>(p, sums));
 }
 
 template <typename T, typename Y, typename Slice>
@@ -166,22 +166,19 @@ cudaError_t run(void (*kernel)(Product<T>), int shared, const Matmul& job, Plan 
 }  // namespace
 
 cudaError_t matmul(const Matmul& p, Plan plan, const Device& device, void* scratch, cudaStream_t stream) {
-  if (plan.team) return matvec_teams(p, plan, device, stream);
-  return with_float(p.dtype, [&](auto type) {
+  if (plan.team) return matmul_teams(p, plan, device, stream);
+  return with_product(p, [&](auto type, auto result_type, auto slice) {
     using T = decltype(type);
-    const auto into = [&](auto result_type) {
-      using Y = decltype(result_type);
-      if (p.m == 1)
-        return run<T, Y, Slice<1, false>>(csr_matvec<T>, Numbers<Sum<T>>::shared_bytes(plan.span()), p, plan,
-                                          device, scratch, stream);
-      return with_slice<T>(p.m, p.x, p.result, [&](auto slice) {
-        using Chosen = decltype(slice);
-        const int shared = Span::kBytes + round_up(plan.span(), 2) * sizeof(Term<Sum<T>>) +
-                           kWarps * plan.lanes * Chosen::kCount * sizeof(Sum<T>);
-        return run<T, Y, Chosen>(csr_matmul<T, Y, Chosen>, shared, p, plan, device, scratch, stream);
-      });
-    };
-    return p.result_dtype == p.dtype ? into(T{}) : into(Sum<T>{});
+    using Y = decltype(result_type);
+    using Chosen = decltype(slice);
+    if constexpr (Chosen::kCount == 1) {
+      return run<T, Y, Chosen>(csr_matvec<T>, Numbers<Sum<T>>::shared_bytes(plan.span()), p, plan, device,
+                               scratch, stream);
+    } else {
+      const int shared = Span::kBytes + round_up(plan.span(), 2) * sizeof(Term<Sum<T>>) +
+                         kWarps * plan.lanes * Chosen::kCount * sizeof(Sum<T>);
+      return run<T, Y, Chosen>(csr_matmul<T, Y, Chosen>, shared, p, plan, device, scratch, stream);
+    }
   });
 }
 

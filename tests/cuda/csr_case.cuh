@@ -110,6 +110,7 @@ inline unsigned wrong_results(const Matmul& p, int64_t stride = 1) {
       exact.add(read(p.values, p.dtype, p.values_offset(matrix) + e) *
                 read(p.x, p.dtype, (int64_t{matrix} * rows.columns + rows.column(e)) * p.m + i % p.m));
     }
+    if (p.relu) exact.sum = fmax(exact.sum, 0.0);
     return differs(exact, p, i);
   });
 }

@@ -276,17 +276,20 @@ def _total(terms: Sequence[jax.Array], result: jax.Array) -> Any:
 def _fused_jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, product: Product, transposed: bool, names: Names
 ) -> tuple[jax.Array, Any]:
-    """The bias stays fused. The activation does not, since its derivative needs its input."""
+    """The bias stays fused, and so does ReLU. The other activations' derivatives need their input."""
     (x, values, *rest), (x_dot, values_dot, *rest_dot) = primals, tangents
     (index, extras), bias_dot = _unpack(rest, product, names), _unpack(rest_dot, product, names)[1].bias
     assert extras.scale is None, "Quantized has a rule of its own"
     linear = product.replace(activation=None)
-    y = matmul(x, values, index, linear, transposed, extras)
+    relu = product.activation == "relu"
+    y = matmul(x, values, index, product if relu else linear, transposed, extras)
     terms = [] if type(x_dot) is ad.Zero else [matmul(x_dot, values, index, linear, transposed)]
     if type(values_dot) is not ad.Zero:
         terms.append(matmul(x, values_dot, *_for_other_values(index, linear), transposed))
     if bias_dot is not None and type(bias_dot) is not ad.Zero:
         terms.append(epilogue.bias_tangent(bias_dot, y, product.sides(transposed)[1]))
+    if relu:
+        return y, jax.lax.select(y > 0, _total(terms, y), jnp.zeros_like(y)) if terms else _total(terms, y)
     activate = functools.partial(epilogue.finish, bias=None, activation=product.activation, dtype=y.dtype)
     if not terms:
         return activate(y), _total(terms, y)

@@ -28,7 +28,13 @@ def _flat(batch: tuple[int, ...], *leaves: jax.Array) -> list[jax.Array]:
 
 
 def matmul(
-    target: Target, x: jax.Array, values: jax.Array, indptr: jax.Array, indices: jax.Array, dtype: Any
+    target: Target,
+    x: jax.Array,
+    values: jax.Array,
+    indptr: jax.Array,
+    indices: jax.Array,
+    dtype: Any,
+    relu: bool,
 ) -> jax.Array:
     """x and the result are `[matrices, features, tokens]`, and the other operands have their batch dimensions."""
     (matrices, columns, tokens), (*batch, nse) = x.shape, values.shape
@@ -41,7 +47,7 @@ def matmul(
         scratch = 1 if plan.team else _spans(work, plan.span) * each
     results = [((matrices, work.rows, tokens), dtype), ((scratch,), jnp.uint8)]
     operands = x, values.reshape(-1, nse), *_flat(tuple(batch), indptr, indices)
-    return call("csr_matmul", results, *operands, plan=target.attribute(plan))[0]
+    return call("csr_matmul", results, *operands, plan=target.attribute(plan), relu=relu)[0]
 
 
 def sampled(

@@ -37,9 +37,12 @@ class CsrKernels:
             values.shape[:-1],
             self.product.sides(transposed),
         )
-        exact = bool(extras.present()) or self.product.activation is not None
         sorts = not transposed and not self.pattern.has_transpose
-        if self._goes_dense(x, source, batch, sampled=False, sorts=sorts):
+        goes_dense = self._goes_dense(x, source, batch, sampled=False, sorts=sorts)
+        relu = self.product.activation == "relu" and not goes_dense and not extras.present()  # in the kernel
+        activation = None if relu else self.product.activation
+        exact = bool(extras.present()) or activation is not None
+        if goes_dense:
             dense = custom_calls.expand(
                 values, self.pattern.indptr, self.pattern.indices, self.pattern.columns
             )
@@ -48,8 +51,8 @@ class CsrKernels:
             y = jnp.moveaxis(y, -1, target)
         else:
             dtype = dtypes.sum_dtype(x.dtype) if exact else dtypes.written(x.dtype, self.product.dtype)
-            y = self._gather(x, values, transposed, dtype)
-        return extras.finish(y, target, self.product.activation, self.product.dtype)
+            y = self._gather(x, values, transposed, dtype, relu)
+        return extras.finish(y, target, activation, self.product.dtype)
 
     def sampled(self, a: jax.Array, b: jax.Array, batch_ndim: int) -> jax.Array:
         if not self._takes(a.dtype):
@@ -69,7 +72,9 @@ class CsrKernels:
         dtype = dtypes.written(a.dtype, self.product.dtype)
         return custom_calls.sampled(self._target, a, b, *lists, dtype).astype(self.product.dtype)
 
-    def _gather(self, x: jax.Array, values: jax.Array, transposed: bool, dtype: jnp.dtype) -> jax.Array:
+    def _gather(
+        self, x: jax.Array, values: jax.Array, transposed: bool, dtype: jnp.dtype, relu: bool
+    ) -> jax.Array:
         """Kernels take `w @ x` with tokens last, so `x @ w` lists the matrix by column."""
         batch, (source, target) = values.shape[:-1], self.product.sides(transposed)
         indptr, indices = self.pattern.indptr, self.pattern.indices
@@ -80,7 +85,7 @@ class CsrKernels:
         leading = x.ndim - 2 if long_rows else len(batch)
         x = jnp.moveaxis(x, source, leading)
         stacked = x.reshape(math.prod(x.shape[:leading]), x.shape[leading], -1)
-        y = custom_calls.matmul(self._target, stacked, values, indptr, indices, dtype)
+        y = custom_calls.matmul(self._target, stacked, values, indptr, indices, dtype, relu)
         return jnp.moveaxis(y.reshape(*x.shape[:leading], -1, *x.shape[leading + 1 :]), leading, target)
 
     def _takes(self, dtype: jnp.dtype) -> bool:

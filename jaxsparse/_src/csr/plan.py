@@ -4,6 +4,7 @@ Every rule is here. They are fitted on an H100, to benchmarks/time_csr_plans.cu 
 """
 
 import dataclasses
+import itertools
 import math
 from typing import NamedTuple
 
@@ -12,7 +13,9 @@ MOST_DENSE_BYTES = 1 << 30  # of scratch, for all matrices of a product that run
 
 _RESIDENT_BLOCKS = 528
 _SHORT_SPAN, _LONG_SPAN = 224, 1984
-_TEAM_THREADS, _TEAM_RUN, _TEAM_COLUMNS = 100_000, 16, 8192
+_TEAM_LANES = 8  # kTeamLanes in ffi/csr/cuda_kernels.h
+_TEAM_ENTRIES = 64  # a team takes rows of at least so many
+_LONGEST_ROUNDS = 32  # that a block may spend on a row that was too long for its team
 _L2_BYTES = 25e6  # that every multiprocessor can keep at once
 
 _DENSE_OVERHEAD = {2: 7, 4: 12}  # microseconds, by element size
@@ -69,8 +72,10 @@ class Work:
         )
 
     def product(self) -> Plan:
+        if in_teams := self._in_teams():
+            return in_teams
         if self.tokens == 1:
-            return self._in_teams() or self.rowwise()
+            return self.rowwise()
         # Panels are as wide as lets their part of x stay in L2. If none can, width spares DRAM small reads.
         lanes = self._lanes(
             next((lanes for lanes in (32, 16, 8) if 16 * lanes * self.columns <= _L2_BYTES), 16)
@@ -91,10 +96,15 @@ class Work:
 
     def _in_teams(self) -> Plan | None:
         """One launch, if every row's team runs at once, few rows can outgrow theirs, and none can be very long."""
-        rows = self.matrices * self.rows
-        team = next((team for team in (32, 16, 8, 4) if rows * team <= _TEAM_THREADS), 0)
-        short = 2 * self.nse <= self.rows * team * _TEAM_RUN and self.columns <= _TEAM_COLUMNS
-        return Plan(1, _TEAM_RUN, team) if team and short else None
+        lanes, batch = (1, 4) if self.tokens == 1 else (_TEAM_LANES, _TEAM_LANES)  # of a group, in a round
+        panels = self.matrices * -(-self.tokens // (lanes * self._each))
+        if self.columns > _LONGEST_ROUNDS * THREADS // lanes * batch:
+            return None
+        for team, rounds in itertools.product((32, 16, 8, 4), (4, 8) if lanes == 1 else (4, 8, 16)):
+            resident = panels * -(-self.rows * team // THREADS) <= _RESIDENT_BLOCKS
+            if resident and team // lanes * batch * rounds >= max(_TEAM_ENTRIES, 2 * self.nse / self.rows):
+                return Plan(lanes, batch * rounds, team)
+        return None
 
     @property
     def _each(self) -> int:

@@ -1,0 +1,34 @@
+// What the kernels of the product share: the types that they are compiled for, and how they finish sums.
+#pragma once
+
+#include "csr/slice.cuh"
+#include "csr/span.cuh"
+
+namespace jaxsparse::csr {
+
+// ReLU, if the job has it. NaN passes.
+DEVICE float activated(const Matmul& p, float sum) { return ptx::max_or_nan(sum, p.relu ? 0 : -INFINITY); }
+DEVICE double activated(const Matmul& p, double sum) { return p.relu && sum < 0 ? 0 : sum; }
+
+template <typename Y, typename S, int Count>
+DEVICE Vector<Y, Count> finished(const Matmul& p, Vector<S, Count> sums) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) sums.at[i] = activated(p, sums.at[i]);
+  return rounded<Y>(sums);
+}
+
+// Calls fn with values of the operands' type, the result's type and the slice, which has one token only if
+// the job has.
+template <typename Fn>
+cudaError_t with_product(const Matmul& p, Fn fn) {
+  return with_float(p.dtype, [&](auto type) {
+    using T = decltype(type);
+    const auto into = [&](auto result_type) {
+      if (p.m == 1) return fn(type, result_type, Slice<1, false>());
+      return with_slice<T>(p.m, p.x, p.result, [&](auto slice) { return fn(type, result_type, slice); });
+    };
+    return p.result_dtype == p.dtype ? into(T{}) : into(Sum<T>{});
+  });
+}
+
+}  // namespace jaxsparse::csr
