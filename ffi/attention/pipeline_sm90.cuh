@@ -44,7 +44,7 @@ class Pipeline {
   template <typename Work>
   DEVICE void run(const Mapped& p, Work work) {
     if (threadIdx.x == 0) {
-      own.initialize(kWorkers / 32), first.initialize(kWorkers / 32), second.initialize(kWorkers / 32);
+      own.initialize(kWorkers), first.initialize(kWorkers), second.initialize(kWorkers);
     }
     __syncthreads();
     if (warpgroup_ == 2) {
@@ -61,11 +61,8 @@ class Pipeline {
   DEVICE Task& task() const { return tail().tasks[own.phase()]; }
   DEVICE Notes& notes() const { return tail().notes[first.index()]; }
 
-  // For a whole warp.
-  DEVICE static void hand_back(const Ring& ring) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) ptx::barrier_arrive(ring.empty(ring.index()));
-  }
+  // For every worker, since each reads the task and the notes: racecheck does not see one arrive for another.
+  DEVICE static void hand_back(const Ring& ring) { ptx::barrier_arrive(ring.empty(ring.index())); }
 
   // Starts scores = own @ other.T, on the first or second tile of each, and the other's tokens from `row` on.
   template <int Count>

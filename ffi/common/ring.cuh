@@ -13,12 +13,12 @@ class Ring {
  public:
   DEVICE Ring(uint32_t barriers, int stages) : barriers_(barriers), stages_(stages) {}
 
-  // For one thread, before a barrier of the block. Each of `warps` hands every stage back.
-  DEVICE void initialize(int warps) const {
+  // For one thread, before a barrier of the block. So many `arrivals` hand each stage back.
+  DEVICE void initialize(int arrivals) const {
 #pragma unroll 1
     for (int i = 0; i < stages_; ++i) {
       ptx::barrier_init(full(i), 1);
-      ptx::barrier_init(empty(i), warps);
+      ptx::barrier_init(empty(i), arrivals);
     }
     ptx::barrier_init_fence();
   }

@@ -14,7 +14,7 @@ struct Map {
 struct TransactionBarrier {
   int32_t bytes;  // still expected, or below zero if they came before the arrival that expects them
   int16_t pending;
-  uint8_t arrivals, parity;
+  uint16_t arrivals : 15, parity : 1;
 
   void change(int arrived, int more_bytes) {
     pending -= arrived, bytes += more_bytes;
@@ -60,7 +60,7 @@ inline emulator::TransactionBarrier& barrier_at(uint32_t address) {
   return emulator::shared_as<emulator::TransactionBarrier>(address);
 }
 inline void barrier_init(uint32_t barrier, int arrivals) {
-  barrier_at(barrier) = {0, int16_t(arrivals), uint8_t(arrivals), 0};
+  barrier_at(barrier) = {0, int16_t(arrivals), uint16_t(arrivals), 0};
 }
 inline void barrier_init_fence() {}
 inline void barrier_arrive(uint32_t barrier) { barrier_at(barrier).change(1, 0); }
