@@ -54,8 +54,8 @@ struct Stages {
                        kSquare = Tile::kDepth * kRow;
   static constexpr int kPanel = Tile::kDepth * 128;  // 64 tokens of a slice whose tokens come last
   static constexpr int kFirst = round_up(sizeof(Front), 1024), kStage = kSlice + Tile::kStrips * kSquare;
-  // 8-bit products are over so soon that a whole tile of results is worth a place to wait in.
-  static constexpr int kFewestBuffers = sizeof(T) == 1 ? Tile::kTokens / 32 : 2;
+  // 8-bit products are over so soon that half a tile of results is worth a place to wait in.
+  static constexpr int kFewestBuffers = sizeof(T) == 1 ? Tile::kTokens / 64 : 2;
   static constexpr int kCount =
       std::min<int>(kMaxStages, (kHopperShared - kFirst - 2 * sizeof(SlabScratch<kFewestBuffers>)) / kStage);
   static constexpr int kScratch = kFirst + kCount * kStage,
@@ -229,14 +229,22 @@ class Consumer : Stages<T, Tile> {
 
   DEVICE Consumer(const PersistentMatmul& matmul, int warp) : Base{matmul}, warp_(warp) {}
 
-  // Multiplies the stages of one tile and finds its place, or returns false if there are no more.
-  DEVICE bool multiply_tile(Sums& sums, Place& at) {
+  // Waits for the first stage of a tile and finds its place, or returns false if there are no more.
+  DEVICE bool next_tile(Place& at) {
+    ring.wait_until_full();
+    const Place& told = this->notice().at;
+    at = {heard(told.matrix), heard(told.token), heard(told.feature)};
+    if (heard(this->notice().flags) != Notice::kStop) return true;
+    return release(), false;
+  }
+
+  DEVICE void multiply_tile(Sums& sums) {
     if constexpr (sizeof(T) == 2) {
       const bool widened = size_of(p.values_dtype) == 1;
-      if (p.x_tokens_last) return widened ? follow<true, true>(sums, at) : follow<true, false>(sums, at);
-      if (widened) return follow<false, true>(sums, at);
+      if (p.x_tokens_last) return widened ? follow<true, true>(sums) : follow<true, false>(sums);
+      if (widened) return follow<false, true>(sums);
     }
-    return follow<false, false>(sums, at);
+    return follow<false, false>(sums);
   }
 
  private:
@@ -247,18 +255,12 @@ class Consumer : Stages<T, Tile> {
   }
 
   template <bool TokensLast, bool Widened>
-  DEVICE bool follow(Sums& sums, Place& at) {
-    while (true) {
+  DEVICE void follow(Sums& sums) {
+    for (unsigned flags = 0; flags < Notice::kLast; release()) {
       ring.wait_until_full();
-      const unsigned flags = heard(this->notice().flags);
+      flags = heard(this->notice().flags);
       if (flags >> (warp_ / 4 * Tile::kStrips / 2) & (kSide == 64 ? 0b1 : 0b11))
         multiply<TokensLast, Widened>(sums, flags);
-      if (flags >= Notice::kLast) {
-        const Place& told = this->notice().at;
-        at = {heard(told.matrix), heard(told.token), heard(told.feature)};
-        return release(), flags & Notice::kLast;
-      }
-      release();
     }
   }
 
@@ -316,17 +318,17 @@ __global__ void __launch_bounds__(384, 1)
     auto& scratch =
         reinterpret_cast<SlabScratch<Layout::kBuffers>*>(ptx::shared_memory() + Layout::kScratch)[group];
     Consumer<T, Tile> consumer(p, warp);
-    while (true) {
-      typename Consumer<T, Tile>::Sums sums[1] = {};
-      Place at;
-      ptx::pin(sums[0]);
-      if (!consumer.multiply_tile(sums[0], at)) return Epilogue::drain();
-      ptx::pin(sums[0]);
+    for (Place at; consumer.next_tile(at);) {
       at.feature += group * 64;
-      Epilogue(p.result, at, scratch, 1 + group)
-          .finish(sums, /*paired=*/sizeof(T) == 1 || size_of(p.values_dtype) == 1);
+      Epilogue epilogue(p.result, at, scratch, 1 + group);  // whose scales arrive during the product
+      typename Consumer<T, Tile>::Sums sums[1] = {};
+      ptx::pin(sums[0]);
+      consumer.multiply_tile(sums[0]);
+      ptx::pin(sums[0]);
+      epilogue.finish(sums, /*paired=*/sizeof(T) == 1 || size_of(p.values_dtype) == 1);
       __syncwarp();  // which lets the compiler keep the ring in uniform registers
     }
+    Epilogue::drain();
   }
 }
 

@@ -12,9 +12,9 @@ struct StripMaps {
   // A slice whose tokens come last arrives 64 of them at a time.
   cudaError_t describe(const Matmul& p, int side, int tokens) {
     const int x_size = size_of(p.dtype), size = size_of(p.values_dtype), blocks = p.matrices * p.walk.blocks;
-    JAXSPARSE_TRY(p.x_tokens_last
-                      ? make_map(&x, {p.x, x_size, p.matrices, p.k, p.m, p.k, p.m}, side)
-                      : make_map(&x, {p.x, x_size, p.matrices, p.m, p.k, p.m, p.k}, tokens, side * x_size));
+    JAXSPARSE_TRY(p.x_tokens_last ? make_map(&x, {p.x, x_size, p.matrices, p.k, p.m, p.k, p.m}, side)
+                                  : make_map(&x, {p.x, x_size, p.matrices, p.m, p.k, p.m, p.k}, tokens,
+                                             side * x_size, /*whole_lines=*/true));
     const auto describe_values = [&](CUtensorMap* map, int depth) {
       return make_map(map,
                       p.depth_last ? Stack{p.values, size, blocks, p.width, p.depth, p.width, depth}

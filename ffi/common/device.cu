@@ -87,7 +87,7 @@ cudaError_t launch(const void* kernel, const Launch& config, const void* argumen
   return cudaLaunchKernelExC(&full, kernel, arguments);
 }
 
-cudaError_t make_map(CUtensorMap* map, const Stack& stack, int box_rows, int box_bytes) {
+cudaError_t make_map(CUtensorMap* map, const Stack& stack, int box_rows, int box_bytes, bool whole_lines) {
   // Found through the runtime, so that the module loads on machines with no driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -105,7 +105,7 @@ cudaError_t make_map(CUtensorMap* map, const Stack& stack, int box_rows, int box
                        : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                          : CU_TENSOR_MAP_SWIZZLE_32B;
   const auto promotion =
-      box_bytes == 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_NONE;
+      box_bytes == 128 || whole_lines ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_NONE;
   const CUresult result =
       encode(map, type, 3, const_cast<void*>(stack.data), shape, strides, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);

@@ -63,6 +63,8 @@ struct Stack {
 };
 
 // Describes it to TMA in swizzled boxes, whose rows have 32, 64 or 128 bytes. Needs 16-byte aligned rows.
-cudaError_t make_map(CUtensorMap* map, const Stack& stack, int box_rows, int box_bytes = 128);
+// With `whole_lines`, L2 fetches 128 bytes for a shorter row too, which pays if other boxes want the rest.
+cudaError_t make_map(CUtensorMap* map, const Stack& stack, int box_rows, int box_bytes = 128,
+                     bool whole_lines = false);
 
 }  // namespace jaxsparse

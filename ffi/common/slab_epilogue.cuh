@@ -87,14 +87,15 @@ class SlabEpilogue {
     }
     if (!half || out_.extent.tokens_last || out_.activation > Activation::kRelu)
       return finish_any(sums, paired);
-    const float floor = out_.activation == Activation::kRelu ? 0 : -INFINITY;
     with_flag(paired, [&](auto paired) {
-      for_each_chunk([&](int i) {
-        float results[16];
-        scale(results, chunk_of(sums, i), i, paired);
+      with_flag(out_.activation == Activation::kRelu, [&](auto relu) {
+        for_each_chunk([&](int i) {
+          float results[16];
+          scale(results, chunk_of(sums, i), i, paired);
 #pragma unroll
-        for (int j = 0; j < 16; ++j) results[j] = ptx::max_or_nan(results[j], floor);
-        store_rounded<Half, false>(results, i, paired);
+          for (int j = 0; j < 16 * relu; ++j) results[j] = ptx::max_or_nan(results[j], 0);
+          store_rounded<Half, false>(results, i, paired);
+        });
       });
     });
   }

@@ -25,7 +25,7 @@ cudaError_t current_device(Device* device) {
   return cudaSuccess;
 }
 
-cudaError_t make_map(CUtensorMap* map, const Stack& stack, int box_rows, int box_bytes) {
+cudaError_t make_map(CUtensorMap* map, const Stack& stack, int box_rows, int box_bytes, bool) {
   if (!is_aligned(stack.data, 16) || stack.stored_columns * stack.element_size % 16 || box_rows > 256 ||
       std::min({stack.matrices, stack.rows, stack.columns, box_rows}) < 1 ||
       (box_bytes != 32 && box_bytes != 64 && box_bytes != 128)) {
