@@ -4,6 +4,7 @@
 #include "common/module.h"
 #include "csr/cpu_kernels.h"
 #include "csr/handlers.h"
+#include "csr/plan.h"
 #include "host/bindings.h"
 #include "semi/cpu_kernels.h"
 #include "semi/handlers.h"
@@ -26,6 +27,9 @@ NB_MODULE(_cpu, module) {
     const csr::Job job = {{nullptr, nullptr, rows, columns, nse}, matrices, {}, dtype};
     return sampled ? csr::cpu_scratch_bytes(csr::Sampled{job, m})
                    : csr::cpu_scratch_bytes(csr::Matmul{job, m});
+  });
+  module.def("csr_gpu_takes", [](int lanes, int run, int team, bool one_lane) {  // for tests with no GPU
+    return csr::Plan{lanes, run, team}.valid(one_lane);
   });
   constexpr const char* kIsaNames[] = {"baseline", "avx2", "avx512"};
   module.attr("isa") = kIsaNames[int(best_isa())];

@@ -1,6 +1,7 @@
 """The three compressed-row products against float64, element by element. Padding here holds NaN."""
 
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ from helpers import (
 
 import jaxsparse
 from jaxsparse import CSR, matmul, sampled_matmul
+from jaxsparse._src.core import native
 from jaxsparse._src.csr.plan import Work
 
 # m, k, n, density: around the seams of vectors, panels and spans, and of operands that leave the cache.
@@ -49,6 +51,17 @@ def test_both_sides_transposed_or_not(m, k, n, density, dtype, backend, x64, str
 @each_case
 def test_the_sampled_product(m, k, n, density, dtype, backend, x64, strict):
     assert_samples_both_ways(*csr((k, n), dtype, density), m, backend)
+
+
+def test_the_gpu_kernels_take_every_plan_that_the_rules_choose():
+    sides, lengths = (1, 256, 2304, 20_000, 170_000), (0.01, 1, 14, 50, 200, 460, 5000)
+    for matrices, rows, columns, length, tokens, itemsize in itertools.product(
+        (1, 6), sides, sides, lengths, (1, 2, 7, 32, 40, 128, 4096), (2, 4, 8)
+    ):
+        work = Work(matrices, rows, columns, int(rows * length) + 1, tokens, itemsize)
+        assert native.cpu.csr_gpu_takes(*work.product(), tokens == 1), work
+        assert native.cpu.csr_gpu_takes(*work.sampled()[0], False), work
+        assert native.cpu.csr_gpu_takes(*work.rowwise(), True), work
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

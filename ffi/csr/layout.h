@@ -15,7 +15,8 @@ struct Rows {
   int rows, columns, nse;
 
   HOST_DEVICE uint32_t start(int row) const { return least<uint32_t>(indptr[row], nse); }
-  HOST_DEVICE int column(int entry) const { return least<uint32_t>(indices[entry], columns - 1); }
+  HOST_DEVICE int clamped(int32_t index) const { return least<uint32_t>(index, columns - 1); }
+  HOST_DEVICE int column(int entry) const { return clamped(indices[entry]); }
   HOST_DEVICE uint32_t first_step(int row) const { return start(row) + row; }
   HOST_DEVICE uint32_t last_step(int row) const { return start(row + 1) + row; }
 };

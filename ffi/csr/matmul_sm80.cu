@@ -49,7 +49,8 @@ struct alignas(2 * sizeof(S)) Term {
   S value;
 };
 
-template <typename T, typename Y, typename Slice>
+// In 16 bits the rate of instructions is a limit, so a product with no ReLU is compiled without it.
+template <typename T, typename Y, typename Slice, bool Relu>
 __global__ void __launch_bounds__(kThreads, 4) csr_matmul(const Product<T> p) {
   using S = Sum<T>;
   using Sums = Vector<S, Slice::kCount>;
@@ -59,10 +60,12 @@ __global__ void __launch_bounds__(kThreads, 4) csr_matmul(const Product<T> p) {
   const Span span(p.pattern(task.matrix), task.span, p.length);
   Term<S>* const terms = Span::memory<Term<S>>();
   const T* const values = p.values_of(task);
-  span.stage<4>([&](int entry, Step) { return Term<S>{span.rows.column(entry), S(values[entry])}; },
-                [&](int i, Step step, Term<S> term) {
-                  terms[i] = step.live ? term : Term<S>{step.ends ? term.kEnd : term.kNothing, 0};
-                });
+  const auto read = [&](int entry, Step) {  // as streams, which leaves more of L2 to x
+    return Term<S>{span.rows.clamped(__ldcs(span.rows.indices + entry)), S(__ldcs(values + entry))};
+  };
+  span.stage<4>(read, [&](int i, Step step, Term<S> term) {
+    terms[i] = step.live ? term : Term<S>{step.ends ? term.kEnd : term.kNothing, 0};
+  });
   __syncthreads();
 
   const auto x = p.template slice<Slice>(p.x_of(task), task);
@@ -84,7 +87,7 @@ __global__ void __launch_bounds__(kThreads, 4) csr_matmul(const Product<T> p) {
 #pragma unroll
       for (int i = 0; i < Slice::kCount; ++i) sums.at[i] += batch[j].value * widened(gathered[j], i);
       if (batch[j].column != Term<S>::kEnd) continue;
-      row == own_row ? void(head = sums) : y.store(row, finished<Y>(p, sums));
+      row == own_row ? void(head = sums) : y.store(row, finished<Y>(Relu, sums));
       ++row, sums = {};
     }
   }
@@ -94,7 +97,7 @@ __global__ void __launch_bounds__(kThreads, 4) csr_matmul(const Product<T> p) {
 #pragma unroll
   for (int i = 0; i < Slice::kCount; ++i) head.at[i] += carried.at[i];
   const auto partials = p.template slice<Slice>(p.partials.head(p.number(task)), task);
-  if (row > own_row) own_row ? y.store(own_row, finished<Y>(p, head)) : partials.store(0, head);
+  if (row > own_row) own_row ? y.store(own_row, finished<Y>(Relu, head)) : partials.store(0, head);
   if (threadIdx.x < p.lanes && !span.rows_ended()) partials.store(0, head);  // mending loads it regardless
   if (threadIdx.x >= kThreads - p.lanes) partials.store(1, sums);
   p.note_cut(task, span);
@@ -114,7 +117,7 @@ __global__ void __launch_bounds__(kThreads, 6) csr_matvec(const Product<T> p) {
   numbers.reduce(S(0), Add());
   const int64_t y = p.y_offset(task, span.first_row);
   for (int row = 1 + threadIdx.x; row < numbers.rows; row += kThreads)
-    put<T>(p, y + row, activated(p, numbers.of_row[row]));
+    put<T>(p, y + row, activated(p.relu, numbers.of_row[row]));
   if (threadIdx.x < 2)
     p.partials.head(p.number(task))[threadIdx.x] = numbers.of_row[threadIdx.x * numbers.rows];
 }
@@ -151,7 +154,7 @@ __global__ void __launch_bounds__(kThreads) csr_mend_product(const Product<T> p)
 #pragma unroll
     for (int i = 0; i < Slice::kCount; ++i) sums.at[i] += __shfl_xor_sync(~0u, sums.at[i], distance);
   }
-  if (group == 0 && cut.row >= 0) p.template y<Slice, Y>(task, cut.row).store(0, finished<Y>(p, sums));
+  if (group == 0 && cut.row >= 0) p.template y<Slice, Y>(task, cut.row).store(0, finished<Y>(p.relu, sums));
 }
 
 template <typename T, typename Y, typename Slice>
@@ -177,7 +180,8 @@ cudaError_t matmul(const Matmul& p, Plan plan, const Device& device, void* scrat
     } else {
       const int shared = Span::kBytes + round_up(plan.span(), 2) * sizeof(Term<Sum<T>>) +
                          kWarps * plan.lanes * Chosen::kCount * sizeof(Sum<T>);
-      return run<T, Y, Chosen>(csr_matmul<T, Y, Chosen>, shared, p, plan, device, scratch, stream);
+      const auto kernel = p.relu ? csr_matmul<T, Y, Chosen, true> : csr_matmul<T, Y, Chosen, false>;
+      return run<T, Y, Chosen>(kernel, shared, p, plan, device, scratch, stream);
     }
   });
 }

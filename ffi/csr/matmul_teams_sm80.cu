@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kThreads, 4) csr_matmul_teams(const TeamProduc
   const Own panel = {p.pattern(matrix), static_cast<const T*>(p.values) + p.values_offset(matrix),
                      slice(static_cast<const T*>(p.x), p.first.columns)};
   const auto finish = [&](int row, const typename Own::Sums& sums) {
-    slice(static_cast<Y*>(p.result), p.first.rows).store(row, finished<Y>(p, sums));
+    slice(static_cast<Y*>(p.result), p.first.rows).store(row, finished<Y>(p.relu, sums));
   };
   // Neighbouring rows go to different blocks, since long ones tend to come together.
   const auto row_of = [&](int thread) { return (thread >> (__ffs(p.team) - 1)) * p.blocks.value + block; };

@@ -6,15 +6,17 @@
 
 namespace jaxsparse::csr {
 
-// ReLU, if the job has it. NaN passes.
-DEVICE float activated(const Matmul& p, float sum) { return ptx::max_or_nan(sum, p.relu ? 0 : -INFINITY); }
-DEVICE double activated(const Matmul& p, double sum) { return p.relu && sum < 0 ? 0 : sum; }
+// NaN passes.
+DEVICE float activated(bool relu, float sum) { return relu ? ptx::max_or_nan(sum, 0) : sum; }
+DEVICE double activated(bool relu, double sum) { return relu && sum < 0 ? 0 : sum; }
 
 template <typename Y, typename S, int Count>
-DEVICE Vector<Y, Count> finished(const Matmul& p, Vector<S, Count> sums) {
+DEVICE Vector<Y, Count> finished(bool relu, const Vector<S, Count>& sums) {
+  if (!relu) return rounded<Y>(sums);
+  Vector<S, Count> results;
 #pragma unroll
-  for (int i = 0; i < Count; ++i) sums.at[i] = activated(p, sums.at[i]);
-  return rounded<Y>(sums);
+  for (int i = 0; i < Count; ++i) results.at[i] = activated(true, sums.at[i]);
+  return rounded<Y>(results);
 }
 
 // Calls fn with values of the operands' type, the result's type and the slice, which has one token only if

@@ -8,12 +8,12 @@ import itertools
 import math
 from typing import NamedTuple
 
-THREADS = 256  # kThreads in ffi/csr/cuda_kernels.h
+THREADS = 256  # kThreads in ffi/csr/plan.h
 MOST_DENSE_BYTES = 1 << 30  # of scratch, for all matrices of a product that runs on a dense copy
 
 _RESIDENT_BLOCKS = 528
 _SHORT_SPAN, _LONG_SPAN = 224, 1984
-_TEAM_LANES = 8  # kTeamLanes in ffi/csr/cuda_kernels.h
+_TEAM_LANES = 8  # kTeamLanes in ffi/csr/plan.h
 _TEAM_ENTRIES = 64  # a team takes rows of at least so many
 _LONGEST_ROUNDS = 32  # that a block may spend on a row that was too long for its team
 _L2_BYTES = 25e6  # that every multiprocessor can keep at once
@@ -28,7 +28,7 @@ _SORTED_ENTRIES = 1.5e4
 
 
 class Plan(NamedTuple):
-    """`Plan` in ffi/csr/cuda_kernels.h."""
+    """`Plan` in ffi/csr/plan.h."""
 
     lanes: int
     run: int
@@ -77,9 +77,10 @@ class Work:
         if self.tokens == 1:
             return self.rowwise()
         # Panels are as wide as lets their part of x stay in L2. If none can, width spares DRAM small reads.
-        lanes = self._lanes(
-            next((lanes for lanes in (32, 16, 8) if 16 * lanes * self.columns <= _L2_BYTES), 16)
-        )
+        # An x that nearly fits is not worth a second pass.
+        nearly_fits = self.tokens * self.itemsize * self.columns <= 1.5 * _L2_BYTES
+        fitting = (lanes for lanes in (32, 16, 8) if nearly_fits or 16 * lanes * self.columns <= _L2_BYTES)
+        lanes = self._lanes(next(fitting, 16))
         return self._plan(lanes, -(-self.tokens // (lanes * self._each)))
 
     def sampled(self) -> tuple[Plan, int]:

@@ -164,6 +164,11 @@ T reduce_lanes(T mine, Fn fn) {
 }
 
 inline int __reduce_min_sync(unsigned, int mine) { return reduce_lanes(mine, min<int, int>); }
+template <typename T>
+T __ldcs(const T* address) {
+  return *address;
+}
+
 inline unsigned __reduce_max_sync(unsigned, unsigned mine) {
   return reduce_lanes(mine, max<unsigned, unsigned>);
 }
