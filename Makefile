@@ -57,7 +57,7 @@ test-emulated: cuda-tools
 	build/cuda/emulated_check_attention $(or $(EVERY),5)
 
 # The suite's kernel tests on a CPU module built with ASan and UBSan. Then, on a GPU, under compute-sanitizer, with an
-# allocation for each buffer so that it sees their ends.
+# allocation for each buffer so that it sees their ends, and XLA's copies outside CUDA graphs.
 sanitize: $(if $(DRIVER),$(VENV)/.test)
 	JAXSPARSE_CUDA=0 $(MAKE) .venv-sanitize/.test VENV=.venv-sanitize TORCH= PLUGIN= \
 	    SETTINGS=-Ccmake.define.JAXSPARSE_SANITIZE=ON
@@ -65,8 +65,10 @@ sanitize: $(if $(DRIVER),$(VENV)/.test)
 	    .venv-sanitize/bin/python -m pytest -q -n auto --maxprocesses=8 --capture=sys \
 	    $(addprefix tests/test_,properties.py handlers.py softmax.py) -k 'not xla' $(ARGS)
 ifneq ($(DRIVER),)
-	for tool in memcheck initcheck racecheck; do XLA_PYTHON_CLIENT_ALLOCATOR=platform $(SANITIZER) $$tool \
-	    --report-api-errors no $(BIN)/python -m pytest -q tests/test_properties.py -k 'not xla' $(ARGS) || exit; done
+	for tool in memcheck initcheck racecheck; do \
+	    XLA_PYTHON_CLIENT_ALLOCATOR=platform XLA_FLAGS=--xla_gpu_enable_command_buffer= \
+	    $(SANITIZER) $$tool --target-processes application-only --report-api-errors no \
+	    $(BIN)/python -m pytest -q tests/test_properties.py -k 'not xla' $(ARGS) || exit; done
 endif
 
 bench: $(VENV)/.bench
