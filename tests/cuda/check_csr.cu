@@ -34,7 +34,7 @@ struct Checker {
     return random_numbers(dtype, s.matrices * rows * columns);
   }
 
-  void product(int m, Plan plan) const {
+  void product(int m, Plan plan, bool relu) const {
     const int sharers = m % 2 ? 1 : s.sharers;
     const Buffer x = dense(s.columns, m), values = random_values(pattern.job, dtype, sharers);
     const Matmul p = {pattern.in(dtype, plan.run % 3 ? dtype : sum_dtype(dtype), {}),
@@ -42,10 +42,10 @@ struct Checker {
                       x.get(),
                       values.get(),
                       Divisor(sharers),
-                      /*relu=*/plan.run % 4 == 3};
+                      relu};
     const Buffer scratch = allocate(scratch_bytes(p, plan.span()));
     check(
-        p, int64_t{s.rows} * m, format("%d tokens, ", m) + describe(plan),
+        p, int64_t{s.rows} * m, format("%d tokens, ReLU %d, ", m, relu) + describe(plan),
         [&](const Matmul& job) { return matmul(job, plan, device, scratch.get(), nullptr); },
         [](const Matmul& job) { return wrong_results(job); });
   }
@@ -112,9 +112,9 @@ int main(int argc, char** argv) {
                                            {2, {1, 5}},    {3, {4, 9}},   {8, {1, 16}}, {8, {2, 3}},
                                            {24, {4, 7}},   {47, {8, 15}}, {47, {2, 1}}, {64, {8, 63}},
                                            {72, {16, 11}}, {40, {32, 6}}, {9, {32, 1}}, {264, {32, 512}}};
-  const std::pair<int, Plan> in_teams[] = {{1, {1, 4, 1}},    {1, {1, 6, 8}},     {1, {1, 15, 4}},
-                                           {1, {1, 32, 32}},  {2, {8, 32, 8}},    {24, {8, 7, 16}},
-                                           {47, {8, 15, 32}}, {64, {8, 128, 32}}, {136, {8, 12, 8}}};
+  const std::pair<int, Plan> in_teams[] = {
+      {1, {1, 4, 1}},  {1, {1, 6, 8}},   {1, {1, 16, 4}},   {1, {1, 16, 32}},   {1, {1, 32, 32}},
+      {2, {8, 32, 8}}, {24, {8, 7, 16}}, {47, {8, 15, 32}}, {64, {8, 128, 32}}, {136, {8, 12, 8}}};
   for (const Shape& s : shapes) {
     if (kEmulated && s.rows + s.entries > 20000) continue;
     const Pattern pattern = random_pattern(s),
@@ -123,14 +123,18 @@ int main(int argc, char** argv) {
       const Checker checker = {s,     dtype,   device,
                                tally, pattern, argc > 2 ? nullptr : &corrupt[int(dtype) % 2]};
       for (const auto& [m, plan] : products) {
-        if (tally.wants_next()) checker.product(m, plan);
+        for (const bool relu : {false, true}) {
+          if (tally.wants_next()) checker.product(m, plan, relu);
+        }
         if (tally.wants_next()) checker.sampled_product(m, plan);
         for (const bool totals : {false, true}) {
           if (m == 1 && tally.wants_next()) checker.rowwise(totals, plan);
         }
       }
       for (const auto& [m, plan] : in_teams) {
-        if (s.entries < 100000 && tally.wants_next()) checker.product(m, plan);
+        for (const bool relu : {false, true}) {
+          if (s.entries < 100000 && tally.wants_next()) checker.product(m, plan, relu);
+        }
       }
       for (const bool expands : {false, true}) {
         if (tally.wants_next()) checker.conversion(expands);

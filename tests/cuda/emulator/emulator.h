@@ -120,6 +120,11 @@ T __ldg(const T* from) {
 }
 
 template <typename T>
+T __ldcs(const T* from) {
+  return __ldg(from);
+}
+
+template <typename T>
 T __shfl_sync(unsigned, T mine, int lane, int width = 32) {
   emulator::Words words;
   std::memcpy(words.at, &mine, sizeof mine);
@@ -164,11 +169,6 @@ T reduce_lanes(T mine, Fn fn) {
 }
 
 inline int __reduce_min_sync(unsigned, int mine) { return reduce_lanes(mine, min<int, int>); }
-template <typename T>
-T __ldcs(const T* address) {
-  return *address;
-}
-
 inline unsigned __reduce_max_sync(unsigned, unsigned mine) {
   return reduce_lanes(mine, max<unsigned, unsigned>);
 }
