@@ -288,12 +288,13 @@ def _fused_jvp(
         terms.append(matmul(x, values_dot, *_for_other_values(index, linear), transposed))
     if bias_dot is not None and type(bias_dot) is not ad.Zero:
         terms.append(epilogue.bias_tangent(bias_dot, y, product.sides(transposed)[1]))
-    if relu:
-        return y, jax.lax.select(y > 0, _total(terms, y), jnp.zeros_like(y)) if terms else _total(terms, y)
     activate = functools.partial(epilogue.finish, bias=None, activation=product.activation, dtype=y.dtype)
+    y_dot = _total(terms, y)
     if not terms:
-        return activate(y), _total(terms, y)
-    return jax.jvp(activate, (y,), (_total(terms, y),))
+        return (y if relu else activate(y)), y_dot
+    if relu:
+        return y, jax.lax.select(y > 0, y_dot, jnp.zeros_like(y))
+    return jax.jvp(activate, (y,), (y_dot,))
 
 
 def _cotangents(
