@@ -62,7 +62,11 @@ class Pipeline {
   DEVICE Notes& notes() const { return tail().notes[first.index()]; }
 
   // For every worker, since each reads the task and the notes: racecheck does not see one arrive for another.
-  DEVICE static void hand_back(const Ring& ring) { ptx::barrier_arrive(ring.empty(ring.index())); }
+  // The fence puts those reads before TMA's next writes, which the barrier alone does not.
+  DEVICE static void hand_back(const Ring& ring) {
+    ptx::async_fence();
+    ptx::barrier_arrive(ring.empty(ring.index()));
+  }
 
   // Starts scores = own @ other.T, on the first or second tile of each, and the other's tokens from `row` on.
   template <int Count>
