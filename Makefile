@@ -17,7 +17,7 @@ TORCH ?= torch==2.13.0
 # A folder of real matrices for the benchmarks, which go without if it is missing.
 MATRICES ?= ../shared/matrices
 
-.PHONY: quickstart test lint format cuda-tools test-cuda test-emulated sanitize bench
+.PHONY: quickstart test lint format cuda-tools test-cuda test-emulated sanitize sanitize-cuda bench
 
 quickstart: $(VENV)/.built
 	$(BIN)/python examples/quickstart.py
@@ -56,20 +56,23 @@ test-emulated: cuda-tools
 	build/cuda/emulated_check_two_way
 	build/cuda/emulated_check_attention $(or $(EVERY),5)
 
-# The suite's kernel tests on a CPU module built with ASan and UBSan. Then, on a GPU, under compute-sanitizer, with an
-# allocation for each buffer so that it sees their ends, and XLA's copies outside CUDA graphs.
-sanitize: $(if $(DRIVER),$(VENV)/.test)
+# The suite's kernel tests on a CPU module built with ASan and UBSan, and on a GPU the target below.
+sanitize: $(if $(DRIVER),sanitize-cuda)
 	JAXSPARSE_CUDA=0 $(MAKE) .venv-sanitize/.test VENV=.venv-sanitize TORCH= PLUGIN= \
 	    SETTINGS=-Ccmake.define.JAXSPARSE_SANITIZE=ON
 	LD_PRELOAD="$(foreach name,asan stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))" ASAN_OPTIONS=detect_leaks=0 \
 	    .venv-sanitize/bin/python -m pytest -q -n auto --maxprocesses=8 --capture=sys \
 	    $(addprefix tests/test_,properties.py handlers.py softmax.py) -k 'not xla' $(ARGS)
-ifneq ($(DRIVER),)
+
+# Each buffer is an allocation, so that the sanitizer sees its ends. XLA's copies stay out of CUDA graphs and on one
+# stream, or initcheck misses some of them.
+sanitize-cuda: $(VENV)/.test $(VENV)/.sanitize
 	for tool in memcheck initcheck racecheck; do \
-	    XLA_PYTHON_CLIENT_ALLOCATOR=platform XLA_FLAGS=--xla_gpu_enable_command_buffer= \
-	    $(SANITIZER) $$tool --target-processes application-only --report-api-errors no \
+	    XLA_PYTHON_CLIENT_ALLOCATOR=platform \
+	    XLA_FLAGS='--xla_gpu_enable_command_buffer= --xla_disable_hlo_passes=dynamic-slice-copy-fusion-async-wrapper' \
+	    $(VENV)/lib/python*/site-packages/nvidia/cu13/bin/$(SANITIZER) $$tool \
+	    --target-processes application-only --report-api-errors no \
 	    $(BIN)/python -m pytest -q tests/test_properties.py -k 'not xla' $(ARGS) || exit; done
-endif
 
 bench: $(VENV)/.bench
 	rm -f $(RESULTS)
@@ -102,6 +105,6 @@ $(VENV)/.built: pyproject.toml CMakeLists.txt build_backend/jaxsparse_build.py $
 	touch $@
 
 # Installs one group of requirements from pyproject.toml, without building the package again.
-$(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(VENV)/.built
+$(VENV)/.test $(VENV)/.lint $(VENV)/.bench $(VENV)/.sanitize: $(VENV)/.%: pyproject.toml | $(VENV)/.built
 	$(PIP) --group $* $(PINS) $(if $(filter test,$*),$(TORCH))
 	touch $@
