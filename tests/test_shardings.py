@@ -218,6 +218,7 @@ def test_converted_nnx_attention_stays_cut_by_head(kind, twice):
 
 
 @pytest.mark.parametrize("twice", [False, True])
+@without_a_mesh
 def test_converted_linen_variables_keep_their_annotations(twice):
     layer = nn.DenseGeneral((4, 8), kernel_init=nn.with_partitioning(INIT, ("data", "model", None)))
     x, mesh, axes = normal((3, 128)), mesh_of("auto"), lambda path, kernel: (0, 1, 2)

@@ -32,8 +32,9 @@ def shardings(tree: Any, logical: Any) -> Any:
     Example:
         >>> import jax, jax.numpy as jnp, jaxsparse
         >>> w = jaxsparse.quantize(jaxsparse.prune(jnp.ones((256, 64))), jnp.int8)
-        >>> specs = jaxsparse.shardings(w, jax.P("data", "model"))
-        >>> tuple(specs.values), tuple(specs.scale)
+        >>> mesh = jax.sharding.AbstractMesh((2, 4), ("data", "model"))
+        >>> each = jaxsparse.shardings(w, jax.NamedSharding(mesh, jax.P("data", "model")))
+        >>> tuple(each.values.spec), tuple(each.scale.spec)
         (('data', 'model'), (None, 'model'))
     """
     if _has(tree, "params") and _has(tree, "sparsity") and not _has(logical, "sparsity"):
