@@ -158,5 +158,8 @@ print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text
 """
     if sys.platform != "linux":
         pytest.skip("reads /proc")
-    program = "import os; os.environ['JAX_PLATFORMS'] = 'cpu'" + program
+    # JAX loads its CUDA plugin's libraries even for a program on the CPU.
+    program = (
+        "import os, sys; os.environ['JAX_PLATFORMS'] = 'cpu'; sys.modules['jax_plugins'] = None" + program
+    )
     assert 1024 * int(subprocess.check_output([sys.executable, "-c", program])) < 1e9
