@@ -114,7 +114,8 @@ def by_length() -> Iterator[dict[str, Any]]:
     sizes += [("one head, window", 131072, 0, 1, 1), ("one head, window and global", 131072, GLOBAL, 1, 1)]
     for name, tokens, n, batch, heads in sizes:
         x, mask = operands(tokens, batch, heads), window(tokens, n)
-        programs = {work: JitLoop(fn, x, [mask], 2) for work, fn in WORKS.items()}
+        rounds = max(2, 2**21 // (tokens * batch * heads))  # a short launch is mostly noise
+        programs = {work: JitLoop(fn, x, [mask], rounds) for work, fn in WORKS.items()}
         times = measure(programs, rest=0.02)
         for result, answer in zip(
             programs["with backward"].result(), with_backward(x, mask, backend="xla"), strict=True
