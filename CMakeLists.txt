@@ -22,20 +22,38 @@ endfunction()
 ask_python(JAXLIB_DIR "import jaxlib; print(jaxlib.__path__[0])")
 ask_python(JAXLIB_VERSION "import jaxlib; print(jaxlib.__version__)")
 include_directories(ffi)
-include_directories(SYSTEM "${JAXLIB_DIR}/include")
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wall>)
 
 function(add_module name)
   nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_DOMAIN jaxsparse ${ARGN})
+  target_include_directories(${name} SYSTEM PRIVATE "${JAXLIB_DIR}/include")
   target_compile_definitions(${name} PRIVATE JAXSPARSE_JAXLIB_VERSION="${JAXLIB_VERSION}")
   install(TARGETS ${name} LIBRARY DESTINATION jaxsparse/_src)
 endfunction()
 
+# Each folder lists its sources by kind:
+#   CPU               compiled once, into the CPU module
+#   CPU_KERNELS       compiled for each instruction set
+#   CUDA              handlers, compiled into the CUDA module
+#   PORTABLE_KERNELS  CUDA kernels for sm_80 and later, and the plans that choose among kernels
+#   HOPPER_KERNELS    CUDA kernels for sm_90a
+set(KINDS CPU CPU_KERNELS CUDA PORTABLE_KERNELS HOPPER_KERNELS)
+
+macro(add_sources)
+  cmake_parse_arguments(OWN "" "" "${KINDS}" ${ARGN})
+  foreach(kind ${KINDS})
+    list(TRANSFORM OWN_${kind} PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
+    set(${kind} ${${kind}} ${OWN_${kind}} PARENT_SCOPE)
+  endforeach()
+endmacro()
+
+foreach(folder common quant attention semi block csr)
+  add_subdirectory(ffi/${folder})
+endforeach()
+
 # The CPU module.
 
-add_module(_cpu ffi/cpu_module.cc ffi/semi/handlers.cc ffi/semi/cpu_handlers.cc
-           ffi/block/handlers.cc ffi/block/cpu_handlers.cc ffi/csr/handlers.cc ffi/csr/cpu_handlers.cc
-           ffi/csr/sort_cpu.cc ffi/host/turn.cc)
+add_module(_cpu ffi/cpu_module.cc ${CPU})
 if(JAXSPARSE_SANITIZE)
   set(SANITIZE -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   target_compile_options(_cpu PRIVATE ${SANITIZE})
@@ -43,9 +61,7 @@ if(JAXSPARSE_SANITIZE)
 endif()
 
 function(add_cpu_kernels isa)
-  add_library(cpu_${isa} OBJECT ffi/semi/matmul_cpu.cc ffi/semi/convert_cpu.cc ffi/semi/two_way_cpu.cc
-              ffi/block/matmul_cpu.cc ffi/block/sampled_cpu.cc
-              ffi/csr/matmul_cpu.cc ffi/csr/sampled_cpu.cc ffi/csr/softmax_cpu.cc)
+  add_library(cpu_${isa} OBJECT ${CPU_KERNELS})
   target_compile_definitions(cpu_${isa} PRIVATE JAXSPARSE_ISA_${isa})
   target_compile_options(cpu_${isa} PRIVATE -ffp-contract=fast -fno-strict-aliasing -fwrapv ${SANITIZE} ${ARGN})
   target_link_libraries(_cpu PRIVATE cpu_${isa})
@@ -80,29 +96,17 @@ enable_language(CUDA)
 include_directories(SYSTEM ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-local-memory-usage>")
 
-set(HOPPER_KERNELS ffi/semi/matmul_persistent_sm90.cu ffi/semi/matmul_split_sm90.cu ffi/semi/matmul_bytes_sm90.cu
-    ffi/block/matmul_persistent_sm90.cu ffi/block/matmul_split_sm90.cu ffi/block/sampled_runs_sm90.cu
-    ffi/attention/forward_sm90.cu ffi/attention/backward_sm90.cu)
-set(PORTABLE_KERNELS ffi/semi/cuda_plan.cc ffi/semi/cuda_byte_plan.cc ffi/semi/convert_sm80.cu
-    ffi/semi/matmul_scalar_sm80.cu ffi/semi/matmul_stream_sm80.cu ffi/semi/matmul_tiled_sm80.cu
-    ffi/semi/matmul_bytes_sm80.cu ffi/block/cuda_plan.cc ffi/block/general_sm80.cu ffi/block/matmul_tiled_sm80.cu
-    ffi/block/sampled_tiled_sm80.cu ffi/rows/quantize_sm80.cu ffi/csr/matmul_sm80.cu ffi/csr/sampled_sm80.cu
-    ffi/semi/two_way_sm80.cu ffi/csr/matmul_teams_sm80.cu ffi/csr/softmax_sm80.cu ffi/csr/convert_sm80.cu
-    ffi/attention/schedule_sm80.cu ffi/attention/portable_sm80.cu ffi/attention/mend_sm80.cu)
-
 add_library(cuda_hopper OBJECT ${HOPPER_KERNELS})
 set_target_properties(cuda_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 add_library(cuda_kernels STATIC $<TARGET_OBJECTS:cuda_hopper> ${PORTABLE_KERNELS} ffi/common/device.cu)
 
-add_module(_cuda ffi/cuda_module.cc ffi/semi/handlers.cc ffi/semi/cuda_handlers.cc
-           ffi/block/handlers.cc ffi/block/cuda_handlers.cc ffi/rows/cuda_handlers.cc
-           ffi/csr/handlers.cc ffi/csr/cuda_handlers.cc ffi/attention/cuda_handlers.cc)
+add_module(_cuda ffi/cuda_module.cc ${CUDA})
 target_link_libraries(_cuda PRIVATE cuda_kernels)
 
 if(JAXSPARSE_CUDA_TOOLS)
-  foreach(source tests/cuda/check_semi.cu tests/cuda/check_block.cu tests/cuda/check_rows.cu
-          tests/cuda/check_csr.cu tests/cuda/check_two_way.cu tests/cuda/check_attention.cu
-          benchmarks/time_plans.cu benchmarks/time_csr_plans.cu)
+  file(GLOB CHECKS CONFIGURE_DEPENDS tests/cuda/check_*.cu)
+  file(GLOB TIMERS CONFIGURE_DEPENDS benchmarks/time_*.cu)
+  foreach(source ${CHECKS} ${TIMERS})
     get_filename_component(name ${source} NAME_WE)
     add_executable(${name} ${source})
     target_include_directories(${name} PRIVATE tests/cuda)

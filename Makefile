@@ -17,24 +17,44 @@ TORCH ?= torch==2.13.0
 # A folder of real matrices for the benchmarks, which go without if it is missing.
 MATRICES ?= ../shared/matrices
 
-.PHONY: quickstart test lint format cuda-tools test-cuda test-emulated sanitize sanitize-cuda bench
+# Tests of the files that past releases wrote, which `make test-all` runs if the folder is there.
+RELEASED ?= ../shared/released
+
+# With ccache, a second environment reuses the objects of the first.
+ifneq ($(shell command -v ccache),)
+export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
+export CCACHE_BASEDIR ?= $(CURDIR)
+endif
+
+.PHONY: quickstart test test-all test-released lint format docs cuda-tools test-cuda test-emulated sanitize sanitize-cuda bench
 
 quickstart: $(VENV)/.built
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses=8 $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses=8 --dist=worksteal $(ARGS)
+
+test-all: test-released
+	$(MAKE) test ARGS='--all $(ARGS)'
+
+test-released: $(VENV)/.test
+	$(if $(wildcard $(RELEASED)),$(BIN)/python -B -m pytest -q -p no:cacheprovider $(RELEASED),@echo "$(RELEASED) is missing.")
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 format: $(VENV)/.lint
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_FILES)
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build
 
 # Compiles all CUDA code, with or without a GPU: a wheel, the timers and the checks, in build/cuda.
 cuda-tools: $(BIN)/pip
@@ -43,7 +63,7 @@ cuda-tools: $(BIN)/pip
 	    -Cbuild-dir=build/cuda -Ccmake.define.JAXSPARSE_CUDA_TOOLS=ON .
 
 test-cuda: cuda-tools
-	for check in $(addprefix build/cuda/check_,semi two_way rows block csr attention); do \
+	for check in $(addprefix build/cuda/check_,semi transposable quantize block csr attention); do \
 	    $$check && $(SANITIZER) memcheck $$check && $(SANITIZER) initcheck $$check 7 && \
 	    $(SANITIZER) synccheck $$check 7 && $(SANITIZER) racecheck $$check 101 valid || exit; done
 
@@ -52,8 +72,8 @@ test-emulated: cuda-tools
 	build/cuda/emulated_check_semi $(or $(EVERY),41)
 	build/cuda/emulated_check_block $(or $(EVERY),127)
 	build/cuda/emulated_check_csr $(or $(EVERY),7)
-	build/cuda/emulated_check_rows
-	build/cuda/emulated_check_two_way
+	build/cuda/emulated_check_quantize
+	build/cuda/emulated_check_transposable
 	build/cuda/emulated_check_attention $(or $(EVERY),5)
 
 # The suite's kernel tests on a CPU module built with ASan and UBSan, and on a GPU the target below.
@@ -83,9 +103,9 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/loading.py
 ifneq ($(DRIVER),)
 	$(PIP) torch
-	$(BIN)/python benchmarks/semi.py product portable training float32 --out $(RESULTS)
-	$(BIN)/python benchmarks/block.py product decode skewed training int8 --out $(RESULTS)
-	$(BIN)/python benchmarks/quantized.py weights both --out $(RESULTS)
+	$(BIN)/python benchmarks/semi.py product sustained portable training float32 --out $(RESULTS)
+	$(BIN)/python benchmarks/block.py drawn product decode skewed training int8 --out $(RESULTS)
+	$(BIN)/python benchmarks/quantized.py drawn weights both --out $(RESULTS)
 	$(BIN)/python benchmarks/csr.py --out $(RESULTS) graph balance pruned routes training \
 	    $(if $(wildcard $(MATRICES)),real --matrices $(MATRICES))
 	$(BIN)/python benchmarks/runtime.py sparsify training activations --out $(RESULTS)
@@ -99,12 +119,12 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) 'pip>=25.1'
 
-$(VENV)/.built: pyproject.toml CMakeLists.txt build_backend/jaxsparse_build.py $(filter ffi/%,$(CXX_FILES)) | $(BIN)/pip
+$(VENV)/.built: pyproject.toml CMakeLists.txt $(wildcard ffi/*/CMakeLists.txt) build_backend/jaxsparse_build.py $(filter ffi/%,$(CXX_FILES)) | $(BIN)/pip
 	@echo "Installing jaxsparse into $(VENV). With CUDA this takes a few minutes."
 	$(PIP) --editable '.$(PLUGIN)' $(SETTINGS) $(PINS)
 	touch $@
 
 # Installs one group of requirements from pyproject.toml, without building the package again.
-$(VENV)/.test $(VENV)/.lint $(VENV)/.bench $(VENV)/.sanitize: $(VENV)/.%: pyproject.toml | $(VENV)/.built
+$(VENV)/.test $(VENV)/.lint $(VENV)/.docs $(VENV)/.bench $(VENV)/.sanitize: $(VENV)/.%: pyproject.toml | $(VENV)/.built
 	$(PIP) --group $* $(PINS) $(if $(filter test,$*),$(TORCH))
 	touch $@

@@ -15,7 +15,7 @@ from flax import linen as nn
 from timing import JitLoop, check, enough, measure
 
 import jaxsparse
-from jaxsparse._src.semi import tiles
+from jaxsparse._src.formats.semi import tiles
 
 SECTIONS = {
     "sparsify": Section(["8192x8192", "4096x14336"], [0]),

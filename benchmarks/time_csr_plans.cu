@@ -1,6 +1,6 @@
-// Times plans of the compressed-row kernels for the jobs named on standard input, and prints CSV. The rules
-// in jaxsparse/_src/csr/plan.py are fitted to its output. A time is the median of replays of a CUDA graph.
-// Each line is
+// Times plans of the CSR kernels for the jobs named on standard input, and prints CSV. The rules
+// in jaxsparse/_src/formats/csr/plan.py are fitted to its output. A time is the median of replays of a CUDA
+// graph. Each line is
 //   matmul|sampled|softmax|totals|expand|pick  bf16|f16|f32|f64  rows columns entries  even|power|one  tokens
 #include <map>
 
@@ -17,7 +17,8 @@ struct Request {
   DType dtype;
   int m = 1;
 
-  // Groups that take from 64 bytes of tokens to all of them, in spans of several lengths or in teams.
+  // Groups that take from 64 bytes of tokens to all of them, in merge-path tiles of several lengths or in
+  // subwarps.
   std::vector<Plan> plans() const {
     std::vector<Plan> all;
     const int bytes = m * size_of(dtype);
@@ -25,13 +26,15 @@ struct Request {
       if (16 * lanes < std::min(64, bytes) ||
           (lanes > 1 && (bytes % 16 ? 2 * lanes >= m : 8 * lanes >= bytes)))
         continue;
-      for (int run = 1; run <= 16 * lanes; run += lanes == 1 ? 1 : run + 1) {
-        if (run >= lanes / 2) all.push_back({lanes, run});
+      for (int items_per_thread = 1; items_per_thread <= 16 * lanes;
+           items_per_thread += lanes == 1 ? 1 : items_per_thread + 1) {
+        if (items_per_thread >= lanes / 2) all.push_back({lanes, items_per_thread});
       }
     }
-    const int lanes = m == 1 ? 1 : kTeamLanes;
-    for (int team = lanes; team <= 32 && kernel == "matmul"; team *= 2) {
-      for (const int run : {16, 32, 64, 128}) all.push_back({lanes, m == 1 ? run / 4 : run, team});
+    const int lanes = m == 1 ? 1 : kSubwarpLanes;
+    for (int subwarp = lanes; subwarp <= 32 && kernel == "matmul"; subwarp *= 2) {
+      for (const int items_per_thread : {16, 32, 64, 128})
+        all.push_back({lanes, m == 1 ? items_per_thread / 4 : items_per_thread, subwarp});
     }
     return all;
   }
@@ -46,7 +49,7 @@ struct Request {
 
 void time_request(const Request& r, const Pattern& pattern, const Device& device) {
   const Rows& rows = pattern.job.first;
-  const DType wide = sum_dtype(r.dtype);
+  const DType wide = acc_dtype(r.dtype);
   const auto dense = [&](int64_t height, int64_t width) { return random_numbers(r.dtype, height * width); };
   const Buffer values = random_values(pattern.job, r.dtype), x = dense(rows.columns, r.m),
                y = dense(rows.rows, r.m);
@@ -63,24 +66,24 @@ void time_request(const Request& r, const Pattern& pattern, const Device& device
   }
   for (const Plan plan : r.plans()) {
     if (r.kernel == "matmul") {
-      const Matmul p = {pattern.in(r.dtype, r.dtype, y), r.m, x.get(), values.get(), Divisor(1)};
-      const Buffer scratch = allocate(scratch_bytes(p, plan.span()));
+      const Spmm p = {pattern.in(r.dtype, r.dtype, y), r.m, x.get(), values.get(), Divisor(1)};
+      const Buffer scratch = allocate(scratch_bytes(p, plan.path_tile()));
       r.time(
-          describe(plan), [&](cudaStream_t stream) { return matmul(p, plan, device, scratch.get(), stream); },
+          describe(plan), [&](cudaStream_t stream) { return spmm(p, plan, device, scratch.get(), stream); },
           [&] { return wrong_results(p, kStride); });
     } else if (r.kernel == "sampled") {
       for (int count = 1; count <= 8 && (count == 1 || 16 * plan.lanes * count <= r.m * size_of(r.dtype));
            count *= 2) {
-        const Sampled p = {pattern.in(r.dtype, count > 1 ? wide : r.dtype, planes), r.m, count, y.get(),
-                           x.get()};
+        const Sddmm p = {pattern.in(r.dtype, count > 1 ? wide : r.dtype, planes), r.m, count, y.get(),
+                         x.get()};
         r.time(
             describe(plan) + format(" in %d planes", count),
-            [&](cudaStream_t stream) { return sampled(p, plan, stream); },
+            [&](cudaStream_t stream) { return sddmm(p, plan, stream); },
             [&] { return wrong_results(p, kStride); });
       }
     } else {
       const Softmax p = {pattern.in(r.dtype, r.dtype, planes), r.kernel == "totals", values.get()};
-      const Buffer scratch = allocate(scratch_bytes(p, plan.span()));
+      const Buffer scratch = allocate(scratch_bytes(p, plan.path_tile()));
       r.time(
           describe(plan),
           [&](cudaStream_t stream) { return softmax(p, plan, device, scratch.get(), stream); },

@@ -1,18 +1,27 @@
-// Times every plan for the products named on standard input, and prints CSV. The rules in ffi/*/cuda_*plan.cc
-// are fitted to its output. A time is the median of replays of a CUDA graph whose weights together overflow
-// L2. Each line is one of these, with dtypes from bf16, f16, f32, f64, i8 and f8:
+// Times every plan for the products named on standard input, and prints CSV. A line for a Hopper 2:4 plan
+// ends with its cost class and terms, for fit_plans.py. A time is the median of replays of a CUDA graph whose
+// weights together overflow L2. Each line of input is one of these, with dtypes from bf16, f16, f32, f64, i8
+// and f8:
 //   semi      x-dtype values-dtype m k n
 //   portable  x-dtype values-dtype m k n
 //   block     x-dtype values-dtype m k n side density
-//   block_t   x-dtype values-dtype m k n side density    each block stored with its depth last
+//   block_t   x-dtype values-dtype m k n side density    each block stored with k last
 //   sampled   dtype dtype m k n side density
 #include "block_case.cuh"
 #include "replay.cuh"
+#include "semi/cost_model.h"
 #include "semi_case.cuh"
 
 using namespace jaxsparse;
 
 namespace {
+
+struct NoNote {
+  template <typename Plan>
+  std::string operator()(const Plan&) const {
+    return "";
+  }
+};
 
 struct Request {
   std::string line, product;
@@ -25,8 +34,10 @@ struct Request {
   }
 
   // Checks and times each plan on each of `jobs`. Every job has a result of its own, so those too leave L2.
-  template <typename Job, typename Plan, typename Run>
-  void time(const std::vector<Job>& jobs, const std::vector<Plan>& plans, const Plan& chosen, Run run) const {
+  // note(plan) ends each line.
+  template <typename Job, typename Plan, typename Run, typename Note = NoNote>
+  void time(const std::vector<Job>& jobs, const std::vector<Plan>& plans, const Plan& chosen, Run run,
+            Note note = {}) const {
     for (const Plan& plan : plans) {
       MUST(run(jobs[0], plan, nullptr));
       if (wrong_results(jobs[0], int64_t{m} * n / 1000 | 1)) {
@@ -35,8 +46,8 @@ struct Request {
       }
       const float time = microseconds(jobs.size(), m > 256,
                                       [&](int i, cudaStream_t stream) { return run(jobs[i], plan, stream); });
-      std::printf("%s,%s,%s,%.2f\n", line.c_str(), describe(plan).c_str(),
-                  describe(plan) == describe(chosen) ? "chosen" : "", time);
+      std::printf("%s,%s,%s,%.2f%s\n", line.c_str(), describe(plan).c_str(),
+                  describe(plan) == describe(chosen) ? "chosen" : "", time, note(plan).c_str());
     }
   }
 };
@@ -54,13 +65,20 @@ void time_semi(const Request& r, const Device& device) {
     jobs.push_back(weight.in(p));
   }
   const bool portable = r.product == "portable" || size_of(p.dtype) > 2;
-  const auto plans = portable                       ? portable_plans(p)
-                     : size_of(p.values_dtype) == 1 ? byte_hopper_plans(p, device)
-                                                    : hopper_plans(p, device);
-  r.time(jobs, plans, choose_plan(p, device, portable),
-         [&](const Matmul& job, const Plan& plan, cudaStream_t stream) {
-           return matmul(job, plan, device, stream);
-         });
+  const auto plans = portable ? portable_plans(p) : hopper_plans(p, device);
+  const auto terms = [&](const Plan& plan) {
+    std::string text = format(",%d", cost_class(p, plan));
+    for (const auto& sum : portable ? Terms{} : cost_terms(p, plan, device)) {
+      for (const double term : sum) text += format(" %.5g", term);
+    }
+    return portable ? "" : text;
+  };
+  r.time(
+      jobs, plans, choose_plan(p, device, portable),
+      [&](const Matmul& job, const Plan& plan, cudaStream_t stream) {
+        return matmul(job, plan, device, stream);
+      },
+      terms);
 }
 
 void time_block(const Request& r, const Device& device) {
@@ -73,7 +91,7 @@ void time_block(const Request& r, const Device& device) {
   std::vector<Buffer> kept;
   for (int i = 0; i < r.copies(); ++i) {
     const Pattern pattern = random_pattern(1, 1, ceil_div(r.n, r.side), ceil_div(r.k, r.side), r.density,
-                                           !p.depth_last, /*extremes=*/false);
+                                           !p.k_last, /*extremes=*/false);
     p.walk = pattern.walk;
     const Buffer values = random_values(p), y = allocate(operands.y_bytes);
     kept.insert(kept.end(), {pattern.indptr, pattern.indices, pattern.order, values, y});

@@ -7,6 +7,7 @@ With --devices, each device holds a share of the heads and of the hidden feature
 """
 
 import argparse
+import contextlib
 import dataclasses
 import datetime
 import functools
@@ -21,6 +22,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from tokenizing import Tokenizer
 
 import jaxsparse
 
@@ -119,6 +121,17 @@ def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
 
 
+def attend_causally(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """Runs on cuDNN if that takes these operands on this GPU, which JAX checks while tracing, and else on XLA."""
+    attend = functools.partial(jax.nn.dot_product_attention, q, k, v, is_causal=True)
+    if jax.default_backend() == "gpu" and q.dtype.itemsize == 2 and q.shape[1] % 64 == 0:
+        with contextlib.suppress(
+            NotImplementedError, RuntimeError
+        ):  # for the head size, the GPU or cuDNN's version
+            return attend(implementation="cudnn")
+    return attend()
+
+
 def attend_to_cache(q: jax.Array, keys: jax.Array, values: jax.Array, positions: jax.Array) -> jax.Array:
     batch, tokens, _, head_dim = q.shape
     q = q.reshape(batch, tokens, keys.shape[1], -1, head_dim)
@@ -186,13 +199,7 @@ class Block(nnx.Module):
             jax.lax.dynamic_update_slice_in_dim(old, new.swapaxes(1, 2), positions[0], 2)
             for old, new in zip(cache, (k, v), strict=True)
         )
-        if start is None:
-            flash = jax.default_backend() == "gpu" and x.dtype.itemsize == 2 and tokens % 64 == 0
-            attended = jax.nn.dot_product_attention(
-                q, k, v, is_causal=True, implementation="cudnn" if flash else None
-            )
-        else:
-            attended = attend_to_cache(q, keys, values, positions)
+        attended = attend_causally(q, k, v) if start is None else attend_to_cache(q, keys, values, positions)
         x += self.o_proj(attended.reshape(batch, tokens, -1))
         gate, up = project(self.gate_up_proj, self.post_attention_layernorm(x), [config.hidden])
         return x + self.down_proj(jax.nn.silu(gate) * up), (keys, values)
@@ -265,7 +272,14 @@ def generate(model: Llama, prompt: Sequence[int], limit: int, chunk: int = 16) -
 
 def join_outputs(parts: Sequence[Any]) -> Any:
     """Joins torch weights `[out, in]`, or biases, along `out`. That is the last axis of both 2:4 leaves."""
-    if all(isinstance(part, jaxsparse.SemiSparse) for part in parts):
+    if all(isinstance(part, jaxsparse.Quantized) and part.scale.shape[-1] == 1 for part in parts):
+        same_codes = len({part.values.dtype for part in parts}) == 1
+        if same_codes and isinstance(
+            matrix := join_outputs([part.matrix for part in parts]), jaxsparse.SemiSparse
+        ):
+            scale = jnp.concatenate([jnp.broadcast_to(part.scale, (part.shape[0], 1)) for part in parts])
+            return jaxsparse.Quantized(matrix, scale, dtype=parts[0].dtype)
+    if all(isinstance(part, jaxsparse.SemiSparse) and part.pattern.transposed for part in parts):
         return jax.tree.map(lambda *leaves: jnp.concatenate(leaves, -1), *parts)
     return jnp.concatenate(
         [part.to_dense() if isinstance(part, jaxsparse.SparseMatrix) else part for part in parts]
@@ -337,28 +351,24 @@ def as_chat(folder: Path, text: str) -> str | None:
     )
 
 
-def answer(model: Llama, folder: Path, tokenizer: Any, question: str, limit: int) -> None:
+def answer(model: Llama, folder: Path, tokenizer: Tokenizer, question: str, limit: int) -> None:
     """Prints up to `limit` tokens as they come."""
-    from tokenizers.decoders import DecodeStream
-
     chat = as_chat(folder, question)
-    prompt = tokenizer.encode(chat or question, add_special_tokens=chat is None).ids
+    prompt = tokenizer.encode(chat or question, add_special_tokens=chat is None)
     if not prompt:
         raise ValueError("the prompt is empty")
     ends = (read_json(folder / "config.json") | read_json(folder / "generation_config.json")).get(
         "eos_token_id"
     )
-    stream = DecodeStream(skip_special_tokens=True)
+    text_of = tokenizer.decoder()
     for token in generate(model, prompt, limit):
         if token in np.atleast_1d(ends):
             break
-        print(stream.step(tokenizer, token) or "", end="", flush=True)
+        print(text_of(token), end="", flush=True)
     print()
 
 
 def main() -> None:
-    from tokenizers import Tokenizer
-
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", help="a folder, or a name on the Hugging Face hub")
     parser.add_argument("prompt")
@@ -379,7 +389,7 @@ def main() -> None:
             args.prune,
             devices=args.devices,
         )
-        tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+        tokenizer = Tokenizer(folder)
     except (OSError, ValueError) as error:
         parser.exit(1, f"cannot load {args.model}: {error}\n")
     sparse = sum(isinstance(node, jaxsparse.nnx.SemiSparseLinear) for _, node in nnx.iter_modules(model))

@@ -24,6 +24,7 @@ import optax
 from flax import nnx
 from rich.progress import track
 from texts import read_text
+from tokenizing import Tokenizer
 
 import jaxsparse
 
@@ -80,7 +81,7 @@ def fine_tuned(model: llama.Llama, teacher: llama.Llama, tokens: np.ndarray, ste
         updates, state = optimizer.update(gradients, state)
         return optax.apply_updates(params, updates), state
 
-    params, state = jax.tree.map(jnp.copy, params), optimizer.init(params)  # the teacher shares the norms
+    params, state = jax.tree.map(jnp.copy, params), optimizer.init(params)  # since each step donates them
     for i in track(range(steps), "Fine-tuning", transient=True, disable=not sys.stdout.isatty()):
         batch = tokens.take([2 * i, 2 * i + 1], 0, mode="wrap")
         params, state = jax.block_until_ready(step(params, state, rest, teacher, batch))
@@ -119,14 +120,9 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 
 
 def run(args: argparse.Namespace, out: Path) -> None:
-    from tokenizers import Tokenizer
-
     text, folder = read_text(args.text), llama.find(args.model)
-    tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
-    tokenizer.no_truncation()
-    tokenizer.encode_special_tokens = True  # as the text that they are
-    seen, held_out = windows(tokenizer.encode(text, add_special_tokens=False).ids)
-    tokenizer.encode_special_tokens = False
+    tokenizer = Tokenizer(folder)
+    seen, held_out = windows(tokenizer.encode(text, as_plain_text=True))
     dense = llama.load(folder, jnp.float32, fused=False)
     print(f"Perplexity on {held_out.size:,} held-out tokens, with {seen.size:,} to learn from:")
     print(f"  dense: {perplexity(dense, held_out):.2f}", flush=True)

@@ -5,13 +5,15 @@
 #include "common/device.h"
 #include "common/module.h"
 #include "csr/handlers.h"
-#include "rows/handlers.h"
+#include "quant/handlers.h"
 #include "semi/handlers.h"
 
 NB_MODULE(_cuda, module) {
   using namespace jaxsparse;
-  export_handlers(module, {semi::cuda_handlers(), block::cuda_handlers(), csr::cuda_handlers(),
-                           rows::cuda_handlers(), attention::cuda_handlers()});
+  start_module(module);
+  for (const auto handlers : {semi::cuda_handlers, block::cuda_handlers, csr::cuda_handlers,
+                              quant::cuda_handlers, attention::cuda_handlers})
+    add_handlers(module, handlers());
   module.def("attention_scratch_bytes", attention::scratch_bytes);
   module.def("device_problem", device_problem);
 }

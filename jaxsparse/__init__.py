@@ -5,24 +5,23 @@ from importlib.metadata import version as _version
 from jaxsparse import nnx
 from jaxsparse._src.attention.attend import attention
 from jaxsparse._src.attention.mask import AttentionMask
-from jaxsparse._src.block.matrix import BlockSparse
 from jaxsparse._src.core.diagnostics import SparseEfficiencyWarning
 from jaxsparse._src.core.matrix import SparseMatrix
-from jaxsparse._src.csr.matrix import CSC, CSR
-from jaxsparse._src.interop.from_torch import from_torch
-from jaxsparse._src.interop.load_torch import load_torch
-from jaxsparse._src.interop.store import load, save
-from jaxsparse._src.interop.to_flax import to_flax
-from jaxsparse._src.interop.to_torch import to_torch
-from jaxsparse._src.layers.attention import attention_fn
-from jaxsparse._src.layers.linen import BlockSparseDense, SemiSparseDense, SparseDense, TrainState, intercept
-from jaxsparse._src.layers.runtime import RuntimeSparseDense
+from jaxsparse._src.flax.attention import attention_fn
+from jaxsparse._src.flax.linen import BlockSparseDense, SemiSparseDense, SparseDense, TrainState, intercept
+from jaxsparse._src.flax.runtime import RuntimeSparseDense
+from jaxsparse._src.flax.serialization import register_serialization as _register_serialization
+from jaxsparse._src.flax.shardings import shardings
+from jaxsparse._src.formats import registry as _registry  # noqa: F401
+from jaxsparse._src.formats.block.matrix import BlockSparse
+from jaxsparse._src.formats.csr.matrix import CSC, CSR
+from jaxsparse._src.formats.semi.matrix import SemiSparse
+from jaxsparse._src.formats.semi.sparsify import sparsify
+from jaxsparse._src.io.store import load, save
 from jaxsparse._src.ops.convert import asarray
 from jaxsparse._src.ops.matmul import matmul, sampled_matmul
 from jaxsparse._src.ops.panels import Panels
-from jaxsparse._src.ops.quantized import Quantized, quantize
 from jaxsparse._src.ops.restrict import sparsify_like
-from jaxsparse._src.ops.shardings import shardings
 from jaxsparse._src.ops.softmax import softmax
 from jaxsparse._src.ops.trees import merge, split, stack
 from jaxsparse._src.pruning.prune import prune
@@ -30,10 +29,15 @@ from jaxsparse._src.pruning.prune_model import prune_model
 from jaxsparse._src.pruning.reformat import reformat_model
 from jaxsparse._src.pruning.report import report
 from jaxsparse._src.pruning.spy import spy
-from jaxsparse._src.semi.matrix import SemiSparse
-from jaxsparse._src.semi.sparsify import sparsify
+from jaxsparse._src.quant.quantized import Quantized, quantize
+from jaxsparse._src.torch.from_torch import from_torch
+from jaxsparse._src.torch.load_torch import load_torch
+from jaxsparse._src.torch.to_flax import to_flax
+from jaxsparse._src.torch.to_torch import to_torch
 
 __version__ = _version("jaxsparse")
+
+_register_serialization()
 
 __all__ = [
     "CSC",

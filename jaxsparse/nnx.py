@@ -1,6 +1,7 @@
 """Sparse layers for Flax NNX."""
 
-from jaxsparse._src.layers.nnx import BlockSparseLinear, Pattern, SemiSparseLinear, SparseLinear
-from jaxsparse._src.layers.runtime import RuntimeSparseLinear
+from jaxsparse._src.flax.nnx import BlockSparseLinear, SemiSparseLinear, SparseLinear
+from jaxsparse._src.flax.runtime import RuntimeSparseLinear
+from jaxsparse._src.flax.variables import Pattern
 
 __all__ = ["BlockSparseLinear", "Pattern", "RuntimeSparseLinear", "SemiSparseLinear", "SparseLinear"]

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
-from jaxsparse import CSR, BlockSparse, SemiSparse, SparseMatrix, matmul, sampled_matmul
-from jaxsparse._src.block.pattern import BlockPattern
-from jaxsparse._src.csr.pattern import CsrPattern
+from jaxsparse import CSR, BlockSparse, SemiSparse, SparseMatrix
+from jaxsparse._src.formats.block.pattern import BlockPattern
+from jaxsparse._src.formats.csr.pattern import CsrPattern
 
 FLOATS = ["bfloat16", "float16", "float32", "float64"]
 BACKENDS = ["xla", "native", "portable"]
@@ -40,6 +40,17 @@ def random_mask(shape, seed=0):
 def pruned(shape, dtype="float32", seed=0):
     dense = normal(shape, dtype, seed + 100)
     return np.where(random_mask(shape, seed), dense, np.zeros_like(dense))
+
+
+def stored_positions(w, dense):
+    """Where `w` should store entries, from its dense form. A 2:4 group with too few fills up with its first zeros."""
+    if not isinstance(w, SemiSparse):
+        return dense != 0
+    axis = -1 if w.pattern.transposed else -2
+    zero = np.moveaxis(dense == 0, axis, -1)
+    groups = np.pad(zero, [(0, 0)] * (zero.ndim - 1) + [(0, -zero.shape[-1] % 4)], constant_values=True)
+    ranks = groups.reshape(*zero.shape[:-1], -1, 4).argsort(stable=True).argsort()
+    return np.moveaxis((ranks < 2).reshape(groups.shape)[..., : zero.shape[-1]], -1, axis)
 
 
 def with_nan_padding(w):
@@ -165,23 +176,6 @@ def assert_sampled(result, a, b, mask):
     assert_product(np.where(mask, dense, exact.astype(dense.dtype)), a, b)
     live = result.pattern.live(result.values.ndim)
     assert live is None or not wide(result.values)[~np.broadcast_to(live, result.values.shape)].any()
-
-
-def assert_multiplies_both_ways(w, dense, tokens, backend):
-    """The matrix and its transpose, each on either side."""
-    a, b = (normal((tokens, size), dense.dtype) for size in dense.shape)
-    pairs = lambda w: [(a, w), (b, w.T), (w.T, a.T), (w, b.T)]
-    results = jax.jit(lambda w: [matmul(*pair, backend=backend) for pair in pairs(w)])(w)
-    for y, pair in zip(results, pairs(dense), strict=True):
-        assert y.dtype == dense.dtype
-        assert_product(y, *pair)
-
-
-def assert_samples_both_ways(w, dense, tokens, backend):
-    """At the matrix, and at the bare pattern of its transpose."""
-    a, b = (normal((tokens, size), dense.dtype) for size in dense.shape)
-    assert_sampled(sampled_matmul(a.T, b, w, backend=backend), a.T, b, dense != 0)
-    assert_sampled(sampled_matmul(b.T, a, w.T.pattern, backend=backend), b.T, a, dense.T != 0)
 
 
 def assert_trees_close(actual, expected, tolerance=1e-5):

@@ -15,7 +15,7 @@ from jaxsparse import CSC, CSR, BlockSparse, SemiSparse, asarray
 
 CLASSES = {"2:4": SemiSparse, "block": BlockSparse, "csr": CSR, "csc": CSC}
 OPTIONS = {"2:4": {}, "block": {"block_shape": (3, 4)}, "csr": {}, "csc": {}}
-ROOM = {"2:4": {}, "block": {"nblocks": 20}, "csr": {"nse": 200}, "csc": {"nse": 200}}
+CAPACITY = {"2:4": {}, "block": {"nblocks": 20}, "csr": {"nse": 200}, "csc": {"nse": 200}}
 
 
 def fits_all(shape):
@@ -71,7 +71,7 @@ def test_bcoo_and_bcsr(cls, shape, options):
 def test_between_our_formats(source, target):
     dense = fits_all((2, 14, 10))
     w = with_nan_padding(asarray(dense, source, **OPTIONS[source]))
-    traced = jax.jit(lambda w: asarray(w, target, **OPTIONS[target], **ROOM[target]))
+    traced = jax.jit(lambda w: asarray(w, target, **OPTIONS[target], **CAPACITY[target]))
     result = asarray(w, target, **OPTIONS[target])
     assert type(result) is CLASSES[target]
     for converted in result, traced(w):

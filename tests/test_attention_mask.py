@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -159,7 +160,22 @@ print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text
     if sys.platform != "linux":
         pytest.skip("reads /proc")
     # JAX loads its CUDA plugin's libraries even for a program on the CPU.
-    program = (
-        "import os, sys; os.environ['JAX_PLATFORMS'] = 'cpu'; sys.modules['jax_plugins'] = None" + program
-    )
-    assert 1024 * int(subprocess.check_output([sys.executable, "-c", program])) < 1e9
+    program = "import sys; sys.modules['jax_plugins'] = None" + program
+    optimised = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": ""}
+    assert 1024 * int(subprocess.check_output([sys.executable, "-c", program], env=optimised)) < 1e9
+
+
+def test_an_equal_function_compiles_nothing_and_another_one_is_not_mistaken_for_it(caplog):
+    def build(ids, reach):
+        return AttentionMask.from_function(
+            lambda q, k: (ids[q] == ids[k]) & (abs(q - k) % 200 < reach), (200, 200)
+        )
+
+    first, second = jnp.arange(200) // 70, jnp.arange(200) // 50
+    build(first, 9)
+    with jax.log_compiles():
+        mask = build(second, 9)
+    assert "Compiling" not in caplog.text
+    ids, apart = np.asarray(second), abs(np.arange(200) - np.arange(200)[:, None])
+    np.testing.assert_array_equal(mask.to_dense(), (ids == ids[:, None]) & (apart < 9))
+    np.testing.assert_array_equal(build(second, 20).to_dense(), (ids == ids[:, None]) & (apart < 20))

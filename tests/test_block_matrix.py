@@ -84,10 +84,14 @@ def test_any_dtype_round_trips(dtype):
 def test_matrices_that_store_nothing(shape, nblocks):
     w = BlockSparse.from_dense(-np.zeros(shape, np.float32), (2, 3), nblocks)
     w.validate()
-    assert w.shape == w.to_dense().shape == shape and w.nblocks == (nblocks or 0) and not w.mask().any()
+    assert (
+        w.shape == w.to_dense().shape == shape
+        and w.nblocks == (nblocks or min(1, *shape[-2:]))
+        and not w.mask().any()
+    )
     assert not (jnp.ones(shape[-2]) @ w).any() and not (2 * w).values.any() and not w.to_coo()[2].any()
     assert BlockSparse.from_bsr(w.values, w.indices, w.indptr, shape).shape == shape
-    assert jaxsparse.prune(np.ones(shape), (2, 3), 1).nblocks == 0
+    assert not jaxsparse.prune(np.ones(shape), (2, 3), 1).indptr.any()
 
 
 def test_nan_and_subnormals_are_not_zero():

@@ -19,7 +19,7 @@ from stored_trees import every_kind
 import jaxsparse
 from jaxsparse._src.cli.main import main
 from jaxsparse._src.cli.timing import JitLoop
-from jaxsparse._src.host.picture import occupancy
+from jaxsparse._src.pruning.picture import occupancy
 
 ODD_NAME = "[red]$\\alpha_$\x1b[2J\nß"
 WEIGHTS = {

@@ -1,4 +1,4 @@
-"""The three compressed-row products against float64, element by element. Padding here holds NaN."""
+"""What is particular to the CSR products. Padding here holds NaN."""
 
 import dataclasses
 import itertools
@@ -10,10 +10,8 @@ import pytest
 import scipy.sparse
 from helpers import (
     BACKENDS,
-    assert_multiplies_both_ways,
     assert_product,
     assert_sampled,
-    assert_samples_both_ways,
     csc,
     csr,
     csr_of,
@@ -24,33 +22,8 @@ from helpers import (
 import jaxsparse
 from jaxsparse import CSR, matmul, sampled_matmul
 from jaxsparse._src.core import native
-from jaxsparse._src.csr.plan import Work
-
-# m, k, n, density: around the seams of vectors, panels and spans, and of operands that leave the cache.
-SEAMS = [
-    (1, 1, 1, 1), (1, 300, 210, 0.3), (2, 40, 9, 0.5), (3, 9000, 7, 0.02), (16, 130, 90, 0.5), (24, 5, 9000, 0.3),
-    (47, 200, 150, 0.2), (80, 60, 8400, 0.03), (136, 64, 200, 0.4),
-]  # fmt: skip
-CASES = [
-    pytest.param(*seam, dtype, backend, id=f"{seam}-{dtype}-{backend}")
-    for i, seam in enumerate(SEAMS)
-    for dtype, backend in [
-        ("float32", "native"),
-        (("bfloat16", "float16", "float64")[i % 3], "native"),
-        (("float64", "bfloat16", "float32", "float16")[i % 4], ("portable", "xla")[i % 2]),
-    ]
-]
-each_case = pytest.mark.parametrize(("m", "k", "n", "density", "dtype", "backend"), CASES)
-
-
-@each_case
-def test_both_sides_transposed_or_not(m, k, n, density, dtype, backend, x64, strict):
-    assert_multiplies_both_ways(*csr((k, n), dtype, density), m, backend)
-
-
-@each_case
-def test_the_sampled_product(m, k, n, density, dtype, backend, x64, strict):
-    assert_samples_both_ways(*csr((k, n), dtype, density), m, backend)
+from jaxsparse._src.core.format import wrap
+from jaxsparse._src.formats.csr.plan import Work
 
 
 def test_the_gpu_kernels_take_every_plan_that_the_rules_choose():
@@ -59,8 +32,8 @@ def test_the_gpu_kernels_take_every_plan_that_the_rules_choose():
         (1, 6), sides, sides, lengths, (1, 2, 7, 32, 40, 128, 4096), (2, 4, 8)
     ):
         work = Work(matrices, rows, columns, int(rows * length) + 1, tokens, itemsize)
-        assert native.cpu.csr_gpu_takes(*work.product(), tokens == 1), work
-        assert native.cpu.csr_gpu_takes(*work.sampled()[0], False), work
+        assert native.cpu.csr_gpu_takes(*work.spmm(), tokens == 1), work
+        assert native.cpu.csr_gpu_takes(*work.sddmm()[0], False), work
         assert native.cpu.csr_gpu_takes(*work.rowwise(), True), work
 
 
@@ -111,35 +84,6 @@ def test_one_row_of_a_million_entries_among_empty_ones(m, backend):
     np.testing.assert_array_equal(by_values, (cotangent[theirs.tocoo().row] * x[indices]).sum(1))
 
 
-@pytest.mark.parametrize("backend", ["xla", "native"])
-@pytest.mark.parametrize(
-    ("x_batch", "values_batch", "pattern_batch"),
-    [
-        ((3,), (3,), (3,)),
-        ((2, 3), (), ()),
-        ((3,), (3,), ()),
-        ((2, 1), (2, 3), (2,)),
-        ((4, 2, 3), (2, 3), (1, 3)),
-    ],
-    ids=str,
-)
-def test_batches_broadcast(x_batch, values_batch, pattern_batch, backend):
-    w, _ = csr((*pattern_batch, 22, 15))
-    w = w.with_values(normal((*values_batch, w.nse)))
-    dense = np.empty((*values_batch, 22, 15))
-    for index in np.ndindex(values_batch):
-        own = tuple(min(i, size - 1) for i, size in zip(index, pattern_batch, strict=False))
-        dense[index] = scipy.sparse.csr_array(
-            (w.values[index], w.indices[own], w.indptr[own]), (22, 15)
-        ).toarray()
-    x, b = normal((*x_batch, 17, 22)), normal((17, 15))
-    assert_product(matmul(x, w, backend=backend), x, dense)
-    assert_product(matmul(w.with_transpose().mT, x.mT, backend=backend), dense.mT, x.mT)
-    assert_product(matmul(w, b[0], backend=backend), dense, b[0])
-    result = sampled_matmul(x.mT, b, w, backend=backend)
-    assert_sampled(result, np.broadcast_to(x.mT, (*result.shape[:-1], 17)), b, dense != 0)
-
-
 @pytest.mark.parametrize("backend", [None, "xla"])
 def test_bias_and_activation_reach_empty_columns_too(backend):
     (w, dense), x, bias = csc((96, 50), "bfloat16"), normal((5, 96), "bfloat16"), normal((50,), "bfloat16")
@@ -165,20 +109,8 @@ def test_relu_applies_to_whole_rows_and_passes_nan(m, k, n, dtype, x64):
     assert np.isnan(wide(layer(w.with_values(w.values * np.nan)))[dense.any(1)]).all()
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int32", "complex64", "float8_e4m3fn"])
-def test_other_dtypes(dtype):
-    w, dense = csr((20, 14))
-    w, dense = w.with_values(jnp.round(jnp.nan_to_num(w.values, nan=3))).astype(dtype), np.round(dense)
-    x, wanted = np.round(normal((3, 20)) * 3), "float32" if dtype.startswith("float8") else None
-    y = matmul(x.astype(jnp.dtype(dtype)), w, preferred_element_type=wanted)
-    assert y.dtype == (wanted or dtype.replace("int8", "int32")) and (np.asarray(y) == x @ dense).all()
-    a, b = x.T.astype(jnp.dtype(dtype)), x[:, :14].astype(jnp.dtype(dtype))
-    result = sampled_matmul(a, b, w, preferred_element_type=wanted)
-    assert result.dtype == y.dtype and (np.asarray(result.to_dense()) == x.T @ x[:, :14] * w.mask()).all()
-
-
 def test_integer_results_have_no_kernel():
-    with pytest.raises(TypeError, match="no compressed-row kernel"):
+    with pytest.raises(TypeError, match="no CSR kernel"):
         matmul(csr((4, 4))[0].astype("int8"), jnp.ones(4, "int8"), backend="native")
 
 
@@ -196,8 +128,8 @@ def test_an_empty_matrix(shape):
     w = CSR.from_coo([], [], [], shape)
     loss = lambda x, values: (w.with_values(values) @ x).sum()
     value, (by_x, by_values) = jax.value_and_grad(loss, (0, 1))(jnp.ones((shape[1], 3)), w.values)
-    assert value == 0 and not by_x.any() and by_values.shape == (0,)
-    assert jaxsparse.softmax(w.T).nse == 0 and not w.with_transpose().sum(0).any()
+    assert value == 0 and not by_x.any() and by_values.tolist() == [0] * w.nse
+    assert not jaxsparse.softmax(w.T).values.any() and not w.with_transpose().sum(0).any()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -216,8 +148,8 @@ def test_a_corrupt_pattern_stays_inside_its_buffers(m):
 
     @jax.jit
     def everything(pattern):
-        y, pull = jax.vjp(lambda x, values: pattern.holding(values) @ x, x, w.values)
-        return y, pull(y), jaxsparse.softmax(pattern.holding(w.values)).values
+        y, pull = jax.vjp(lambda x, values: wrap(values, pattern) @ x, x, w.values)
+        return y, pull(y), jaxsparse.softmax(wrap(w.values, pattern)).values
 
     for pattern in w.pattern, w.with_transpose().pattern:
         for low, high in (-(2**31), 2**31), (-3, 2 * w.nse), (0, 4):
@@ -234,7 +166,7 @@ def test_the_gradient_of_a_large_graph_stays_sparse(backend):
     size, edges = 110_000, 860_000
     rows, columns = np.random.default_rng(0).integers(size, size=(2, edges))
     w = CSR.from_coo(rows, columns, np.ones(edges, np.float32), (size, size), sum_duplicates=False)
-    loss = lambda x, values, pattern: (matmul(pattern.holding(values), x, backend=backend) ** 2).sum() / 2
+    loss = lambda x, values, pattern: (matmul(wrap(values, pattern), x, backend=backend) ** 2).sum() / 2
     arguments = jnp.ones((size, 200)), w.values, w.pattern
     program = jax.jit(jax.grad(loss, (0, 1))).lower(*arguments).compile()
     used = program.memory_analysis()
@@ -269,9 +201,39 @@ def test_a_dense_copy_is_bounded(monkeypatch):
             indptr=struct((size + 1,), "int32"),
             columns=size,
         )
-        operands = pattern.holding(struct((nse,), "bfloat16")), struct((size, 512), "bfloat16")
+        operands = wrap(struct((nse,), "bfloat16"), pattern), struct((size, 512), "bfloat16")
         return jax.jit(matmul).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
 
     assert "jaxsparse_csr_expand" in targets(4096)
     with pytest.warns(jaxsparse.SparseEfficiencyWarning, match="over 1 GiB"):
         assert "jaxsparse_csr_expand" not in targets(30_000)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
+@pytest.mark.parametrize("backend", ["native", "portable"])
+@pytest.mark.parametrize("edges", [300, 30_000])
+@pytest.mark.parametrize("m", [1, 2, 5, 16, 67, 160])
+def test_long_dense_operands_are_read_where_they_lie(m, edges, backend, dtype, x64):
+    rows, columns = np.random.default_rng(m).integers([[40], [9000]], size=(2, edges))
+    rows[0], columns[0] = 39, 8999  # so that a vector would run past the end of each operand
+    theirs = scipy.sparse.coo_array((np.round(normal((edges,))), (rows, columns)), (40, 9000)).tocsr()
+    theirs.sum_duplicates()
+    w, a, x = jaxsparse.asarray(theirs).astype(dtype), normal((40, m), dtype), normal((9000, m), dtype)
+    x[np.setdiff1d(np.arange(9000), columns)] = np.nan  # which no stored entry meets
+    assert_product(matmul(w, x, backend=backend), theirs.toarray(), np.nan_to_num(wide(x)))
+    assert_sampled(
+        sampled_matmul(a, x.T, w, backend=backend), a, np.nan_to_num(wide(x.T)), np.asarray(w.mask())
+    )
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about the CPU kernels")
+@pytest.mark.parametrize(
+    ("dtype", "m", "edges"), [("bfloat16", 256, 1), ("float16", 100, 2_000_000), ("float32", 100, 1000)]
+)
+def test_a_long_dense_operand_is_not_copied(dtype, m, edges):
+    struct = jax.ShapeDtypeStruct
+    build = lambda at, values: CSR.from_coo(at, at, values, (2, 10**6))
+    w = jax.eval_shape(build, struct((edges,), "int32"), struct((edges,), dtype))
+    loss = lambda values, pattern, x: (CSR(values, pattern) @ x).astype("float32").var()
+    program = jax.jit(jax.grad(loss)).lower(w.values, w.pattern, struct((10**6, m), dtype)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 32 << 20

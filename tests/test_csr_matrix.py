@@ -13,6 +13,7 @@ from jax.test_util import check_grads
 
 import jaxsparse
 from jaxsparse import CSC, CSR
+from jaxsparse._src.core.format import wrap
 
 each_class = pytest.mark.parametrize("cls", [CSR, CSC])
 SHAPE = (13, 9)
@@ -226,7 +227,7 @@ def test_the_cached_transpose():
     for stacked in jaxsparse.stack([both, other]), jaxsparse.stack([w, other]):
         stacked.validate()
         assert_trees_close(jnp.ones(13) @ stacked, np.stack([dense, dense.round()]).sum(1))
-    corrupt = dataclasses.replace(both.pattern, order_t=both.order_t.at[4].add(1)).holding(w.values)
+    corrupt = wrap(w.values, dataclasses.replace(both.pattern, order_t=both.order_t.at[4].add(1)))
     with pytest.raises(ValueError, match=r"order_t\[4\] disagrees"):
         corrupt.validate()
 
@@ -239,7 +240,7 @@ def test_patterns_that_differ_or_are_corrupt():
     with pytest.raises(
         ValueError, match=r"indices\[1\], in column 0, is 0, but the indices of a column must never fall"
     ):
-        unsorted.holding(a.values).validate()
+        wrap(a.values, unsorted).validate()
     with pytest.raises(TypeError, match="indices must be int32"):
         jnp.ones(2) @ jax.tree.map(lambda leaf: leaf.astype("float32"), a)
 
@@ -270,7 +271,7 @@ def test_prune_keeps_the_largest_and_the_earlier_of_a_tie(amount, dtype):
         w = jaxsparse.prune(dense.astype(jnp.dtype(dtype)), "unstructured", amount, scores=scores)
         ranked = abs(dense) if scores is None else scores.astype(np.float32)
         kept = np.argsort(np.argsort(-ranked.reshape(2, -1), kind="stable")) < round((1 - amount) * 117)
-        assert type(w) is CSC and w.nse == kept[0].sum() and (w.mask().reshape(2, -1) == kept).all()
+        assert type(w) is CSC and w.nse == max(1, kept[0].sum()) and (w.mask().reshape(2, -1) == kept).all()
         assert (w.to_dense().astype("float32") == dense * w.mask()).all()
 
 

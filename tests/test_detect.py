@@ -6,12 +6,12 @@ import pytest
 from helpers import as_dense, assert_same_bits, blocky, normal, pruned, random_mask, wide
 
 from jaxsparse import CSR, BlockSparse, SemiSparse
-from jaxsparse._src.host.arrays import turned
-from jaxsparse._src.host.detect import compressed
+from jaxsparse._src.core.host_arrays import host_transpose
+from jaxsparse._src.ops.choose import compress
 
 
 def detected(dense):
-    matrix = compressed(np.ascontiguousarray(dense))
+    matrix = compress(np.ascontiguousarray(dense))
     if matrix is not None:
         matrix.validate()
         assert matrix.dtype == dense.dtype and matrix.nbytes < dense.nbytes
@@ -68,4 +68,4 @@ def test_an_embedding_with_unused_rows_stays_dense():
 @pytest.mark.parametrize("shape", [(0, 3), (1, 1), (65, 129), (3000, 700)])
 def test_turning(shape, dtype):
     matrix = np.arange(np.prod(shape)).astype(dtype).reshape(shape)
-    np.testing.assert_array_equal(turned(matrix, shape[1] + 2), np.pad(matrix.T, [(0, 2), (0, 0)]))
+    np.testing.assert_array_equal(host_transpose(matrix, shape[1] + 2), np.pad(matrix.T, [(0, 2), (0, 0)]))

@@ -19,6 +19,7 @@ from flax import nnx
 from helpers import assert_product, normal
 from meshes import collectives
 
+import jaxsparse
 from jaxsparse.nnx import SemiSparseLinear
 
 
@@ -236,3 +237,18 @@ def test_only_global_tokens_carry_a_symbol_far(capsys, tmp_path):
     alone, with_global = map(int, re.findall(r": (\d+)% right", capsys.readouterr().out))
     assert alone < 30 and with_global > 90
     assert "attention mask" in (tmp_path / "mask.svg").read_text()
+
+
+def test_llama_joins_8_bit_weights_without_expanding_them():
+    parts = [jaxsparse.quantize(jaxsparse.prune(normal((32, n))).T, jnp.int8, axis=-1) for n in (16, 8, 8)]
+    joined = llama.join_outputs(parts)
+    assert isinstance(joined.matrix, jaxsparse.SemiSparse) and joined.values.dtype == jnp.int8
+    np.testing.assert_array_equal(joined.to_dense(), np.concatenate([part.to_dense() for part in parts]))
+
+
+@pytest.mark.parametrize("head_dim", [20, 64, 512])
+def test_llama_attends_without_cudnn_where_that_would_raise(head_dim, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    q = normal((1, 64, 2, head_dim), "bfloat16")
+    expected = jax.nn.dot_product_attention(*[q.astype(np.float32)] * 3, is_causal=True)
+    np.testing.assert_allclose(jax.jit(llama.attend_causally)(q, q, q).astype("float32"), expected, atol=0.05)

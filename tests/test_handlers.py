@@ -71,8 +71,8 @@ def test_the_cpu_handler_checks_its_scratch():
         ("sparsify", [zeros(16, 4)], [GOOD["values"], GOOD["meta"], *SQUARE], "multiples of 16"),
         ("sparsify", [zeros(13, 16)], SQUARE * 2, "whole words"),
         ("sparsify", [zeros(16, 16, dtype="float16")], SQUARE * 2, "one dtype"),
-        ("turn", [*SQUARE, SQUARE[1]], [zeros(2, 8, 16)], "as many matrices"),
-        ("turn", [*SQUARE, SQUARE[1]], [zeros(8, 16, dtype="float16")], "one dtype"),
+        ("transpose", [*SQUARE, SQUARE[1]], [zeros(2, 8, 16)], "as many matrices"),
+        ("transpose", [*SQUARE, SQUARE[1]], [zeros(8, 16, dtype="float16")], "one dtype"),
     ],
 )
 def test_the_conversion_handlers_return_errors(name, operands, results, message):
@@ -94,7 +94,7 @@ BLOCKS = {
 
 def call_on_blocks(name, change):
     given = BLOCKS | change
-    axes = {"by_column": True, "depth_last": False, "first_tokens_last": False, "second_tokens_last": False}
+    axes = {"by_column": True, "k_last": False, "first_tokens_last": False, "second_tokens_last": False}
     operand, result = ("values", "second") if name == "matmul" else ("second", "values")
     call = jax.ffi.ffi_call(f"jaxsparse_block_{name}", [given[result], given["scratch"]])
     settings = {"options": options()} if name == "matmul" else {"portable": False}
@@ -142,8 +142,8 @@ ROWS = {
     "scratch": zeros(1 << 16, dtype="uint8"),
 }
 SIGNATURES = {
-    "matmul": (["right", "values", "indptr", "indices"], "left"),
-    "sampled": (["left", "right", "indptr", "indices"], "planes"),
+    "spmm": (["right", "values", "indptr", "indices"], "left"),
+    "sddmm": (["left", "right", "indptr", "indices"], "planes"),
     "softmax": (["values", "indptr"], "values"),
 }
 
@@ -152,30 +152,30 @@ def call_on_rows(name, change):
     given, (operands, result) = ROWS | change, SIGNATURES[name]
     plan = {
         "lanes": np.int32(given.get("lanes", 1)),
-        "run": np.int32(3),
-        "team": np.int32(0),
+        "items_per_thread": np.int32(3),
+        "subwarp": np.int32(0),
         "portable": False,
     }
     call = jax.ffi.ffi_call(f"jaxsparse_csr_{name}", [given[result], given["scratch"]])
-    flags = {"matmul": {"relu": False}, "sampled": {}, "softmax": {"totals": False}}[name]
+    flags = {"spmm": {"relu": False}, "sddmm": {}, "softmax": {"totals": False}}[name]
     return call(*(given[key] for key in operands), plan=plan, **flags)[0]
 
 
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("matmul", {"left": zeros(1, 4, 2)}, r"y\[matrices, rows, m\]"),
-        ("matmul", {"values": zeros(2, 4)}, "a divisor of matrices"),
-        ("matmul", {"right": zeros(1, 0, 2)}, "every size from 1"),
-        ("matmul", {"left": zeros(1, 3, 2, dtype="float16")}, "that of their sums"),
-        ("matmul", {"indices": zeros(1, 3, dtype="int32")}, r"indices\[patterns, nse\]"),
-        ("matmul", {"scratch": zeros(1, dtype="uint8")}, "bytes of scratch"),
-        ("sampled", {"left": zeros(1, 3, 3)}, r"a\[matrices, rows, m\]"),
-        ("sampled", {"indptr": zeros(1, 4)}, "int32 indptr"),
+        ("spmm", {"left": zeros(1, 4, 2)}, r"y\[matrices, rows, m\]"),
+        ("spmm", {"values": zeros(2, 4)}, "a divisor of matrices"),
+        ("spmm", {"right": zeros(1, 0, 2)}, "every size from 1"),
+        ("spmm", {"left": zeros(1, 3, 2, dtype="float16")}, "that of their sums"),
+        ("spmm", {"indices": zeros(1, 3, dtype="int32")}, r"indices\[patterns, nse\]"),
+        ("spmm", {"scratch": zeros(1, dtype="uint8")}, "bytes of scratch"),
+        ("sddmm", {"left": zeros(1, 3, 3)}, r"a\[matrices, rows, m\]"),
+        ("sddmm", {"indptr": zeros(1, 4)}, "int32 indptr"),
         ("softmax", {"indptr": zeros(2, 4, dtype="int32")}, "must divide the matrices"),
         ("softmax", {"values": zeros(1, 4, dtype="int32")}, "must be floats"),
         ("softmax", {"scratch": zeros(1, dtype="uint8")}, "bytes of scratch"),
-        *[("sampled", {"lanes": 3}, "no plan of 3 lanes")] * (jax.default_backend() == "gpu"),
+        *[("sddmm", {"lanes": 3}, "no plan of 3 lanes")] * (jax.default_backend() == "gpu"),
     ],
 )
 def test_the_compressed_row_handlers_return_errors(name, change, message):
@@ -207,14 +207,14 @@ def test_the_row_handler_returns_errors(x, codes, scales, message):
         ({"v": zeros(1, 131, 1, 64, dtype="float16")}, "heads of 64 or 128"),
         ({"tiles": zeros(1, 1, 1, 1, dtype="int32")}, "mask does not suit"),
         ({"bits": zeros(1, 1, 0, 128, 4, dtype="uint32")}, "sizes from 1"),
-        ({"log_sums": zeros(1, 2, 5)}, "results do not suit"),
+        ({"lse": zeros(1, 2, 5)}, "results do not suit"),
         ({"scratch": zeros(16, dtype="uint8")}, "bytes of scratch"),
     ],
 )
 def test_the_attention_handler_returns_errors(change, message):
     q, k = zeros(1, 5, 2, 64, dtype="float16"), zeros(1, 130, 1, 64, dtype="float16")
     mask = {"tiles": zeros(1, 1, 1, 2, dtype="int32"), "bits": zeros(1, 1, 1, 128, 4, dtype="uint32")}
-    results = {"result": q, "log_sums": zeros(1, 2, 128), "scratch": zeros(4096, dtype="uint8")}
+    results = {"result": q, "lse": zeros(1, 2, 128), "scratch": zeros(4096, dtype="uint8")}
     given = list(({"q": q, "k": k, "v": k} | mask | results | change).values())
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         call = jax.ffi.ffi_call("jaxsparse_attention_forward", given[5:])

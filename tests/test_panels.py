@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import serialization, traverse_util
 from helpers import assert_product, assert_trees_close, assert_trees_equal, block, csc, csr, normal, semi
 
 import jaxsparse
-from jaxsparse import Panels, quantize
+from jaxsparse import CSC, Panels, quantize
 
 
 def transposed(w, dense):
@@ -96,3 +97,18 @@ def test_a_file_knows_how_panels_were_cut(tmp_path):
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call(csr((4, 6))[0])
+
+
+def test_checkpoints_name_the_leaves_as_they_always_have():
+    panels = Panels.from_matrix(CSC.from_dense(np.eye(4, dtype=np.float32)), 2)
+    names = [("parts", "values"), ("parts", "pattern", "csr_t_indices"), ("parts", "pattern", "csr_t_indptr")]
+    state = serialization.to_state_dict(panels)
+    assert list(traverse_util.flatten_dict(state)) == names
+    paths = [
+        jax.tree_util.keystr(path, simple=True, separator="/")
+        for path, _ in jax.tree.leaves_with_path(panels)
+    ]
+    assert paths == ["/".join(name) for name in names]
+    assert_trees_equal(serialization.from_state_dict(jax.tree.map(jnp.zeros_like, panels), state), panels)
+    with pytest.raises(ValueError, match="parts"):
+        serialization.from_state_dict(panels, state["parts"])

@@ -8,58 +8,29 @@ import os
 import zlib
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ACTIVATIONS, BACKENDS, assert_product, assert_sampled, block, csc, csr, normal, semi, wide
+from formats import VARIANTS
+from helpers import (
+    ACTIVATIONS,
+    BACKENDS,
+    assert_product,
+    assert_sampled,
+    normal,
+    stored_positions,
+)
 
-from jaxsparse import Quantized, matmul, sampled_matmul, sparsify
+from jaxsparse import Quantized, matmul, sampled_matmul
 
 EDGES = (8, 16, 32, 64, 128, 256)
 STACK = 2
 
 
-def two_way(shape, dtype):
-    w = jax.jit(sparsify)(normal(shape, dtype))
-    return w, np.asarray(w.to_dense())
-
-
-def semi_view(shape, dtype):
-    w, dense = semi((*shape[:-2], shape[-1], shape[-2]), dtype)
-    return w.mT, dense.mT
-
-
-def quantized(make, bits):
-    """Its scales are powers of two, so that every float dtype holds the dense form exactly."""
-
-    def made(shape, dtype):
-        w, dense = make(shape, "float32")
-        rounded = lambda array: (np.nan_to_num(np.asarray(array)) * 16).round().clip(-127, 127).astype(bits)
-        scale = 2.0 ** -(np.arange(shape[-1]) % 3 + 4)[None]
-        matrix = Quantized(w.with_values(rounded(w.values)), scale, dtype=dtype)
-        return matrix, (wide(rounded(dense)) * scale).astype(jnp.dtype(dtype))
-
-    return made
-
-
-def blocks(*block_shape):
-    return lambda shape, dtype: block(shape, block_shape, dtype)
-
-
-FORMATS = {
-    "semi": semi,
-    "semi_view": semi_view,
-    "two_way": two_way,
-    "block_5x3": blocks(5, 3),
-    "block_16x32": blocks(16, 32),
-    "block_64x64": blocks(64, 64),
-    "csr": csr,
-    "csc": csc,
-    "semi_int8": quantized(semi, jnp.int8),
-    "semi_fp8": quantized(semi, jnp.float8_e4m3fn),
-    "block_int8": quantized(blocks(64, 64), jnp.int8),
-    "csc_int8": quantized(csc, jnp.int8),
-}
+def expected_mask(format, stack, dense):
+    """`sparsify` chooses among zeros by its own rule, so there the input's pattern says where they are."""
+    return (
+        stack.with_values(stack.values).mask() if format == "transposable" else stored_positions(stack, dense)
+    )
 
 
 def sizes(rng):
@@ -72,12 +43,12 @@ def sizes(rng):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("JAXSPARSE_TEST_SEEDS", 1))))
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", VARIANTS)
 def test_products_under_transforms(format, dtype, backend, seed):
     rng = np.random.default_rng([seed, zlib.crc32(f"{format} {dtype} {backend}".encode())])
     (m, k, n), activation, first = sizes(rng), rng.choice(list(ACTIVATIONS)), rng.random() < 0.3
     print(f"{m} tokens, a matrix of {k} x {n}, {activation}, {'w.T @ x.T' if first else 'x @ w'}")
-    stack, dense = FORMATS[format]((STACK, k, n), dtype)
+    stack, dense = VARIANTS[format]((STACK, k, n), dtype)
     xs, ct, bias = normal((STACK, m, k), dtype), normal((m, n), dtype, 1), normal((n,), dtype, 2)
     trains, product = not isinstance(stack, Quantized), functools.partial(matmul, backend=backend)
 
@@ -110,4 +81,4 @@ def test_products_under_transforms(format, dtype, backend, seed):
     assert_product(results["jvp"], xs[1], dense[0])
     assert_product(results["grad of x"], ct, dense[0].T)
     for name in ("grad of values", "sampled") if trains else ():
-        assert_sampled(results[name], xs[0].T, ct, np.asarray(results[name].mask()) | (dense[0] != 0))
+        assert_sampled(results[name], xs[0].T, ct, expected_mask(format, stack, dense)[0])

@@ -109,8 +109,7 @@ def test_the_default_text_holds_no_paragraph_twice():
 
 def test_real_layers_are_within_2_percent_of_float64(real_model):
     model, inputs = llama.load(real_model, jnp.float32, fused=False), {}
-    tokenizer = tokenizers.Tokenizer.from_file(str(real_model / "tokenizer.json"))
-    tokens = prune_llm.windows(tokenizer.encode(prune_llm.read_text(None)).ids)[0][:8]
+    tokens = prune_llm.windows(llama.Tokenizer(real_model).encode(prune_llm.read_text(None)))[0][:8]
     model.layers = nnx.List(model.layers[:3])
     block = model.layers[-1]
     layers = {"o_proj": block.o_proj, "down_proj": block.down_proj}

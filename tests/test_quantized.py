@@ -288,10 +288,10 @@ def test_split_sets_it_aside_whole():
         (lambda w, q: jnp.ones(5) @ q, TypeError, r"float32\[5\] @ Quantized.*needs 16"),
         (
             lambda w, q: (
-                jnp.ones(16) @ jax.tree.map(lambda a: a.astype("bfloat16") if a.dtype == "float32" else a, q)
+                jnp.ones(16) @ jax.tree.map(lambda a: a.astype("bfloat16") if a.dtype == "int8" else a, q)
             ),
             TypeError,
-            "float32 scale",
+            "8-bit values and a float scale",
         ),
         (lambda w, q: jaxsparse.stack([q, w]), ValueError, "quantised alike"),
         (lambda w, q: jaxsparse.merge(w.values, q), ValueError, "sparsity a whole"),
@@ -301,3 +301,20 @@ def test_bad_input(call, error, message):
     w = jaxsparse.prune(normal((16, 4)))
     with pytest.raises(error, match=message):
         call(w, quantize(w, "int8"))
+
+
+@pytest.mark.parametrize("activations", [False, True])
+def test_second_derivatives_in_a_scan(activations):
+    q, x = jaxsparse.quantize(semi((32, 32))[0], jnp.int8, activations=activations), normal((2, 32)) / 4
+
+    def curvature(product, loop):
+        step = lambda h, _: (jnp.tanh(product(h) / 4), None)
+        unrolled = lambda h: step(step(h, None)[0], None)[0]
+        loss = lambda h: (jax.lax.scan(step, h, length=2)[0] if loop else unrolled(h)).sum()
+        return jax.jit(lambda x: jax.jvp(jax.grad(loss), (x,), (x,))[1])(x)
+
+    def straight_through(h):
+        plain = h @ q.to_dense()
+        return plain + jax.lax.stop_gradient(h @ q - plain)
+
+    assert_trees_close(curvature(lambda h: h @ q, loop=True), curvature(straight_through, loop=False), 1e-4)

@@ -109,7 +109,8 @@ def test_the_default_choice(w, outcome):
     (result,) = reformat_model([w])
     (row,) = report([result]).rows
     if row.format == "dense":
-        assert result is w and row.reason.startswith(outcome)
+        assert_same_bits(result, w)
+        assert row.reason.startswith(outcome)
     else:
         result.validate()
         assert row.format == outcome and result.dtype == w.dtype and result.nbytes < w.nbytes
@@ -286,7 +287,8 @@ def test_where_and_none_leave_a_kernel_dense():
         reformat_model(params, where=lambda path: path == "a"),
         reformat_model(params, lambda w: SemiSparse.from_dense(w) if w.shape[1] == 8 else None),
     ):
-        assert isinstance(result["a"], SemiSparse) and result["c"] is params["c"]
+        assert isinstance(result["a"], SemiSparse)
+        assert_same_bits(result["c"], params["c"])
 
 
 @pytest.mark.parametrize(

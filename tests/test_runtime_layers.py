@@ -8,6 +8,7 @@ import pytest
 from flax import linen as nn
 from flax import nnx
 from helpers import assert_product, assert_same_bits, assert_trees_close, assert_trees_equal, normal
+from meshes import mesh_of, run, with_gradients
 
 import jaxsparse
 from jaxsparse import RuntimeSparseDense, SemiSparseDense, sparsify
@@ -147,3 +148,14 @@ def test_bad_settings(options, error, message):
 def test_a_layer_with_sparse_inputs_has_nothing_to_export():
     with pytest.raises(ValueError, match="its kernel is not pruned"):
         RuntimeSparseLinear(4, 4, sparse_inputs=True, rngs=nnx.Rngs(0)).export()
+
+
+@pytest.mark.parametrize("features", [16, 64, 144])
+@pytest.mark.parametrize("decay", [0.0, 0.1])
+def test_a_kernel_that_is_split_by_column_is_never_gathered(features, decay):
+    layer = jaxsparse.RuntimeSparseDense(features, decay=decay)
+    params = {"kernel": normal((32, features)), "bias": normal((features,))}
+    specs = {"kernel": jax.P(None, "model"), "bias": jax.P("model")}, jax.P("data")
+    fn = with_gradients(lambda params, x: layer.apply({"params": params}, x))
+    (y, _), collectives = run(fn, (params, normal((4, 3, 32))), specs, mesh_of("explicit"))
+    assert set(collectives) == {"all-reduce"} and y.sharding.spec == jax.P("data", None, "model")

@@ -12,7 +12,7 @@ from helpers import FLOATS, assert_trees_equal, normal, pruned, random_mask, sem
 
 import jaxsparse
 from jaxsparse import SemiSparse
-from jaxsparse._src.semi import layout
+from jaxsparse._src.formats.semi import layout
 
 SHAPES = [
     (0, 0),

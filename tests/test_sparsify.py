@@ -22,7 +22,7 @@ from jax.test_util import check_grads
 
 import jaxsparse
 from jaxsparse import SemiSparse, matmul, sparsify, sparsify_like
-from jaxsparse._src.semi import convert, tiles
+from jaxsparse._src.formats.semi import primitives, tiles
 
 ROWS = [[i in pair for i in range(4)] for pair in PAIRS]
 PATTERNS = np.array([tile for tile in itertools.product(ROWS, repeat=4) if np.all(np.sum(tile, 0) == 2)])
@@ -94,10 +94,10 @@ def awkward(dtype):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_kernel_and_reference_choose_alike(dtype, x64):
     x = jnp.asarray(awkward(dtype))
-    ours, reference = convert.sparsify(x), jax.jit(tiles.sparsify)(x)
-    assert operations(convert.sparsify, x) == ["sparsify"]
+    ours, reference = primitives.sparsify(x), jax.jit(tiles.sparsify)(x)
+    assert operations(primitives.sparsify, x) == ["sparsify"]
     assert_same_bits(ours[1::2], reference[1::2])
-    assert_same_bits(convert.turn(ours[0], ours[1], ours[3]), ours[2])
+    assert_same_bits(primitives.transpose(ours[0], ours[1], ours[3]), ours[2])
     np.testing.assert_array_equal(wide(ours[0]), wide(reference[0]))
     np.testing.assert_array_equal(wide(ours[2]), wide(reference[2]))
 
@@ -139,7 +139,7 @@ def test_empty_matrices(shape):
 @pytest.mark.parametrize("shape", [(24, 32), (9, 14)], ids=str)
 def test_the_axis_changes_only_which_packing_is_first(shape):
     x = normal(shape)
-    w = sparsify(x, -1)
+    w = sparsify(x, -1, transposable=True)
     assert w.pattern.transposed and not w.T.pattern.transposed
     assert_both_ways(w, np.where(best_mask(x), x, 0))
 
@@ -155,8 +155,9 @@ def test_only_a_transposable_pattern_lets_a_token_see_later_ones():
     later = np.concatenate([h[:5], 9 * normal((3, 16), seed=1)])
     pasts = {
         both: [np.asarray(sparsify(tokens, -1, both) @ w)[:5] for tokens in (h, later)]
-        for both in (False, True)
+        for both in (None, False, True)
     }
+    np.testing.assert_array_equal(*pasts[None])
     np.testing.assert_array_equal(*pasts[False])
     assert not np.allclose(*pasts[True])
 
@@ -176,7 +177,7 @@ def test_derivatives_are_those_of_a_masked_matrix(shape, axis):
     mask = best_mask(dense)
 
     def ours(dense, x):
-        w = sparsify(dense, axis)
+        w = sparsify(dense, axis, transposable=True)
         return (matmul(x, w, bias=bias, activation="silu") @ w.map(jnp.tanh).T).sum()
 
     def plain(dense, x):
@@ -244,7 +245,8 @@ def test_different_patterns_raise_or_give_nan():
     with pytest.raises(ValueError, match="need one pattern, but differ at column"):
         a + b
     product = jax.jit(lambda a, b: a * b)(a, b)
-    assert np.isnan(product.values).all() and np.isnan(product.second.values).all()
+    assert np.isnan(product.values).all()
+    assert np.isnan(normal((2, 16)) @ product).all() and np.isnan(product @ normal((16, 2))).all()
 
 
 def test_a_gated_activation_stays_compressed():
@@ -278,6 +280,15 @@ def test_the_second_packing_is_never_stale(tmp_path):
         assert len(jax.tree.leaves(changed)) == 2
         assert_product(y @ changed.T, y, SemiSparse(values, w.pattern).to_dense().T)
     assert w.nbytes == 2 * other.nbytes
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("shape", [(16, 32), (9, 14)], ids=str)
+def test_changing_every_float_leaf_leaves_no_stale_packing(shape, wrap):
+    noisy = lambda leaf: leaf + normal(leaf.shape, seed=1) if leaf.dtype == np.float32 else leaf
+    w, y = jax.tree.map(noisy, sparsify(normal(shape))), normal((3, shape[1]))
+    dense = np.where(w.mask(), w.to_dense(), 0)
+    assert_product(wrap(lambda w: y @ w.T)(w), y, w.to_dense().T if shape[0] % 4 == 0 else dense.T)
 
 
 @pytest.mark.parametrize("use", [lambda w: jnp.ones(8) @ w, lambda w: w.to_dense(), lambda w: (2 * w).values])

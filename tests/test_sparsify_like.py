@@ -62,7 +62,7 @@ def test_repeats_quantised_values_and_nothing():
     q = quantize(prune(normal((8, 4))), jnp.int8)
     assert_same_bits(sparsify_like(q, q), q.dequantize())
     nothing = CSR.from_dense(jnp.zeros((2, 2)))
-    assert not sparsify_like(nothing, twice).values.any() and sparsify_like(twice, nothing).nse == 0
+    assert not sparsify_like(nothing, twice).values.any() and not sparsify_like(twice, nothing).values.any()
 
 
 def test_huge_matrices_are_not_expanded():

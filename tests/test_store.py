@@ -12,6 +12,7 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 import safetensors
+import scipy.sparse
 from flax import nnx, serialization
 from helpers import assert_same_bits, block, csr, normal, semi
 from jax.sharding import AxisType
@@ -20,6 +21,8 @@ from stored_trees import every_kind
 
 import jaxsparse
 from jaxsparse import load, save
+from jaxsparse._src.core.format import wrap
+from jaxsparse._src.io.open_files import draft_folder
 
 
 @pytest.fixture
@@ -129,7 +132,7 @@ def test_what_cannot_be_saved_leaves_the_old_file(path, monkeypatch):
         ({"a": {int: 1}}, TypeError, "has the key"),
         ({"a": jax.eval_shape(lambda: w.values)}, TypeError, "ShapeDtypeStruct"),
         (
-            {"w": w.pattern.map_index(lambda index: index + 9).holding(w.values)},
+            {"w": wrap(w.values, w.pattern.map_index(lambda index: index + 9))},
             ValueError,
             "'w' could not be loaded",
         ),
@@ -213,3 +216,40 @@ def test_orbax_and_flax_serialization_round_trip_every_format(tmp_path):
         checkpointer.save(tmp_path / "orbax", tree)
         checkpointer.wait_until_finished()
         assert_same_bits(checkpointer.restore(tmp_path / "orbax", jax.tree.map(jnp.zeros_like, tree)), tree)
+
+
+EMPTY = {
+    "from_dense": lambda: jaxsparse.CSR.from_dense(np.zeros((4, 4))),
+    "from_coo": lambda: jaxsparse.CSC.from_coo([], [], [], (4, 4)),
+    "blocks": lambda: jaxsparse.BlockSparse.from_dense(np.zeros((2, 4, 4)), (2, 2)),
+    "pruned": lambda: [jaxsparse.prune(np.ones((4, 4)), pattern, 1) for pattern in ("unstructured", (2, 2))],
+    "scipy": lambda: [
+        jaxsparse.asarray(scipy.sparse.csr_array((4, 4), dtype="float32").asformat(f)) for f in ("csr", "bsr")
+    ],
+    "converted": lambda: jaxsparse.asarray(
+        jaxsparse.CSR.from_dense(np.zeros((4, 4))), "block", block_shape=(2, 2)
+    ),
+    "layer": lambda: jaxsparse.nnx.SparseLinear(4, 4, 1.0, rngs=nnx.Rngs(0)).matrix,
+}
+
+
+def test_orbax_saves_matrices_with_no_entries(tmp_path):
+    tree = {name: make() for name, make in EMPTY.items()}
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "empty", tree)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "empty", tree)
+    assert_same_bits(restored, tree)
+    for matrix in jax.tree.leaves(restored, is_leaf=lambda node: isinstance(node, jaxsparse.SparseMatrix)):
+        assert not matrix.mask().any()
+
+
+def test_a_save_clears_away_the_drafts_of_killed_saves_and_no_others(tmp_path):
+    (abandoned := tmp_path / ".jaxsparse-killed").mkdir()
+    (abandoned / "draft").write_bytes(b"half a file")
+    with draft_folder(tmp_path) as in_use:
+        assert list(tmp_path.iterdir()) == [in_use]
+        abandoned.mkdir()
+        jaxsparse.save(tmp_path / "model", 1)
+        assert set(tmp_path.iterdir()) == {in_use, tmp_path / "model"}
+    assert list(tmp_path.iterdir()) == [tmp_path / "model"]

@@ -1,5 +1,7 @@
 """to_flax into Linen and NNX, sparse and stock layers alike."""
 
+import difflib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -279,3 +281,66 @@ def test_quantised_weights_stay_so_and_quantised_layers_round_float_ones(style, 
         assert isinstance(kernel, jaxsparse.Quantized)
         np.testing.assert_array_equal(kernel.to_dense(), q.to_dense().T)
         assert_product(apply(np.eye(18, dtype=np.float32)), np.eye(18), q.to_dense().T)
+
+
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda w: {"a": {"fc.weight": w}},
+        lambda w: {"a": {"fc": {"weight": w}}},
+        lambda w: {"params": {"a.fc.weight": w}},
+    ],
+)
+def test_nested_torch_weights_are_transposed(nest):
+    like = {"a": {"fc": {"kernel": jnp.zeros((6, 6))}}}
+    np.testing.assert_array_equal(to_flax(nest(normal((6, 6))), like)["a"]["fc"]["kernel"], normal((6, 6)).T)
+
+
+def test_a_flax_parameter_called_weight_is_not_taken_for_a_kernel():
+    with pytest.raises(ValueError, match="'weight' is left over"):
+        to_flax({"params": {"weight": normal((6, 6))}}, {"kernel": jnp.zeros((6, 6))})
+
+
+def test_collections_that_repeat_a_path_stay_apart():
+    params = nn.Dense(4).init(KEY, jnp.ones(4))["params"]
+    like = {"params": params, "ema": params, "constants": {"table": jnp.zeros(3)}}
+    with pytest.raises(ValueError, match="'kernel' is missing"):
+        to_flax({"bias": jnp.ones(4)}, like)
+    filled = to_flax({"weight": normal((4, 4)), "bias": jnp.ones(4), "table": jnp.ones(3)}, like)
+    assert_trees_equal(filled["ema"], params)
+    assert_trees_equal(filled["params"], {"kernel": normal((4, 4)).T, "bias": jnp.ones(4)})
+    assert filled["constants"]["table"].all()
+    assert_trees_equal(to_flax(filled, jax.eval_shape(lambda: like)), filled)
+
+
+def test_the_buffers_of_an_nnx_model_come_along():
+    make = lambda value: nnx.Dict(table=nnx.Variable(jnp.full(3, value)), w=nnx.Param(jnp.full(3, value)))
+    assert to_flax(make(2.0), make(0.0)).table[...].tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [(0.3, "int8"), (300, "int8"), (-1, "uint32"), (2, "bool"), (1e6, "float16"), (1j, "float32")],
+)
+@pytest.mark.parametrize("name", ["kernel", "table"])
+def test_a_cast_that_would_lose_values_is_refused(name, value, dtype):
+    with pytest.raises(ValueError, match=f"holds values that the {dtype} of '{name}' cannot"):
+        to_flax({name: jnp.full((2, 2), value)}, {name: jnp.zeros((2, 2), dtype)})
+
+
+def test_whole_numbers_fit_an_integer_leaf():
+    assert to_flax({"ids": np.float32([3, -4])}, {"ids": jnp.zeros(2, "int8")})["ids"].tolist() == [3, -4]
+
+
+def test_hints_take_few_comparisons_however_large_the_model(monkeypatch):
+    compared, close = [], difflib.get_close_matches
+    counting = lambda word, candidates, **options: (
+        compared.extend(candidates) or close(word, candidates, **options)
+    )
+    monkeypatch.setattr(difflib, "get_close_matches", counting)
+    leaf = np.zeros(1, np.float32)
+    like = {f"block_{i}": {name: {"bias": leaf} for name in ("query", "up", "down")} for i in range(400)}
+    weights = {f"h.{i}.{name}.bias": leaf for i in range(400) for name in ("query", "up", "down")}
+    with pytest.raises(ValueError, match=r"'h.7.up.bias' is left over \(is it 'block_7/up/bias'"):
+        to_flax(weights, like)
+    assert len(compared) < len(weights)

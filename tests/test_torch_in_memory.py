@@ -25,17 +25,12 @@ def place(torch):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int8", "bool", "float8_e4m3fn", "complex64"])
-def test_dense_tensors_share_memory_unless_copied(dtype, torch, place):
+def test_dense_tensors_are_copied_unless_asked(dtype, torch, place):
     tensor = place(torch.eye(64)).to(getattr(torch, dtype))
-    array = from_torch(tensor)
-    assert (
-        array.dtype == dtype
-        and array.unsafe_buffer_pointer() == tensor.data_ptr() == to_torch(array).data_ptr()
-    )
-    assert tensor.data_ptr() not in (
-        from_torch(tensor, copy=True).unsafe_buffer_pointer(),
-        to_torch(array, copy=True).data_ptr(),
-    )
+    array = from_torch(tensor, copy=False)
+    assert array.dtype == dtype
+    assert array.unsafe_buffer_pointer() == tensor.data_ptr() == to_torch(array, copy=False).data_ptr()
+    assert tensor.data_ptr() not in (from_torch(tensor).unsafe_buffer_pointer(), to_torch(array).data_ptr())
     for view in tensor[1:, ::2], tensor[:1].expand(3, 64), tensor[0, 0], tensor[:0]:
         back = to_torch(from_torch(view))
         assert back.dtype == view.dtype and back.shape == view.shape and back.tolist() == view.tolist()
@@ -117,7 +112,8 @@ def filled(style, name, weights, x, *arguments, **options):
         )
         return nnx.jit(lambda model: model(x))(model), model
     model = getattr(nn, name)(*arguments, **options)
-    variables = to_flax(weights, jax.eval_shape(model.init, jax.random.key(0), x))
+    layers = (lambda path: model) if name == "ConvTranspose" else None
+    variables = to_flax(weights, jax.eval_shape(model.init, jax.random.key(0), x), layers=layers)
     with jaxsparse.intercept():
         return jax.jit(model.apply)(variables, x), variables
 
@@ -147,8 +143,6 @@ def test_attention_matches_torch(pattern, style, torch):
 @pytest.mark.parametrize("window", [(4,), (4, 2), (2, 3, 2)])
 @pytest.mark.parametrize("kind", ["plain", "grouped", "transposed", "transposed, flipped"])
 def test_convolutions_match_torch(kind, window, style, torch):
-    if (kind, style) == ("transposed, flipped", "linen"):
-        pytest.skip("Linen's variables do not say that a kernel is flipped")
     name, groups = "ConvTranspose" if "transposed" in kind else "Conv", 2 if kind == "grouped" else 1
     theirs, x = (
         getattr(torch.nn, f"{name}{len(window)}d")(4, 4, window, groups=groups),
@@ -162,3 +156,60 @@ def test_convolutions_match_torch(kind, window, style, torch):
     assert_trees_close(y, theirs(torch.tensor(x).movedim(-1, 1)).movedim(1, -1).detach().numpy())
     if style == "nnx":
         assert torch.equal(to_torch(model)["weight"].cpu(), theirs.weight)
+
+
+def test_a_linen_convolution_that_could_be_transposed_is_never_guessed(torch):
+    theirs, x = torch.nn.ConvTranspose1d(4, 4, 3), normal((1, 5, 4))
+    like = nn.ConvTranspose(4, (3,)).init(jax.random.key(0), x)["params"]
+    plain = {name: np.asarray(weight) for name, weight in from_torch(theirs).items()}
+    for layer, weights in (
+        ("conv", from_torch(theirs)),
+        ("0", plain),
+        ("upconv", plain),
+        ("convtr", plain),
+        ("ConvTranspose_0", plain),
+    ):
+        with pytest.raises(ValueError, match=r"Conv or to a ConvTranspose.*layers="):
+            to_flax({f"{layer}.{name}": weight for name, weight in weights.items()}, {layer: like})
+    filled = to_flax({f"conv1.{name}": weight for name, weight in plain.items()}, {"conv1": like})
+    np.testing.assert_array_equal(filled["conv1"]["kernel"], plain["weight"].T)
+    with pytest.raises(TypeError, match="layers must give a Linen layer"):
+        to_flax(plain, like, layers=lambda path: "conv")
+    with pytest.raises(TypeError, match="layers must be a function"):
+        to_flax(plain, like, layers={})
+
+
+def test_errors_point_to_layers_and_to_from_torch(torch):
+    like = nn.ConvTranspose(6, (3,)).init(jax.random.key(0), normal((1, 5, 4)))
+    with pytest.raises(ValueError, match=r"only if that belongs to a ConvTranspose.*layers="):
+        to_flax({"weight": normal((4, 6, 3)), "bias": normal((6,))}, like)
+    for theirs in torch.nn.Linear(8, 8), torch.nn.Linear(8, 8).state_dict():
+        with pytest.raises(TypeError, match="from_torch first"):
+            jaxsparse.prune_model(theirs)
+
+
+@pytest.mark.parametrize("transpose_kernel", [False, True])
+def test_a_linen_transposed_convolution_that_changes_width_is_known_by_its_shape(transpose_kernel, torch):
+    theirs, x = torch.nn.ConvTranspose1d(4, 6, 3), normal((1, 5, 4))
+    ours = nn.ConvTranspose(6, (3,), padding="VALID", transpose_kernel=transpose_kernel)
+    y = ours.apply(to_flax(from_torch(theirs), ours.init(jax.random.key(0), x)), x)
+    assert_trees_close(y, theirs(torch.tensor(x).mT).mT.detach().numpy())
+
+
+def test_to_torch_keeps_every_leaf_of_a_layer(torch):
+    leaves = {"kernel": normal((8, 4)), "scale": normal((4,)), "embedding": normal((3, 4))}
+    model = nnx.Dict(fc=nnx.Dict({name: nnx.Param(jnp.asarray(leaf)) for name, leaf in leaves.items()}))
+    state = to_torch(model)
+    assert sorted(state) == ["fc.embedding", "fc.scale", "fc.weight"]
+    assert_trees_close(to_flax(from_torch(state), model), model, 0)
+
+
+def test_to_torch_gives_the_weights_that_a_layer_computes_with(torch):
+    runtime, x = jaxsparse.nnx.RuntimeSparseLinear(16, 8, rngs=nnx.Rngs(0)), normal((2, 16))
+    assert_trees_close(x @ to_torch(runtime, dense=True)["weight"].cpu().numpy().T, runtime(x))
+    linen = jaxsparse.SparseDense(8, 0.5)
+    variables = linen.init(jax.random.key(0), x)
+    kernel = to_torch(variables, dense=True)["params"]["kernel"]
+    assert_trees_close(x @ kernel.cpu().numpy(), linen.apply(variables, x))
+    with pytest.raises(TypeError, match="whole, not its state"):
+        to_torch(nnx.state(runtime.export(), nnx.Param))

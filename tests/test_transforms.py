@@ -7,28 +7,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_trees_close, block, csc, normal, random_mask, semi
+from formats import FORMATS
+from helpers import assert_trees_close, normal, random_mask
 from jax.test_util import check_grads
 
 import jaxsparse
 from jaxsparse import BlockSparse, SemiSparse, SparseMatrix, matmul, sampled_matmul
 from jaxsparse._src.core.epilogue import ACTIVATIONS
-from jaxsparse._src.semi import layout
+from jaxsparse._src.core.format import wrap
+from jaxsparse._src.formats.semi import layout
 
 K, N = 22, 9
 
 
-MAKERS = {
-    "2:4": semi,
-    "block": lambda shape, *args, **kwargs: block(shape, (4, 2), *args, **kwargs),
-    "csc": csc,
-}
-
-
-@pytest.fixture(params=MAKERS)
+@pytest.fixture(params=FORMATS)
 def make(request):
     """Builds a matrix of each format, and its dense form."""
-    return MAKERS[request.param]
+    return FORMATS[request.param].make
 
 
 def dense_of(w):
@@ -61,7 +56,7 @@ def setup(make, form, batch=(), dtype="float32"):
     """Our function and the dense one of (x, values, bias, pattern), and those arguments."""
     x_shape, bias_shape, fn = FORMS[form]
     w, _ = make((*batch, K, N), dtype)
-    functions = [lambda x, v, b, p, mm=mm: fn(mm, x, p.holding(v), b) for mm in (matmul, dense_matmul)]
+    functions = [lambda x, v, b, p, mm=mm: fn(mm, x, wrap(v, p), b) for mm in (matmul, dense_matmul)]
     return *functions, (
         normal((*batch, *x_shape), dtype),
         w.values,
@@ -127,7 +122,7 @@ def test_nested_vmap(make, outer, inner):
     ]
 
     def results(mm):
-        fn = jax.vmap(jax.vmap(lambda x, v, p: mm(x, p.holding(v)), inner), outer)
+        fn = jax.vmap(jax.vmap(lambda x, v, p: mm(x, wrap(v, p)), inner), outer)
         return fn(*args), jax.grad(lambda *args: jnp.sin(fn(*args)).sum(), (0, 1))(*args)
 
     assert_trees_close(*(jax.jit(functools.partial(results, mm))() for mm in (matmul, dense_matmul)), 1e-4)

@@ -5,16 +5,16 @@
 namespace jaxsparse::attention {
 namespace {
 
-template <typename T, int Depth, Pass Kind>
+template <typename T, int HeadDim, Pass Kind>
 __global__ void __launch_bounds__(kHopperThreads, 1) attention_backward(const __grid_constant__ Mapped p) {
   constexpr bool kByKey = Kind == Pass::kKeys;
   constexpr int kPart = kByKey ? 64 : kTile;  // of a step's tokens, as many as registers allow
-  Pipeline<T, Depth, Kind> pipe;
+  Pipeline<T, HeadDim, Kind> pipe;
   pipe.run(p, [&](int count) {
-    float sums[1 + kByKey][Depth / 2] = {};
+    float acc[1 + kByKey][HeadDim / 2] = {};
     const int64_t rows =
         kByKey ? 0 : p.statistic(pipe.task().item, pipe.task().head, pipe.task().line * kTile);
-    PerQuery<kByKey> log_sums(p.log_sums + rows), deltas(p.deltas + rows);
+    PerQuery<kByKey> lse(p.lse + rows), deltas(p.deltas + rows);
     if (count == 0) pipe.hand_back(pipe.own);
 #pragma unroll 1
     for (int left = count; left > 0; --left) {
@@ -28,46 +28,46 @@ __global__ void __launch_bounds__(kHopperThreads, 1) attention_backward(const __
         ptx::wgmma_wait<1>();
         ptx::pin(scores);
         if constexpr (kByKey) {
-          log_sums = PerQuery<true>(notes.log_sums + first), deltas = PerQuery<true>(notes.deltas + first);
+          lse = PerQuery<true>(notes.lse + first), deltas = PerQuery<true>(notes.deltas + first);
           mask_queries(scores, notes.step, notes.bits, first);
         } else {
           mask_keys(scores, p, notes.step, notes.bits, first);
         }
-        to_weights(scores, p.scale_base_2(), log_sums);
+        to_weights(scores, p.scale_base_2(), lse);
         ptx::pin(scores);
-        if constexpr (kByKey) to_operands<T>(operands[1], scores), pipe.add(sums[1], operands[1], 1, first);
+        if constexpr (kByKey) to_operands<T>(operands[1], scores), pipe.add(acc[1], operands[1], 1, first);
         // It is full. The branch keeps the assembler from moving the next wait above the weights.
         if constexpr (!kByKey) pipe.first.wait_until_full();
         ptx::wgmma_wait<kByKey>();
         ptx::pin(gradients);
         if (left == 1 && first + kPart == kTile) pipe.hand_back(pipe.own);
         through_softmax(gradients, scores, deltas);
-        to_operands<T>(operands[0], gradients), pipe.add(sums[0], operands[0], 0, first);
+        to_operands<T>(operands[0], gradients), pipe.add(acc[0], operands[0], 0, first);
         ptx::wgmma_wait<0>();
-        ptx::pin(sums[0]), ptx::pin(sums[kByKey]);
+        ptx::pin(acc[0]), ptx::pin(acc[kByKey]);
       }
       pipe.hand_back(pipe.first), pipe.first.advance();
       pipe.hand_back(pipe.second), pipe.second.advance();
     }
     const Task task = pipe.task();
-    store_sums<T>(p, task, 0, sums[0], {p.scale, p.scale});
-    if constexpr (kByKey) store_sums<T>(p, task, 1, sums[1], {1, 1});
+    store_acc<T>(p, task, 0, acc[0], {p.scale, p.scale});
+    if constexpr (kByKey) store_acc<T>(p, task, 1, acc[1], {1, 1});
   });
 }
 
-template <typename T, int Depth, Pass Kind>
+template <typename T, int HeadDim, Pass Kind>
 cudaError_t start(const Scheduled& p, const Device& device, cudaStream_t stream) {
-  return Pipeline<T, Depth, Kind>::start(attention_backward<T, Depth, Kind>, p, device, stream);
+  return Pipeline<T, HeadDim, Kind>::start(attention_backward<T, HeadDim, Kind>, p, device, stream);
 }
 
 }  // namespace
 
 cudaError_t run_backward_sm90(const Scheduled& p, const Device& device, cudaStream_t stream) {
-  return with_shape(p, [&](auto type, auto depth) {
+  return with_shape(p, [&](auto type, auto head_dim) {
     using T = decltype(type);
-    constexpr int kDepth = decltype(depth)::value;
-    return p.by_key() ? start<T, kDepth, Pass::kKeys>(p, device, stream)
-                      : start<T, kDepth, Pass::kQueries>(p, device, stream);
+    constexpr int kHeadDim = decltype(head_dim)::value;
+    return p.by_key() ? start<T, kHeadDim, Pass::kKeys>(p, device, stream)
+                      : start<T, kHeadDim, Pass::kQueries>(p, device, stream);
   });
 }
 

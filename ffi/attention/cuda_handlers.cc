@@ -20,25 +20,25 @@ bool is_like(const Buffer& buffer, ffi::DataType type, std::initializer_list<int
 
 bool like_queries(const Buffer& buffer, const Attention& p) {
   return is_like(buffer, p.dtype == DType::kBF16 ? ffi::BF16 : ffi::F16,
-                 {p.batch, p.queries, p.heads, p.depth});
+                 {p.batch, p.queries, p.heads, p.head_dim});
 }
 
 bool like_keys(const Buffer& buffer, const Attention& p) {
   return is_like(buffer, p.dtype == DType::kBF16 ? ffi::BF16 : ffi::F16,
-                 {p.batch, p.keys, p.kv_heads, p.depth});
+                 {p.batch, p.keys, p.kv_heads, p.head_dim});
 }
 
 bool like_statistics(const Buffer& buffer, const Attention& p) {
   return is_like(buffer, ffi::F32, {p.batch, p.heads, p.rows() * kTile});
 }
 
-int64_t scratch_bytes(bool backward, Attention p) {
+int64_t scratch_bytes(bool backward, Attention p, Splitting splitting) {
   const double lines = std::max(p.rows(), p.columns());
-  if (std::max({double(p.batch) * p.heads * lines, double(p.heads) * p.depth,
+  if (std::max({double(p.batch) * p.heads * lines, double(p.heads) * p.head_dim,
                 double(p.heads / p.kv_heads) * p.rows() * p.columns(),
                 double(p.mask_batch) * p.mask_heads * p.capacity}) > kMaxDimension)
     return 0;
-  const auto of = [&](Pass pass) { return p.pass = pass, Scheduled(p, {}, nullptr).scratch_bytes; };
+  const auto of = [&](Pass pass) { return p.pass = pass, Scheduled(p, splitting, nullptr).scratch_bytes; };
   return backward ? std::max(of(Pass::kQueries), of(Pass::kKeys)) : of(Pass::kForward);
 }
 
@@ -72,14 +72,14 @@ ffi::Error read_job(const Buffer& q, const Buffer& k, const Buffer& v, const Buf
                          static_cast<const int32_t*>(tiles.untyped_data()),
                          static_cast<const uint32_t*>(bits.untyped_data())};
   if (!like_queries(q, p) || !like_keys(k, p) || !like_keys(v, p) || p.heads % p.kv_heads ||
-      (p.depth != 64 && p.depth != 128))
+      (p.head_dim != 64 && p.head_dim != 128))
     return refuse("q, k and v must be bfloat16 or float16, with whole groups of heads of 64 or 128");
   if ((p.mask_batch > 1 && p.mask_batch != p.batch) || (p.mask_heads > 1 && p.mask_heads != p.heads) ||
       !is_like(tiles, ffi::S32, {p.mask_batch, p.mask_heads, p.rows(), p.columns()}) ||
       !is_like(bits, ffi::U32, {p.mask_batch, p.mask_heads, p.capacity, kTile, kTile / 32}))
     return refuse("the mask does not suit the queries and keys");
   if (!(scale > 0 && std::isfinite(p.scale_base_2()))) return refuse("the scale must be positive and finite");
-  const int64_t needed = scratch_bytes(backward, p);
+  const int64_t needed = scratch_bytes(backward, p, {0});
   if (!needed) return refuse("there are 2^31 tiles or more");
   if (!is_aligned(scratch.untyped_data(), 16)) return refuse("the scratch must be aligned");
   return check_scratch(scratch, needed);
@@ -91,30 +91,33 @@ cudaError_t run_pass(Attention p, Pass pass, void* first, void* second, const Bu
   JAXSPARSE_TRY(current_device(&device));
   device.hopper &= !portable;
   p.pass = pass, p.results[0] = first, p.results[1] = second;
-  return run({p, {}, scratch.untyped_data()}, device, stream);
+  // A program that was lowered for a smaller GPU has scratch for fewer splits.
+  Splitting splitting = Splitting::over(device.multiprocessors);
+  while (splitting.slots && Scheduled(p, splitting, nullptr).scratch_bytes > int64_t(scratch.size_bytes()))
+    splitting.slots /= 2;
+  return run({p, splitting, scratch.untyped_data()}, device, stream);
 }
 
 ffi::Error run_forward(cudaStream_t stream, Buffer q, Buffer k, Buffer v, Buffer tiles, Buffer bits,
-                       Result result, Result log_sums, Result scratch, float scale, bool portable) {
+                       Result result, Result lse, Result scratch, float scale, bool portable) {
   Attention p;
   JAXSPARSE_CHECK(read_job(q, k, v, tiles, bits, *scratch, scale, false, &p));
-  if (!like_queries(*result, p) || !like_statistics(*log_sums, p))
-    return invalid("the results do not suit q", {{"q", q}, {"result", *result}, {"log_sums", *log_sums}});
-  p.log_sums = static_cast<float*>(log_sums->untyped_data());
+  if (!like_queries(*result, p) || !like_statistics(*lse, p))
+    return invalid("the results do not suit q", {{"q", q}, {"result", *result}, {"lse", *lse}});
+  p.lse = static_cast<float*>(lse->untyped_data());
   return to_error(run_pass(p, Pass::kForward, result->untyped_data(), nullptr, *scratch, portable, stream));
 }
 
 ffi::Error run_backward(cudaStream_t stream, Buffer q, Buffer k, Buffer v, Buffer tiles, Buffer bits,
-                        Buffer cotangent, Buffer log_sums, Buffer deltas, Result of_q, Result of_k,
-                        Result of_v, Result scratch, float scale, bool portable) {
+                        Buffer cotangent, Buffer lse, Buffer deltas, Result of_q, Result of_k, Result of_v,
+                        Result scratch, float scale, bool portable) {
   Attention p;
   JAXSPARSE_CHECK(read_job(q, k, v, tiles, bits, *scratch, scale, true, &p));
-  if (!like_queries(cotangent, p) || !like_statistics(log_sums, p) || !like_statistics(deltas, p))
-    return invalid("these do not suit q",
-                   {{"cotangent", cotangent}, {"log_sums", log_sums}, {"deltas", deltas}});
+  if (!like_queries(cotangent, p) || !like_statistics(lse, p) || !like_statistics(deltas, p))
+    return invalid("these do not suit q", {{"cotangent", cotangent}, {"lse", lse}, {"deltas", deltas}});
   if (!like_queries(*of_q, p) || !like_keys(*of_k, p) || !like_keys(*of_v, p))
     return invalid("the gradients must be like q, k and v", {{"q", *of_q}, {"k", *of_k}, {"v", *of_v}});
-  p.cotangent = cotangent.untyped_data(), p.log_sums = static_cast<float*>(log_sums.untyped_data());
+  p.cotangent = cotangent.untyped_data(), p.lse = static_cast<float*>(lse.untyped_data());
   p.deltas = static_cast<const float*>(deltas.untyped_data());
   JAXSPARSE_CHECK(
       to_error(run_pass(p, Pass::kQueries, of_q->untyped_data(), nullptr, *scratch, portable, stream)));
@@ -138,9 +141,10 @@ Handlers cuda_handlers() {
   return {{"jaxsparse_attention_forward", kForward}, {"jaxsparse_attention_backward", kBackward}};
 }
 
-int64_t scratch_bytes(bool backward, int batch, int queries, int keys, int heads, int kv_heads, int depth,
-                      int mask_batch, int mask_heads) {
-  return scratch_bytes(backward, {batch, queries, keys, heads, kv_heads, depth, mask_batch, mask_heads});
+int64_t scratch_bytes(bool backward, int batch, int queries, int keys, int heads, int kv_heads, int head_dim,
+                      int mask_batch, int mask_heads, int multiprocessors) {
+  return scratch_bytes(backward, {batch, queries, keys, heads, kv_heads, head_dim, mask_batch, mask_heads},
+                       Splitting::over(multiprocessors));
 }
 
 }  // namespace jaxsparse::attention

@@ -9,13 +9,13 @@ namespace jaxsparse::attention {
 // Lists the steps and the tasks.
 cudaError_t schedule(const Scheduled& p, cudaStream_t stream);
 
-// Each runs the tasks.
+// Each of these runs the tasks.
 cudaError_t run_portable(const Scheduled& p, cudaStream_t stream);
 cudaError_t run_forward_sm90(const Scheduled& p, const Device& device, cudaStream_t stream);
 cudaError_t run_backward_sm90(const Scheduled& p, const Device& device, cudaStream_t stream);
 
-// Puts together the lines that were cut into pieces.
-cudaError_t mend(const Scheduled& p, cudaStream_t stream);
+// Combines the results of the lines that were split.
+cudaError_t combine(const Scheduled& p, cudaStream_t stream);
 
 // A whole pass.
 inline cudaError_t run(const Scheduled& p, const Device& device, cudaStream_t stream) {
@@ -23,7 +23,7 @@ inline cudaError_t run(const Scheduled& p, const Device& device, cudaStream_t st
   JAXSPARSE_TRY(!device.hopper             ? run_portable(p, stream)
                 : p.pass == Pass::kForward ? run_forward_sm90(p, device, stream)
                                            : run_backward_sm90(p, device, stream));
-  return p.slots ? mend(p, stream) : cudaSuccess;
+  return p.slots ? combine(p, stream) : cudaSuccess;
 }
 
 }  // namespace jaxsparse::attention

@@ -4,11 +4,11 @@
 namespace jaxsparse::attention {
 namespace {
 
-template <typename T, int Depth>
+template <typename T, int HeadDim>
 __global__ void __launch_bounds__(kHopperThreads, 1) attention_forward(const __grid_constant__ Mapped p) {
-  Pipeline<T, Depth, Pass::kForward> pipe;
+  Pipeline<T, HeadDim, Pass::kForward> pipe;
   pipe.run(p, [&](int count) {
-    float sums[Depth / 2] = {}, scores[kTile / 2];
+    float acc[HeadDim / 2] = {}, scores[kTile / 2];
     uint32_t weights[kTile / 16][4];
     Softmax softmax;
     const auto finish_scores = [&](bool last) {
@@ -23,13 +23,13 @@ __global__ void __launch_bounds__(kHopperThreads, 1) attention_forward(const __g
       if (!last) pipe.first.wait_until_full();
     };
     const auto start_values = [&] {
-      softmax.rescale(sums);
+      softmax.rescale(acc);
       pipe.second.wait_until_full();
-      pipe.add(sums, weights, 1);
+      pipe.add(acc, weights, 1);
     };
     const auto finish_values = [&] {
       ptx::wgmma_wait<0>();
-      ptx::pin(sums);
+      ptx::pin(acc);
       pipe.hand_back(pipe.second), pipe.second.advance();
     };
 
@@ -53,17 +53,17 @@ __global__ void __launch_bounds__(kHopperThreads, 1) attention_forward(const __g
       start_values();
       finish_values();
     }
-    softmax.finish<T>(p, Task(pipe.task()), sums);
+    softmax.finish<T>(p, Task(pipe.task()), acc);
   });
 }
 
 }  // namespace
 
 cudaError_t run_forward_sm90(const Scheduled& p, const Device& device, cudaStream_t stream) {
-  return with_shape(p, [&](auto type, auto depth) {
+  return with_shape(p, [&](auto type, auto head_dim) {
     using T = decltype(type);
-    constexpr int kDepth = decltype(depth)::value;
-    return Pipeline<T, kDepth, Pass::kForward>::start(attention_forward<T, kDepth>, p, device, stream);
+    constexpr int kHeadDim = decltype(head_dim)::value;
+    return Pipeline<T, kHeadDim, Pass::kForward>::start(attention_forward<T, kHeadDim>, p, device, stream);
   });
 }
 

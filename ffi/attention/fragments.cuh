@@ -12,12 +12,12 @@ constexpr int kWorkers = 256;  // threads, which come first in a block
 DEVICE int own_row(int half) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half; }
 DEVICE int own_column() { return threadIdx.x % 4 * 2; }
 
-// Calls fn with a value of the dtype and the depth as a constant.
+// Calls fn with a value of the dtype and the head_dim as a constant.
 template <typename Fn>
 cudaError_t with_shape(const Attention& p, Fn fn) {
   return with_half(p.dtype, [&](auto type) {
-    return p.depth == 64 ? fn(type, std::integral_constant<int, 64>())
-                         : fn(type, std::integral_constant<int, 128>());
+    return p.head_dim == 64 ? fn(type, std::integral_constant<int, 64>())
+                            : fn(type, std::integral_constant<int, 128>());
   });
 }
 
@@ -27,7 +27,7 @@ template <int Count>
 DEVICE void mask_keys(float (&scores)[Count], const Attention& p, Step step, const uint32_t* bits,
                       int first) {
   using Words = Vector<uint32_t, Count / 16>;
-  const int keys = p.keys - step.place * kTile - first;
+  const int keys = p.keys - step.position * kTile - first;
   if (step.bits < 0 && keys >= 2 * Count) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -46,7 +46,7 @@ DEVICE void mask_keys(float (&scores)[Count], const Attention& p, Step step, con
   }
 }
 
-// The same where rows are keys. Queries past the edge are zeros, and add nothing.
+// Applies the mask where rows are keys. Queries past the edge are zeros, and add nothing.
 template <int Count>
 DEVICE void mask_queries(float (&scores)[Count], Step step, const uint32_t* bits, int first) {
   if (step.bits < 0) return;
@@ -61,9 +61,9 @@ DEVICE void mask_queries(float (&scores)[Count], Step step, const uint32_t* bits
 
 // Rounds sums into the first operands of the next product.
 template <typename T, int Count>
-DEVICE void to_operands(uint32_t (&operands)[Count / 8][4], const float (&sums)[Count]) {
+DEVICE void to_operands(uint32_t (&operands)[Count / 8][4], const float (&acc)[Count]) {
 #pragma unroll
-  for (int i = 0; i < Count / 2; ++i) operands[i / 4][i % 4] = round_pair<T>(sums[2 * i], sums[2 * i + 1]);
+  for (int i = 0; i < Count / 2; ++i) operands[i / 4][i % 4] = round_pair<T>(acc[2 * i], acc[2 * i + 1]);
 }
 
 // Among the four lanes of a row: word i of lane t becomes word t of lane i.
@@ -77,15 +77,16 @@ DEVICE void transpose_in_row(uint32_t (&words)[4]) {
   }
 }
 
-// Writes a task's sums, each row times its factor: to a result, or those of a piece to its slot.
+// Writes a task's accumulators, each row times its factor: to a result, or to its slot if the task is a
+// split.
 template <typename T, int Count>
-DEVICE void store_sums(const Scheduled& p, const Task& task, int output, const float (&sums)[Count],
-                       const float (&factors)[2]) {
+DEVICE void store_acc(const Scheduled& p, const Task& task, int output, const float (&acc)[Count],
+                      const float (&factors)[2]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const auto at = [&](int j, int e) { return factors[half] * sums[4 * j + 2 * half + e]; };
-    if (task.pieces > 1) {
-      float* const row = p.slot_sums(task.slot, output) + own_row(half) * 2 * Count + own_column();
+    const auto at = [&](int j, int e) { return factors[half] * acc[4 * j + 2 * half + e]; };
+    if (task.splits > 1) {
+      float* const row = p.slot_acc(task.slot, output) + own_row(half) * 2 * Count + own_column();
 #pragma unroll
       for (int j = 0; j < Count / 4; ++j) store<true>(row + 8 * j, Vector<float, 2>{{at(j, 0), at(j, 1)}}, 1);
       continue;
@@ -112,7 +113,7 @@ class Softmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto at = [&](int i) -> float& { return scores[i / 2 * 4 + 2 * half + i % 2]; };
-      float most[2] = {at(0), at(1)}, sums[2];
+      float most[2] = {at(0), at(1)}, acc[2];
 #pragma unroll
       for (int i = 2; i < Count / 2; ++i) most[i % 2] = fmaxf(most[i % 2], at(i));
       float top = fmaxf(most[0], most[1]);
@@ -120,41 +121,41 @@ class Softmax {
       top = fmaxf(tops_[half], scale * fmaxf(top, __shfl_xor_sync(~0u, top, 2)));
       const float base = top == -INFINITY ? 0 : top;
       factors_[half] = ptx::exp2(tops_[half] - base), tops_[half] = top;
-      sums[0] = sums_[half] * factors_[half], sums[1] = step.bits == kLost ? NAN : 0;
+      acc[0] = acc_[half] * factors_[half], acc[1] = step.bits == kLost ? NAN : 0;
 #pragma unroll
-      for (int i = 0; i < Count / 2; ++i) sums[i % 2] += at(i) = ptx::exp2(fmaf(at(i), scale, -base));
-      sums_[half] = sums[0] + sums[1];
+      for (int i = 0; i < Count / 2; ++i) acc[i % 2] += at(i) = ptx::exp2(fmaf(at(i), scale, -base));
+      acc_[half] = acc[0] + acc[1];
     }
   }
 
   template <int Count>
-  DEVICE void rescale(float (&sums)[Count]) const {
+  DEVICE void rescale(float (&acc)[Count]) const {
 #pragma unroll
-    for (int i = 0; i < Count; ++i) sums[i] *= factors_[i / 2 % 2];
+    for (int i = 0; i < Count; ++i) acc[i] *= factors_[i / 2 % 2];
   }
 
   template <typename T, int Count>
-  DEVICE void finish(const Scheduled& p, const Task& task, const float (&sums)[Count]) const {
+  DEVICE void finish(const Scheduled& p, const Task& task, const float (&acc)[Count]) const {
     float inverses[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float sum = sums_[half] + __shfl_xor_sync(~0u, sums_[half], 1);
+      float sum = acc_[half] + __shfl_xor_sync(~0u, acc_[half], 1);
       sum += __shfl_xor_sync(~0u, sum, 2);
       inverses[half] = sum == 0 ? 0 : __fdividef(1, sum);
-      const float log_sum = tops_[half] + log2f(sum);
+      const float row_lse = tops_[half] + log2f(sum);
       if (own_column() > 0) continue;
-      if (task.pieces > 1) {
-        p.slot_log_sums[task.slot * kTile + own_row(half)] = log_sum;
+      if (task.splits > 1) {
+        p.slot_lse[task.slot * kTile + own_row(half)] = row_lse;
       } else {
-        p.log_sums[p.statistic(task.item, task.head, task.line * kTile + own_row(half))] =
-            sum == 0 ? INFINITY : log_sum;
+        p.lse[p.statistic(task.item, task.head, task.line * kTile + own_row(half))] =
+            sum == 0 ? INFINITY : row_lse;
       }
     }
-    store_sums<T>(p, task, 0, sums, inverses);
+    store_acc<T>(p, task, 0, acc, inverses);
   }
 
  private:
-  float tops_[2] = {-INFINITY, -INFINITY}, sums_[2] = {}, factors_[2];
+  float tops_[2] = {-INFINITY, -INFINITY}, acc_[2] = {}, factors_[2];
 };
 
 // A number for each query, in the backward passes: those of a thread's rows, or of the columns at `from`.
@@ -169,7 +170,7 @@ class PerQuery {
     }
   }
 
-  // That of sum i.
+  // Returns the statistic that belongs to accumulator i.
   DEVICE float operator[](int i) const {
     if constexpr (ByKey) return reinterpret_cast<const Vector<float, 2>*>(columns_ + i / 4 * 8)->at[i % 2];
     return rows_[i / 2 % 2];
@@ -182,9 +183,9 @@ class PerQuery {
 
 // Scores become the weights that the softmax gave them.
 template <int Count, bool ByKey>
-DEVICE void to_weights(float (&scores)[Count], float scale, const PerQuery<ByKey>& log_sums) {
+DEVICE void to_weights(float (&scores)[Count], float scale, const PerQuery<ByKey>& lse) {
 #pragma unroll
-  for (int i = 0; i < Count; ++i) scores[i] = ptx::exp2(fmaf(scores[i], scale, -log_sums[i]));
+  for (int i = 0; i < Count; ++i) scores[i] = ptx::exp2(fmaf(scores[i], scale, -lse[i]));
 }
 
 // The gradients of the weights become those of the scaled scores.

@@ -7,16 +7,17 @@ namespace jaxsparse::attention {
 
 constexpr int kTile = 128, kTileWords = kTile * kTile / 32;
 
-// A tile's code, unless it is the number of its bits. A lost tile found no room for them, and gives NaN.
+// A tile's code, unless it is the number of its bits. A lost tile did not fit in the mask's table, and gives
+// NaN.
 constexpr int kFull = -1, kEmpty = -2, kLost = -3;
 
 // A pass owns a tile of queries and walks along the keys, or in the last, the other way round. No two blocks
 // add to one result, so it repeats bit for bit.
 enum class Pass { kForward, kQueries, kKeys };
 
-// Dense arrays are [batch, tokens, heads, depth], with a depth of 64 or 128. No dimension is zero.
+// Dense arrays are [batch, tokens, heads, head_dim], with a head_dim of 64 or 128. No dimension is zero.
 struct Attention {
-  int batch, queries, keys, heads, kv_heads, depth;
+  int batch, queries, keys, heads, kv_heads, head_dim;
   int mask_batch, mask_heads;  // each 1, or as above
   int capacity;                // for the bits of partial tiles, in each mask
   DType dtype;
@@ -26,7 +27,7 @@ struct Attention {
   const uint32_t* bits;  // [mask_batch, mask_heads, capacity, kTile, kTile / 32]
   // Both are [batch, heads, rows * kTile]. The forward pass writes the logarithm to base 2 of each softmax's
   // sum, or infinity for an empty row. A delta is the product of a row of the result with its cotangent.
-  float* log_sums;
+  float* lse;
   const float* deltas;
   const void* cotangent;
   Pass pass;

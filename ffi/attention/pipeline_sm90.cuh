@@ -3,8 +3,8 @@
 #pragma once
 
 #include "attention/fragments.cuh"
-#include "common/ring.cuh"
 #include "common/wgmma.cuh"
+#include "gemm/pipeline_state.cuh"
 
 namespace jaxsparse::attention {
 
@@ -17,15 +17,15 @@ struct Mapped : Scheduled {
 // What a step brings beside its first tile.
 struct alignas(16) Notes {
   uint32_t bits[kTileWords];
-  float log_sums[kTile], deltas[kTile];  // where the step's tokens are queries
+  float lse[kTile], deltas[kTile];  // where the step's tokens are queries
   Step step;
 };
 
 // Each thread has its own copy, with its own places in the rings.
-template <typename T, int Depth, Pass Kind>
+template <typename T, int HeadDim, Pass Kind>
 class Pipeline {
-  static constexpr int kOwn = Kind == Pass::kForward ? 1 : 2, kStages = 256 / Depth;
-  static constexpr int kPanelBytes = kTile * 128, kTileBytes = Depth / 64 * kPanelBytes;
+  static constexpr int kOwn = Kind == Pass::kForward ? 1 : 2, kStages = 256 / HeadDim;
+  static constexpr int kPanelBytes = kTile * 128, kTileBytes = HeadDim / 64 * kPanelBytes;
 
   struct Tail {
     Notes notes[kStages];
@@ -38,7 +38,7 @@ class Pipeline {
  public:
   static constexpr int kBytes = kTailOffset + sizeof(Tail);
 
-  Ring own{barriers(0), 1}, first{barriers(1), kStages}, second{barriers(2), kStages};
+  PipelineState own{barriers(0), 1}, first{barriers(1), kStages}, second{barriers(2), kStages};
 
   // Has every worker call work(count) on each task, which must hand back all of its stages.
   template <typename Work>
@@ -63,9 +63,9 @@ class Pipeline {
 
   // For every worker, since each reads the task and the notes: racecheck does not see one arrive for another.
   // The fence puts those reads before TMA's next writes, which the barrier alone does not.
-  DEVICE static void hand_back(const Ring& ring) {
+  DEVICE static void hand_back(const PipelineState& pipe_state) {
     ptx::async_fence();
-    ptx::barrier_arrive(ring.empty(ring.index()));
+    ptx::barrier_arrive(pipe_state.empty(pipe_state.index()));
   }
 
   // Starts scores = own @ other.T, on the first or second tile of each, and the other's tokens from `row` on.
@@ -76,7 +76,7 @@ class Pipeline {
     ptx::wgmma_fence();
     ptx::wgmma_anew(T(), scores, a, b);
 #pragma unroll
-    for (int i = 1; i < Depth / 16; ++i) {
+    for (int i = 1; i < HeadDim / 16; ++i) {
       const int offset = (i / 4 * kPanelBytes + i % 4 * 32) / 16;
       ptx::wgmma<false, false>(T(), scores, a + offset, b + offset);
     }
@@ -85,12 +85,12 @@ class Pipeline {
 
   // Starts sums += weights @ other.
   template <int Count>
-  DEVICE void add(float (&sums)[Depth / 2], uint32_t (&weights)[Count][4], int which, int row = 0) const {
+  DEVICE void add(float (&acc)[HeadDim / 2], uint32_t (&weights)[Count][4], int which, int row = 0) const {
     const uint64_t b = ptx::operand(other_tile(which) + row * 128, 128, kPanelBytes);
-    ptx::pin(sums);
+    ptx::pin(acc);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < Count; ++i) ptx::wgmma<true>(T(), sums, weights[i], b + i * 128);
+    for (int i = 0; i < Count; ++i) ptx::wgmma<true>(T(), acc, weights[i], b + i * 128);
     ptx::wgmma_commit();
   }
 
@@ -98,13 +98,13 @@ class Pipeline {
                            cudaStream_t stream) {
     Mapped p = {job};
     const auto map = [&](CUtensorMap* to, const void* array, int tokens, int heads) {
-      return make_map(to, {array, 2, p.batch, tokens, heads * Depth, tokens, heads * Depth}, kTile);
+      return make_map(to, {array, 2, p.batch, tokens, heads * HeadDim, tokens, heads * HeadDim}, kTile);
     };
     for (int i = 0; i < 2; ++i) {
       if (i < kOwn) JAXSPARSE_TRY(map(&p.own_maps[i], p.own(i), p.own_tokens(), p.own_heads()));
       JAXSPARSE_TRY(map(&p.other_maps[i], p.other(i), p.other_tokens(), p.other_heads()));
     }
-    const int blocks = std::min(device.clusters[1], p.task_room());
+    const int blocks = std::min(device.clusters[1], p.task_capacity());
     return launch(kernel, {stream, blocks, kHopperThreads, kBytes, kHopperShared}, p);
   }
 
@@ -119,17 +119,20 @@ class Pipeline {
     return own_tile(kOwn + which * kStages + (which ? second : first).index());
   }
 
-  DEVICE static void load_tile(uint32_t to, const CUtensorMap& map, int item, Source from, const Ring& ring) {
-    const uint32_t barrier = ring.full(ring.index());
+  DEVICE static void load_tile(uint32_t to, const CUtensorMap& map, int item, Source from,
+                               const PipelineState& pipe_state) {
+    const uint32_t barrier = pipe_state.full(pipe_state.index());
     ptx::barrier_expect_more(barrier, kTileBytes);
 #pragma unroll
-    for (int i = 0; i < Depth / 64; ++i) {
-      ptx::load_box(to + i * kPanelBytes, map, {from.head * Depth + 64 * i, from.token, item}, barrier,
+    for (int i = 0; i < HeadDim / 64; ++i) {
+      ptx::load_box(to + i * kPanelBytes, map, {from.head * HeadDim + 64 * i, from.token, item}, barrier,
                     ptx::kEvictNormal);
     }
   }
 
-  DEVICE static void send(Ring& ring) { ptx::barrier_arrive(ring.full(ring.index())), ring.advance(); }
+  DEVICE static void send(PipelineState& pipe_state) {
+    ptx::barrier_arrive(pipe_state.full(pipe_state.index())), pipe_state.advance();
+  }
 
   DEVICE void load_own(const Mapped& p, const Task& next) {
     own.wait_until_empty();
@@ -152,7 +155,7 @@ class Pipeline {
     if (step.bits >= 0) load(notes().bits, p.bits + int64_t{step.bits} * kTileWords);
     if constexpr (Kind == Pass::kKeys) {
       const int64_t queries = p.statistic(item, from.head, from.token);
-      load(notes().log_sums, p.log_sums + queries), load(notes().deltas, p.deltas + queries);
+      load(notes().lse, p.lse + queries), load(notes().deltas, p.deltas + queries);
     }
     notes().step = step;
     send(first);
@@ -160,7 +163,7 @@ class Pipeline {
 
   DEVICE void load_all(const Mapped& p) {
     const int first_task = p.first_task();
-    for (int index = first_task + blockIdx.x; index < p.task_room();
+    for (int index = first_task + blockIdx.x; index < p.task_capacity();
          index = first_task + gridDim.x + atomicAdd(&p.counters->taken, 1)) {
       const Task next = p.tasks[index];
       if (next.count == 0) load_own(p, next);

@@ -1,5 +1,6 @@
 // How a pass divides its work. A matrix is one head of one batch item, and a line is a tile of the tokens
-// that the pass owns. Each line is a task, or if it is long enough to set the time, several pieces.
+// that the pass owns. Each line is one task. A line that is long enough to set the time is split into several
+// (split-KV).
 #pragma once
 
 #include "attention/layout.h"
@@ -8,8 +9,8 @@ namespace jaxsparse::attention {
 
 // A tile that is not empty.
 struct alignas(8) Step {
-  int place;  // in its line. A line of keys runs through each query head that shares them.
-  int bits;   // their number among those of all masks, or kFull or kLost
+  int position;  // in its line, which for keys goes through each query head that shares them
+  int bits;      // their number among those of all masks, or kFull or kLost
 };
 
 struct alignas(16) Task {
@@ -19,18 +20,20 @@ struct alignas(16) Task {
   int count;  // of steps, or kNone
   const Step* steps;
   Step first;
-  int slot, piece, pieces;  // a piece leaves its sums in a slot, after those of the pieces before it
+  int slot, split, splits;  // a split leaves its accumulators in a slot, after those of earlier splits
   int unused = 0;           // so that a copy reads nothing unwritten
 };
 
 struct Counters {
-  int pieces, taken;
+  int splits, taken;
 };
 
 struct Splitting {
-  int slots =
-      528;  // for all matrices. With four for each multiprocessor, no task is over half the load of one.
-  int least = 8;  // steps in a piece, roughly
+  int slots;      // for all matrices
+  int least = 8;  // steps in a split, roughly
+
+  // With four slots for each multiprocessor, no task is over half the load of one.
+  static Splitting over(int multiprocessors) { return {4 * multiprocessors}; }
 };
 
 // Where a step's tokens lie in the arrays that a pass walks along.
@@ -47,10 +50,10 @@ struct Scheduled : Attention {
   Divisor group, row_count;
 
   Counters* counters;
-  int* lengths;                 // [mask_batch, list_heads, lines]
-  Step* steps;                  // [mask_batch, list_heads, lines, width]
-  Task* tasks;                  // room for every piece, filled from its end, and then the lines
-  float *sums, *slot_log_sums;  // [slot, outputs, kTile, depth] and [slot, kTile]
+  int* lengths;           // [mask_batch, list_heads, lines]
+  Step* steps;            // [mask_batch, list_heads, lines, width]
+  Task* tasks;            // has capacity for every split, filled from its end, and then holds the lines
+  float *acc, *slot_lse;  // [slot, outputs, kTile, head_dim] and [slot, kTile]
   int64_t scratch_bytes = 0;
 
   Scheduled(const Attention& job, Splitting splitting, void* scratch)
@@ -60,38 +63,39 @@ struct Scheduled : Attention {
     list_heads = mask_heads > 1 ? own_heads() : 1;
     slots = jaxsparse::least(splitting.slots / matrices(), lines * width / least);
     if (slots < 2 || width < 2 * least) slots = 0;
-    const double matrix_bytes = 4.0 * other_tokens() * other_heads() * depth / own_heads();
+    const double matrix_bytes = 4.0 * other_tokens() * other_heads() * head_dim / own_heads();
     section = jaxsparse::least<double>(matrices(), 1 + kCachedBytes / matrix_bytes);
 
-    const auto place = [&](auto*& array, int64_t count) {
+    const auto allocate = [&](auto*& array, int64_t count) {
       array = reinterpret_cast<decltype(+array)>(reinterpret_cast<uintptr_t>(scratch) + scratch_bytes);
       scratch_bytes += round_up(count * sizeof *array, 256);
     };
-    place(counters, 1);
-    place(lengths, lists());
-    place(steps, int64_t{lists()} * width);
-    place(tasks, task_room());
-    place(sums, int64_t{piece_room()} * outputs() * kTile * depth);
-    place(slot_log_sums, int64_t{piece_room()} * kTile);
+    allocate(counters, 1);
+    allocate(lengths, lists());
+    allocate(steps, int64_t{lists()} * width);
+    allocate(tasks, task_capacity());
+    allocate(acc, int64_t{split_capacity()} * outputs() * kTile * head_dim);
+    allocate(slot_lse, int64_t{split_capacity()} * kTile);
   }
 
   HOST_DEVICE int matrices() const { return batch * own_heads(); }
   HOST_DEVICE int lists() const { return mask_batch * list_heads * lines; }
-  HOST_DEVICE int piece_room() const { return matrices() * slots; }
-  HOST_DEVICE int task_room() const { return piece_room() + matrices() * lines; }
-  HOST_DEVICE int first_task() const { return piece_room() - counters->pieces; }
+  HOST_DEVICE int split_capacity() const { return matrices() * slots; }
+  HOST_DEVICE int task_capacity() const { return split_capacity() + matrices() * lines; }
+  HOST_DEVICE int first_task() const { return split_capacity() - counters->splits; }
 
   HOST_DEVICE Source source(const Task& task, Step step) const {
-    if (!by_key()) return {task.head / group, step.place * kTile};
-    return {task.head * group.value + step.place / row_count, step.place % row_count * kTile};
+    if (!by_key()) return {task.head / group, step.position * kTile};
+    return {task.head * group.value + step.position / row_count, step.position % row_count * kTile};
   }
 
   HOST_DEVICE int64_t own_offset(const Task& task, int row) const {
-    return ((int64_t{task.item} * own_tokens() + task.line * kTile + row) * own_heads() + task.head) * depth;
+    return ((int64_t{task.item} * own_tokens() + task.line * kTile + row) * own_heads() + task.head) *
+           head_dim;
   }
 
-  HOST_DEVICE float* slot_sums(int slot, int output) const {
-    return sums + (int64_t{slot} * outputs() + output) * kTile * depth;
+  HOST_DEVICE float* slot_acc(int slot, int output) const {
+    return acc + (int64_t{slot} * outputs() + output) * kTile * head_dim;
   }
 };
 

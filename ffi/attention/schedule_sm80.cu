@@ -13,14 +13,14 @@ __global__ void __launch_bounds__(kThreads) attention_list_steps(const Scheduled
   if (list >= p.lists()) return;
   if (list == 0 && lane == 0) *p.counters = {};
   const int line = list % p.lines, head = list / p.lines % p.list_heads, item = list / p.lines / p.list_heads;
-  const auto step_at = [&](int place) -> Step {
-    if (place >= p.width) return {place, kEmpty};
-    const int query_head = p.by_key() ? head * p.group.value + place / p.row_count : head;
+  const auto step_at = [&](int position) -> Step {
+    if (position >= p.width) return {position, kEmpty};
+    const int query_head = p.by_key() ? head * p.group.value + position / p.row_count : head;
     const int mask = item * p.mask_heads + (p.mask_heads > 1 ? query_head : 0);
-    const int row = p.by_key() ? place % p.row_count : line, column = p.by_key() ? line : place;
+    const int row = p.by_key() ? position % p.row_count : line, column = p.by_key() ? line : position;
     const int code = p.tiles[(int64_t{mask} * p.rows() + row) * p.columns() + column];
-    if (code == kFull || code == kEmpty) return {place, code};
-    return {place, code >= 0 && code < p.capacity ? mask * p.capacity + code : kLost};
+    if (code == kFull || code == kEmpty) return {position, code};
+    return {position, code >= 0 && code < p.capacity ? mask * p.capacity + code : kLost};
   };
   int length = 0;
   for (int first = 0; first < p.width; first += 32 * kBatch) {
@@ -57,19 +57,19 @@ __global__ void __launch_bounds__(kThreads) attention_list_tasks(const Scheduled
   rank = __reduce_add_sync(~0u, rank);
 
   const int each = p.slots ? max(p.least, ceil_div(total, p.slots)) : p.width;
-  const int pieces = length / each < 2 ? 1 : (start + length) / each - start / each;
-  const auto task = [&](int piece) -> Task {
-    const int begin = int64_t{length} * piece / pieces, end = int64_t{length} * (piece + 1) / pieces;
+  const int splits = length / each < 2 ? 1 : (start + length) / each - start / each;
+  const auto task = [&](int split) -> Task {
+    const int begin = int64_t{length} * split / splits, end = int64_t{length} * (split + 1) / splits;
     const Step* const steps = p.steps + int64_t{lists + line} * p.width + begin;
-    const int slot = matrix * p.slots + start / each + piece;
-    return {item, head, line, end - begin, steps, length ? *steps : Step{}, slot, piece, pieces};
+    const int slot = matrix * p.slots + start / each + split;
+    return {item, head, line, end - begin, steps, length ? *steps : Step{}, slot, split, splits};
   };
-  for (int piece = lane; pieces > 1 && piece < pieces; piece += 32)
-    p.tasks[p.piece_room() - 1 - atomicAdd(&p.counters->pieces, 1)] = task(piece);
+  for (int split = lane; splits > 1 && split < splits; split += 32)
+    p.tasks[p.split_capacity() - 1 - atomicAdd(&p.counters->splits, 1)] = task(split);
   if (lane > 0) return;
   const int before = matrix / p.section * p.section, together = min(p.section, p.matrices() - before);
-  p.tasks[p.piece_room() + before * p.lines + rank * together + matrix - before] =
-      pieces == 1 ? task(0) : Task{item, head, line, Task::kNone};
+  p.tasks[p.split_capacity() + before * p.lines + rank * together + matrix - before] =
+      splits == 1 ? task(0) : Task{item, head, line, Task::kNone};
 }
 
 }  // namespace

@@ -1,47 +1,43 @@
 // The block CUDA kernels, and the plan that says which one runs a product.
 #pragma once
 
+#include "block/cuda_route.h"
 #include "block/layout.h"
-#include "common/tiles.h"
+#include "gemm/tile_scheduler.h"
 
 namespace jaxsparse::block {
 
 enum class Kernel {
   kPersistent,  // Hopper, many tokens
-  kSplit,       // Hopper, few and middling tokens
-  kRuns,        // Hopper, the sampled product
+  kSplitK,      // Hopper, few and middling tokens
+  kSegments,    // Hopper, the sampled product
   kTiled,       // portable tensor cores
   kGeneral,     // any dtype, block and orientation
 };
 
-// Of a sampled product, a tile's features and tokens are the columns and rows of all its squares side by
-// side, and its depth is tokens.
+// In a sampled product (SDDMM), a tile's features and tokens are the columns and rows of all its squares side
+// by side, and its block_k counts tokens.
 struct Plan {
   Kernel kernel;
-  TileShape tile = {};  // kGeneral picks its own
-  int split = 1;        // the blocks of a cluster, among which kSplit divides a strip
-  int stages = 0;       // of kSplit's pipeline
-  bool paired = false;  // two blocks of kPersistent on the same features load their values once for both
+  TileShape tile = {};     // kGeneral picks its own
+  int split_k = 1;         // the blocks of a cluster, among which kSplitK divides a strip
+  int stages = 0;          // of kSplitK's pipeline
+  bool multicast = false;  // two blocks of kPersistent on the same features load their values once for both
 };
 
 // The tiles that each kernel is compiled for, from small to large.
 const std::vector<TileShape>& persistent_tiles();
-const std::vector<TileShape>& split_tiles();
-const std::vector<TileShape>& run_tiles();
+const std::vector<TileShape>& split_k_tiles();
+const std::vector<TileShape>& segment_tiles();
 const std::vector<TileShape>& tiled_tiles();
 const std::vector<TileShape>& sampled_tiles();
 
-// The persistent kernel's tiles have this many features, and it keeps their order in scratch memory.
-constexpr int kGroupFeatures = 128;
-
-inline int64_t cuda_scratch_bytes(const Matmul& p) {
-  return 4 * (1 + int64_t{p.matrices} * (1 + ceil_div(p.n, kGroupFeatures)));
-}
+inline int64_t cuda_scratch_bytes(const Matmul& p) { return cuda_scratch_bytes(p.matrices, p.n); }
 
 cudaError_t matmul_persistent(const Matmul& p, const Plan& plan, const Device& device, void* scratch,
                               cudaStream_t stream);
-cudaError_t matmul_split(const Matmul& p, const Plan& plan, cudaStream_t stream);
-cudaError_t sampled_runs(const Sampled& p, const Plan& plan, cudaStream_t stream);
+cudaError_t matmul_split_k(const Matmul& p, const Plan& plan, cudaStream_t stream);
+cudaError_t sampled_segments(const Sampled& p, const Plan& plan, cudaStream_t stream);
 cudaError_t matmul_tiled(const Matmul& p, const Plan& plan, cudaStream_t stream);
 cudaError_t matmul_general(const Matmul& p, cudaStream_t stream);
 cudaError_t sampled_tiled(const Sampled& p, const Plan& plan, cudaStream_t stream);

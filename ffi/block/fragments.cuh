@@ -1,8 +1,8 @@
 // 16 x 16 squares of a dense operand, from shared memory into the fragments of mma and wgmma.
-// at(row, byte) is an address within the square, whose rows run along the depth or across it.
+// at(row, byte) is an address within the square, whose rows run along k or across it.
 #pragma once
 
-#include "common/bytes.cuh"
+#include "gemm/decode_8bit.cuh"
 
 namespace jaxsparse::block {
 
@@ -13,37 +13,37 @@ struct Pitched {
   DEVICE uint32_t operator()(int row, int byte) const { return corner + row * pitch + byte; }
 };
 
-// Of 16-bit elements. The result serves as the first operand; registers j and j + 2 serve as the second, for
-// its j-th eight.
+// Loads a square of 16-bit elements. The result serves as the first operand; registers j and j + 2 serve as
+// the second, for its j-th eight.
 template <typename At>
-DEVICE void load_square(uint32_t (&to)[4], At at, bool along_depth) {
+DEVICE void load_square(uint32_t (&to)[4], At at, bool k_major) {
   const unsigned lane = threadIdx.x % 32;
-  if (along_depth) return ptx::load_matrices(to, at(lane % 16, lane / 16 * 16));
+  if (k_major) return ptx::load_matrices(to, at(lane % 16, lane / 16 * 16));
   ptx::load_matrices_transposed(to, at(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 16));
 }
 
-// Of 8-bit values, with their features paired as bytes.cuh has them.
+// Loads a square of 8-bit values, with their features interleaved as gemm/decode_8bit.cuh describes.
 template <typename At>
-DEVICE void load_byte_square(uint32_t& even, uint32_t& odd, At at, bool along_depth) {
+DEVICE void load_square_8bit(uint32_t& even, uint32_t& odd, At at, bool k_major) {
   const unsigned lane = threadIdx.x % 32;
   const int q = lane / 4, t = lane % 4;
-  if (along_depth) {
+  if (k_major) {
     even = ptx::load_shared<uint32_t>(at(2 * q, 4 * t)),
     odd = ptx::load_shared<uint32_t>(at(2 * q + 1, 4 * t));
   } else {
     uint32_t words[2];
-    ptx::load_matrices_transposed(words, at(interleaved_depth(lane % 16), 0));
+    ptx::load_matrices_transposed(words, at(interleaved_k(lane % 16), 0));
     deinterleave(words[0], words[1], even, odd);
   }
 }
 
-// The same, widened to T.
+// Loads a square of 8-bit values, and widens them to T.
 template <typename T, typename At>
-DEVICE void load_widened_square(uint32_t (&to)[4], At at, bool along_depth, bool fp8) {
+DEVICE void load_widened_square(uint32_t (&to)[4], At at, bool k_major, bool fp8) {
   const unsigned lane = threadIdx.x % 32;
   const int q = lane / 4, t = lane % 4;
   uint32_t words[2];
-  if (along_depth) {
+  if (k_major) {
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       words[i] = __byte_perm(ptx::load_shared<uint16_t>(at(2 * q, 8 * i + 2 * t)),
@@ -56,30 +56,30 @@ DEVICE void load_widened_square(uint32_t (&to)[4], At at, bool along_depth, bool
 }
 
 // A warp's 16 features, from `feature` on, of Side x Side values as TMA swizzles them: the first operands of
-// the wgmma instructions that span their depth. `Widened` values have 8 bits where T has 16.
+// the wgmma instructions that cover their k. `Widened` values have 8 bits where T has 16.
 template <typename T, int Side, bool Widened>
-DEVICE void load_features(uint32_t (&a)[Side * sizeof(T) / 32][4], uint32_t values, int feature,
-                          bool depth_last, bool fp8) {
+DEVICE void load_features(uint32_t (&a)[Side * sizeof(T) / 32][4], uint32_t values, int feature, bool k_last,
+                          bool fp8) {
   constexpr int kSize = Widened ? 1 : sizeof(T), kPitch = Side * kSize;
-  const auto load = [&](bool depth_last, bool fp8) {
+  const auto load = [&](bool k_last, bool fp8) {
 #pragma unroll
     for (int i = 0; i < Side / 16; ++i) {
       const auto at = [&](int row, int byte) {
-        return depth_last
+        return k_last
                    ? values + (ptx::swizzle((feature + row) * kPitch + byte, kPitch) ^ 16 * i * kSize)
                    : values + ptx::swizzle(row * kPitch + feature * kSize + byte, kPitch) + 16 * i * kPitch;
       };
       if constexpr (Widened) {
-        load_widened_square<T>(a[i], at, depth_last, fp8);
+        load_widened_square<T>(a[i], at, k_last, fp8);
       } else if constexpr (sizeof(T) == 2) {
-        load_square(a[i], at, depth_last);
+        load_square(a[i], at, k_last);
       } else {
-        load_byte_square(a[i / 2][i % 2 * 2], a[i / 2][i % 2 * 2 + 1], at, depth_last);
+        load_square_8bit(a[i / 2][i % 2 * 2], a[i / 2][i % 2 * 2 + 1], at, k_last);
       }
     }
   };
-  if (Widened && fp8) return depth_last ? load(true, true) : load(false, true);
-  depth_last ? load(true, false) : load(false, false);
+  if (Widened && fp8) return k_last ? load(true, true) : load(false, true);
+  k_last ? load(true, false) : load(false, false);
 }
 
 }  // namespace jaxsparse::block

@@ -73,13 +73,12 @@ ffi::Error read_matmul(ffi::AnyBuffer x, ffi::AnyBuffer values, const Index& ind
   Sizes sizes;
   JAXSPARSE_CHECK(read_sizes({x, y}, values, axes, &sizes));
   const int64_t k = sizes.features[0], n = sizes.features[1];
-  const int depth = last_dimension(values, !axes.depth_last), width = last_dimension(values, axes.depth_last);
-  *p = {
-      sizes.matrices,         sizes.m, int(k), int(n), depth, width, axes.depth_last, axes.first_tokens_last,
-      axes.second_tokens_last};
+  const int block_k = last_dimension(values, !axes.k_last), width = last_dimension(values, axes.k_last);
+  *p = {sizes.matrices,         sizes.m, int(k), int(n), block_k, width, axes.k_last, axes.first_tokens_last,
+        axes.second_tokens_last};
   p->x = x.untyped_data(), p->values = values.untyped_data();
   JAXSPARSE_CHECK(read_dtypes(x, values, &p->dtype, &p->values_dtype));
-  JAXSPARSE_CHECK(read_walk(index, values, p->matrices, ceil_div(n, width), ceil_div(k, depth),
+  JAXSPARSE_CHECK(read_walk(index, values, p->matrices, ceil_div(n, width), ceil_div(k, block_k),
                             axes.by_column, &p->walk));
   return read_output(y, extras, options, p);
 }
@@ -96,7 +95,7 @@ ffi::Error read_sampled(ffi::AnyBuffer a, ffi::AnyBuffer b, const Index& index, 
   p->a = a.untyped_data(), p->b = b.untyped_data(), p->values = values.untyped_data();
   JAXSPARSE_CHECK(read_dtypes(a, b, &p->dtype, &p->values_dtype));
   const bool own = size_of(p->dtype) > 1 && dtype_of(values) == p->dtype;
-  if (p->dtype != p->values_dtype || !(own || dtype_of(values) == sum_dtype(p->dtype))) {
+  if (p->dtype != p->values_dtype || !(own || dtype_of(values) == acc_dtype(p->dtype))) {
     return invalid("a and b must have one dtype, and the result that or the dtype of its sums",
                    {{"a", a}, {"b", b}, {"values", values}});
   }

@@ -12,15 +12,14 @@ namespace jaxsparse::block {
 
 struct Axes {
   bool by_column;
-  bool depth_last;                             // of matmul: see Matmul
+  bool k_last;                                 // of matmul: see Matmul
   bool first_tokens_last, second_tokens_last;  // of x and y, or of a and b
 };
 
 }  // namespace jaxsparse::block
 
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxsparse::block::Axes, StructMember<bool>("by_column"),
-                                      StructMember<bool>("depth_last"),
-                                      StructMember<bool>("first_tokens_last"),
+                                      StructMember<bool>("k_last"), StructMember<bool>("first_tokens_last"),
                                       StructMember<bool>("second_tokens_last"));
 
 namespace jaxsparse::block {

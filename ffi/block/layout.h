@@ -1,4 +1,4 @@
-// The jobs that the block kernels take. jaxsparse/_src/block/pattern.py draws the layout.
+// The jobs that the block kernels take. jaxsparse/_src/formats/block/pattern.py draws the layout.
 #pragma once
 
 #include "common/types.h"
@@ -15,6 +15,10 @@ struct Walk {
 
   HOST_DEVICE int start(int matrix, int line) const {
     return least<uint32_t>(indptr[int64_t{matrix / sharers} * (lines + 1) + line], blocks);
+  }
+
+  HOST_DEVICE bool broken(int matrix) const {
+    return has_broken_ends(indptr + int64_t{matrix / sharers} * (lines + 1), lines, blocks);
   }
 
   HOST_DEVICE int crossing(int matrix, int i) const {
@@ -40,8 +44,8 @@ struct Walk {
 // of the stored matrix is the same job on its block rows. No dimension is zero.
 struct Matmul {
   int matrices, m, k, n;
-  int depth, width;  // of a block, along k and along n
-  bool depth_last;   // a block lies as [width, depth], not [depth, width]
+  int block_k, width;  // of a block, along k and along n
+  bool k_last;         // a block lies as [width, block_k], not [block_k, width]
   bool x_tokens_last, y_tokens_last;
   DType dtype, values_dtype;  // the same, unless the values have 8 bits
   const void *x, *values;
@@ -52,11 +56,11 @@ struct Matmul {
   HOST_DEVICE Extent y_extent() const { return {m, n, y_tokens_last}; }
 
   HOST_DEVICE int64_t block_offset(int matrix, int stored) const {
-    return (int64_t{matrix} * walk.blocks + stored) * depth * width;
+    return (int64_t{matrix} * walk.blocks + stored) * block_k * width;
   }
 
   // What is left of a block inside the matrix. Its overhang may hold anything, NaN included.
-  HOST_DEVICE int live_depth(int row) const { return least(depth, k - row * depth); }
+  HOST_DEVICE int live_k(int row) const { return least(block_k, k - row * block_k); }
   HOST_DEVICE int live_width(int column) const { return least(width, n - column * width); }
 };
 
@@ -78,6 +82,7 @@ struct Sampled {
     int64_t offset;     // in values
     int row, column;    // of its first entry in the matrix
     int rows, columns;  // that lie inside the matrix: none in a block that is padding
+    bool broken;        // its pattern is, and it becomes NaN
   };
 
   // A block as a result of its own.
@@ -87,13 +92,18 @@ struct Sampled {
   }
 
   HOST_DEVICE Block block(int matrix, int i) const {
+    const bool broken = walk.broken(matrix);
     const int line = walk.line_of(matrix, i);
     const int64_t first = int64_t{matrix} * walk.blocks, size = int64_t{height} * width;
-    if (line == walk.lines) return {(first + i) * size, 0, 0, 0, 0};
+    if (line == walk.lines || broken) return {(first + i) * size, 0, 0, 0, 0, broken};
     const int crossing = walk.crossing(matrix, i);
     const int row = (by_column ? crossing : line) * height, column = (by_column ? line : crossing) * width;
-    return {(first + walk.stored(matrix, i)) * size, row, column, least(height, k - row),
-            least(width, n - column)};
+    return {(first + walk.stored(matrix, i)) * size,
+            row,
+            column,
+            least(height, k - row),
+            least(width, n - column),
+            false};
   }
 };
 

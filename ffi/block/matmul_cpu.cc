@@ -47,7 +47,7 @@ class Strips {
   // The offset in values of the strip's part of its i-th block.
   int64_t corner(const Strip& strip, int i) const {
     return p_.block_offset(strip.matrix, p_.walk.stored(strip.matrix, i)) +
-           int64_t{strip.offset} * (p_.depth_last ? p_.depth : 1);
+           int64_t{strip.offset} * (p_.k_last ? p_.block_k : 1);
   }
 
   // Reads past the end of a block's row, as long as that stays inside values.
@@ -78,7 +78,7 @@ class FewTokens : Strips<T, Real> {
         workers, kVectors * kWidth, 1, double(this->total_) * p_.m, [&](const Strip& strip, int) {
           for (int token = 0; token < p_.m; token += kTogether) {
             with_count<kTogether>(p_.m - token, [&](auto tokens) {
-              if (p_.depth_last) return along_depth<tokens>(strip, token);
+              if (p_.k_last) return k_major<tokens>(strip, token);
               with_count<kVectors>(ceil_div(strip.count, kWidth),
                                    [&](auto vectors) { along_width<tokens, vectors>(strip, token); });
             });
@@ -88,25 +88,25 @@ class FewTokens : Strips<T, Real> {
 
  private:
   const Real* inputs(const Strip& strip, int token, int row) const {
-    return x_ + (int64_t{strip.matrix} * p_.m + token) * pitch_ + row * p_.depth;
+    return x_ + (int64_t{strip.matrix} * p_.m + token) * pitch_ + row * p_.block_k;
   }
 
   // A column's blocks are scattered, so each prefetches the next.
   template <int Tokens, int Vectors>
   void along_width(const Strip& strip, int token) const {
-    Simd<Real> sums[Tokens][Vectors] = {};
+    Simd<Real> acc[Tokens][Vectors] = {};
     for (int i = strip.first; i < strip.last; ++i) {
-      const int row = p_.walk.crossing(strip.matrix, i), depth = p_.live_depth(row);
+      const int row = p_.walk.crossing(strip.matrix, i), block_k = p_.live_k(row);
       const Real* x = inputs(strip, token, row);
       int64_t at = this->corner(strip, i);
       const T* next = this->values_ + (this->corner(strip, least(i + 1, strip.last - 1)) - at);
-      for (int d = 0; d < depth; ++d, at += p_.width) {
+      for (int d = 0; d < block_k; ++d, at += p_.width) {
         for (size_t f = 0; f < Vectors * kWidth; f += 64 / sizeof(T)) __builtin_prefetch(next + at + f);
 #pragma GCC unroll 4
         for (int v = 0; v < Vectors; ++v) {
           const Simd<Real> w = this->load_values(at + v * kWidth);
 #pragma GCC unroll 4
-          for (int t = 0; t < Tokens; ++t) sums[t][v] += w * x[int64_t{t} * pitch_ + d];
+          for (int t = 0; t < Tokens; ++t) acc[t][v] += w * x[int64_t{t} * pitch_ + d];
         }
       }
     }
@@ -114,37 +114,37 @@ class FewTokens : Strips<T, Real> {
     for (int j = 0; j < Tokens * Vectors; ++j) {
       const int t = j / Vectors, f = j % Vectors * kWidth;
       finish<Real>(p_.out, p_.y_extent(), {strip.matrix, token + t, strip.feature + f}, strip.count - f,
-                   sums[t][j % Vectors]);
+                   acc[t][j % Vectors]);
     }
   }
 
   // Each feature has a vector of partial sums, whose lanes are added at the end.
   template <int Tokens>
-  void along_depth(const Strip& strip, int token) const {
-    Square<Real> sums[Tokens][kVectors];
-    for (auto& squares : sums) std::memset(squares, 0, ceil_div(strip.count, kWidth) * sizeof squares[0]);
+  void k_major(const Strip& strip, int token) const {
+    Square<Real> acc[Tokens][kVectors];
+    for (auto& squares : acc) std::memset(squares, 0, ceil_div(strip.count, kWidth) * sizeof squares[0]);
     for (int i = strip.first; i < strip.last; ++i) {
-      const int row = p_.walk.crossing(strip.matrix, i), depth = p_.live_depth(row),
-                whole = depth / kWidth * kWidth;
+      const int row = p_.walk.crossing(strip.matrix, i), block_k = p_.live_k(row),
+                whole = block_k / kWidth * kWidth;
       const Real* x = inputs(strip, token, row);
       int64_t at = this->corner(strip, i);
-      for (int f = 0; f < strip.count; ++f, at += p_.depth) {
+      for (int f = 0; f < strip.count; ++f, at += p_.block_k) {
         Simd<Real> held[Tokens];
-        for (int t = 0; t < Tokens; ++t) held[t] = sums[t][f / kWidth][f % kWidth];
+        for (int t = 0; t < Tokens; ++t) held[t] = acc[t][f / kWidth][f % kWidth];
         for (int d = 0; d < whole; d += kWidth) {
           const Simd<Real> w = load<Real>(this->values_ + at + d);
           for (int t = 0; t < Tokens; ++t) held[t] += w * load<Real>(x + int64_t{t} * pitch_ + d);
         }
-        for (int t = 0; t < Tokens && whole < depth; ++t)
+        for (int t = 0; t < Tokens && whole < block_k; ++t)
           held[t] += keep_first<Real>(
-              this->load_values(at + whole) * load<Real>(x + int64_t{t} * pitch_ + whole), depth - whole);
-        for (int t = 0; t < Tokens; ++t) sums[t][f / kWidth][f % kWidth] = held[t];
+              this->load_values(at + whole) * load<Real>(x + int64_t{t} * pitch_ + whole), block_k - whole);
+        for (int t = 0; t < Tokens; ++t) acc[t][f / kWidth][f % kWidth] = held[t];
       }
     }
     for (int t = 0; t < Tokens; ++t) {
       for (int f = 0; f < strip.count; f += kWidth) {
         finish<Real>(p_.out, p_.y_extent(), {strip.matrix, token + t, strip.feature + f}, strip.count - f,
-                     sum_each<Real>(sums[t][f / kWidth]));
+                     sum_each<Real>(acc[t][f / kWidth]));
       }
     }
   }
@@ -153,23 +153,23 @@ class FewTokens : Strips<T, Real> {
   const int pitch_;
 };
 
-// Many tokens: arithmetic is the cost. x lies in panels so that a vector holds tokens, which suits every
-// shape of block. A task joins its column's blocks into chunks of one depth, and runs each over its panels.
+// With many tokens, arithmetic is the cost. x lies in panels so that a vector holds tokens, which suits every
+// shape of block. A task joins its column's blocks into equal chunks of k, and runs each over its panels.
 template <typename T, typename Real>
 class ManyTokens : Strips<T, Real> {
   using Base = Strips<T, Real>;
   using Base::kWidth, Base::p_;
   using typename Base::Strip;
   static constexpr int kVectors = 2, kPanel = kVectors * kWidth, kTogether = kVectorBytes == 64 ? 8 : 6;
-  static constexpr int kDepth = 128, kFeatures = 32, kPanels = 128 / kPanel;
+  static constexpr int kBlockK = 128, kFeatures = 32, kPanels = 128 / kPanel;
   static_assert(32 % kPanel == 0, "cpu_copy_bytes rounds to 32");
 
   using Row = Simd<Real>[kVectors];  // one panel's tokens
 
   struct Chunk {
-    Simd<Real> values[kDepth + kWidth][kFeatures / kWidth];
-    int features[kDepth];  // of x, that each row of values multiplies
-    int depth;
+    Simd<Real> values[kBlockK + kWidth][kFeatures / kWidth];
+    int features[kBlockK];  // of x, that each row of values multiplies
+    int block_k;
   };
 
  public:
@@ -184,21 +184,21 @@ class ManyTokens : Strips<T, Real> {
   }
 
  private:
-  // Appends `depth` rows of a block, from `at` on.
-  void decode(Chunk& chunk, int64_t at, int depth, int count) const {
-    auto* to = chunk.values + chunk.depth;
-    if (!p_.depth_last) {
-      for (int d = 0; d < depth; ++d) {
+  // Appends `block_k` rows of a block, from `at` on.
+  void decode(Chunk& chunk, int64_t at, int block_k, int count) const {
+    auto* to = chunk.values + chunk.block_k;
+    if (!p_.k_last) {
+      for (int d = 0; d < block_k; ++d) {
         for (int f = 0; f < count; f += kWidth)
           to[d][f / kWidth] = this->load_values(at + int64_t{d} * p_.width + f);
       }
       return;
     }
     for (int f = 0; f < count; f += kWidth) {
-      for (int d = 0; d < depth; d += kWidth) {
+      for (int d = 0; d < block_k; d += kWidth) {
         Square<Real> square;
         for (int i = 0; i < kWidth; ++i)
-          square[i] = this->load_values(at + int64_t{least(f + i, count - 1)} * p_.depth + d);
+          square[i] = this->load_values(at + int64_t{least(f + i, count - 1)} * p_.block_k + d);
         transpose<Real>(square);
         for (int i = 0; i < kWidth; ++i) to[d + i][f / kWidth] = square[i];
       }
@@ -206,22 +206,22 @@ class ManyTokens : Strips<T, Real> {
   }
 
   template <int Features, int Vectors>
-  static void multiply_panel(const Chunk& chunk, int feature, const Row* x, Row* sums) {
+  static void multiply_panel(const Chunk& chunk, int feature, const Row* x, Row* acc) {
     const Real* values = reinterpret_cast<const Real*>(chunk.values) + feature;
     Simd<Real> held[Features * Vectors];
 #pragma GCC unroll 16
-    for (int j = 0; j < Features * Vectors; ++j) held[j] = sums[feature + j / Vectors][j % Vectors];
-    for (int d = 0; d < chunk.depth; ++d, values += kFeatures) {
+    for (int j = 0; j < Features * Vectors; ++j) held[j] = acc[feature + j / Vectors][j % Vectors];
+    for (int d = 0; d < chunk.block_k; ++d, values += kFeatures) {
       const Row& row = x[chunk.features[d]];
 #pragma GCC unroll 16
       for (int j = 0; j < Features * Vectors; ++j) held[j] += values[j / Vectors] * row[j % Vectors];
     }
 #pragma GCC unroll 16
-    for (int j = 0; j < Features * Vectors; ++j) sums[feature + j / Vectors][j % Vectors] = held[j];
+    for (int j = 0; j < Features * Vectors; ++j) acc[feature + j / Vectors][j % Vectors] = held[j];
   }
 
   void multiply_chunk(const Chunk& chunk, const Strip& strip, int first_panel, int panels,
-                      Row (*sums)[kFeatures]) const {
+                      Row (*acc)[kFeatures]) const {
     for (int i = 0; i < panels; ++i) {
       const Row* x = x_ + (int64_t{strip.matrix} * panels_ + first_panel + i) * rows_;
       with_count<kVectors>(ceil_div(p_.m - (first_panel + i) * kPanel, kWidth), [&](auto vectors) {
@@ -229,7 +229,7 @@ class ManyTokens : Strips<T, Real> {
         for (int f = 0, shares = ceil_div(strip.count, kTogether); shares > 0; --shares) {
           const int share = ceil_div(strip.count - f, shares);
           with_count<kTogether>(
-              share, [&](auto features) { multiply_panel<features, vectors>(chunk, f, x, sums[i]); });
+              share, [&](auto features) { multiply_panel<features, vectors>(chunk, f, x, acc[i]); });
           f += share;
         }
       });
@@ -238,27 +238,26 @@ class ManyTokens : Strips<T, Real> {
 
   void multiply_strip(const Strip& strip, int first_panel) const {
     const int panels = least(kPanels, panels_ - first_panel);
-    Row sums[kPanels][kFeatures];
-    for (int i = 0; i < panels; ++i) std::memset(sums[i], 0, round_up(strip.count, kWidth) * sizeof(Row));
+    Row acc[kPanels][kFeatures];
+    for (int i = 0; i < panels; ++i) std::memset(acc[i], 0, round_up(strip.count, kWidth) * sizeof(Row));
     Chunk chunk;
-    chunk.depth = 0;
+    chunk.block_k = 0;
     for (int i = strip.first; i < strip.last; ++i) {
-      const int row = p_.walk.crossing(strip.matrix, i), depth = p_.live_depth(row);
-      for (int d = 0; d < depth;) {
-        const int taken = least(depth - d, kDepth - chunk.depth);
-        decode(chunk, this->corner(strip, i) + int64_t{d} * (p_.depth_last ? 1 : p_.width), taken,
-               strip.count);
-        for (int j = 0; j < taken; ++j) chunk.features[chunk.depth++] = row * p_.depth + d++;
-        if (chunk.depth < kDepth && (d < depth || i + 1 < strip.last)) continue;
-        multiply_chunk(chunk, strip, first_panel, panels, sums);
-        chunk.depth = 0;
+      const int row = p_.walk.crossing(strip.matrix, i), block_k = p_.live_k(row);
+      for (int d = 0; d < block_k;) {
+        const int taken = least(block_k - d, kBlockK - chunk.block_k);
+        decode(chunk, this->corner(strip, i) + int64_t{d} * (p_.k_last ? 1 : p_.width), taken, strip.count);
+        for (int j = 0; j < taken; ++j) chunk.features[chunk.block_k++] = row * p_.block_k + d++;
+        if (chunk.block_k < kBlockK && (d < block_k || i + 1 < strip.last)) continue;
+        multiply_chunk(chunk, strip, first_panel, panels, acc);
+        chunk.block_k = 0;
       }
     }
     const int first = first_panel * kPanel;
     for (int t = 0; t < least(panels * kPanel, p_.m - first); t += kWidth) {
       for (int f = 0; f < strip.count; f += kWidth) {
         Square<Real> square;
-        for (int i = 0; i < kWidth; ++i) square[i] = sums[t / kPanel][f + i][t % kPanel / kWidth];
+        for (int i = 0; i < kWidth; ++i) square[i] = acc[t / kPanel][f + i][t % kPanel / kWidth];
         finish_square<Real>(p_.out, p_.y_extent(), {strip.matrix, first + t, strip.feature + f},
                             strip.count - f, square);
       }

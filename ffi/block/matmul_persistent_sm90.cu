@@ -1,7 +1,7 @@
-// The block product on Hopper for many tokens, where bringing operands from L2 is the cost.
-// A tile's features are two or four strips, each of one block column. Their lists are merged, so a slice of x
-// that several strips need arrives once, and a pair of blocks on different tokens loads its values once.
-// Values pass through registers, where they are turned or widened, or are zeros for a strip that has none.
+// The block product on Hopper for many tokens, where bringing operands from L2 is the cost. A tile's features
+// are two or four strips, each of one block column. Their lists are merged, so a slice of x that several
+// strips need arrives once, and two blocks on different tokens share their values by multicast. Values pass
+// through registers, where they are transposed or widened, or are zeros for a strip that has none.
 #include <algorithm>
 #include <climits>
 
@@ -9,16 +9,17 @@
 #include "block/fragments.cuh"
 #include "block/strip_maps.h"
 #include "block/tile_queue.cuh"
-#include "common/slab_epilogue.cuh"
 #include "common/wgmma.cuh"
+#include "gemm/wgmma_epilogue.cuh"
 
 namespace jaxsparse::block {
 namespace {
 
-// Each of two warpgroups owns a slab of 64 features. Values come in squares of Side, a strip's width.
+// Each of two warpgroups owns one wgmma M tile of 64 features. Values come in squares of Side, a strip's
+// width.
 template <int Side>
 struct StripTile {
-  static constexpr int kFeatures = kGroupFeatures, kTokens = 256, kDepth = Side, kStrips = kFeatures / Side;
+  static constexpr int kFeatures = kGroupFeatures, kTokens = 256, kBlockK = Side, kStrips = kFeatures / Side;
 };
 
 using Tiles = TileList<StripTile<32>, StripTile<64>>;
@@ -27,7 +28,7 @@ using Tiles = TileList<StripTile<32>, StripTile<64>>;
 struct alignas(16) Notice {
   static constexpr int kLast = 1 << 4, kStop = 1 << 5;
 
-  Place at;
+  TileCoord at;
   unsigned flags;  // a bit for each strip that has a square in it; kLast ends a tile, and kStop the kernel
 };
 
@@ -42,32 +43,32 @@ struct Front {
 
 struct PersistentMatmul : QueuedMatmul {
   StripMaps maps;
-  SlabOutput result;
-  Divisor block_width, squares;  // the last counts a block's depth
+  WgmmaOutput result;
+  Divisor block_width, squares;  // `squares` counts along a block's k
   int square_bytes;
 };
 
-// A stage is a slice of x, then room for a square of each strip.
+// A stage holds a slice of x, and then a square of each strip.
 template <typename T, typename Tile>
 struct Stages {
-  static constexpr int kRow = Tile::kDepth * sizeof(T), kSlice = Tile::kTokens * kRow,
-                       kSquare = Tile::kDepth * kRow;
-  static constexpr int kPanel = Tile::kDepth * 128;  // 64 tokens of a slice whose tokens come last
+  static constexpr int kRow = Tile::kBlockK * sizeof(T), kSlice = Tile::kTokens * kRow,
+                       kSquare = Tile::kBlockK * kRow;
+  static constexpr int kPanel = Tile::kBlockK * 128;  // 64 tokens of a slice whose tokens come last
   static constexpr int kFirst = round_up(sizeof(Front), 1024), kStage = kSlice + Tile::kStrips * kSquare;
   // 8-bit products are over so soon that half a tile of results is worth a place to wait in.
   static constexpr int kFewestBuffers = sizeof(T) == 1 ? Tile::kTokens / 64 : 2;
   static constexpr int kCount =
-      std::min<int>(kMaxStages, (kHopperShared - kFirst - 2 * sizeof(SlabScratch<kFewestBuffers>)) / kStage);
+      std::min<int>(kMaxStages, (kHopperShared - kFirst - 2 * sizeof(WgmmaScratch<kFewestBuffers>)) / kStage);
   static constexpr int kScratch = kFirst + kCount * kStage,
-                       kBuffers = slab_buffers(kHopperShared - kScratch, Tile::kTokens / 32);
-  static constexpr int kShared = kScratch + 2 * sizeof(SlabScratch<kBuffers>);
+                       kBuffers = m_tile_buffers(kHopperShared - kScratch, Tile::kTokens / 32);
+  static constexpr int kShared = kScratch + 2 * sizeof(WgmmaScratch<kBuffers>);
 
   const PersistentMatmul& p;
-  Ring ring = {ptx::shared_address(Front::get().barriers), kCount};
+  PipelineState pipe_state = {ptx::shared_address(Front::get().barriers), kCount};
 
-  DEVICE Notice& notice() const { return Front::get().notices[ring.index()]; }
+  DEVICE Notice& notice() const { return Front::get().notices[pipe_state.index()]; }
   DEVICE uint32_t slice() const {
-    return ptx::shared_address(ptx::shared_memory()) + kFirst + ring.index() * kStage;
+    return ptx::shared_address(ptx::shared_memory()) + kFirst + pipe_state.index() * kStage;
   }
   DEVICE uint32_t square(int strip) const { return slice() + kSlice + strip * kSquare; }
 };
@@ -101,26 +102,26 @@ struct Window {
   }
 };
 
-// For each of four warps. One alone could not start the loads fast enough, so all follow the lists, and each
-// fills every fourth stage.
+// The producer is four warps. One alone could not start the loads fast enough, so all follow the lists, and
+// each fills every fourth stage.
 template <typename T, typename Tile>
 class Producer : Stages<T, Tile> {
   using Base = Stages<T, Tile>;
-  using Base::p, Base::ring;
+  using Base::p, Base::pipe_state;
   static constexpr int kWarps = 4, kStrips = Tile::kStrips;
   static_assert(Base::kCount >= kWarps);  // or a warp could be two phases ahead of a barrier
 
  public:
   DEVICE Producer(const PersistentMatmul& matmul, int warp) : Base{matmul}, turn_(warp) {
-    ring.advance(warp);
+    pipe_state.advance(warp);
   }
 
   DEVICE void load_tile(TileQueue& queue) {
-    const Place at = queue.place(Tile::kTokens);
+    const TileCoord at = queue.tile_coord(Tile::kTokens);
     int next[kStrips], end[kStrips];
 #pragma unroll
     for (int s = 0; s < kStrips; ++s) {
-      const int feature = at.feature + s * Tile::kDepth, column = min(feature, p.n - 1) / p.block_width;
+      const int feature = at.feature + s * Tile::kBlockK, column = min(feature, p.n - 1) / p.block_width;
       next[s] = p.walk.start(at.matrix, column), end[s] = p.walk.start(at.matrix, column + (feature < p.n));
     }
     const auto remaining = [&] {
@@ -142,7 +143,7 @@ class Producer : Stages<T, Tile> {
   // A block must outlive its partner's last signal to it, so every stage is awaited once more.
   DEVICE void stop() {
     take_turns(1, [&](int) { announce({{}, Notice::kStop}); });
-    if (p.pair == 2) take_turns(Base::kCount, [&](int) { ring.wait_until_empty(); });
+    if (p.cluster_size == 2) take_turns(Base::kCount, [&](int) { pipe_state.wait_until_empty(); });
   }
 
  private:
@@ -150,19 +151,19 @@ class Producer : Stages<T, Tile> {
   template <typename Fill>
   DEVICE void take_turns(int count, Fill fill) {
 #pragma unroll 1
-    for (; turn_ < count; turn_ += kWarps, ring.advance(kWarps)) fill(turn_);
+    for (; turn_ < count; turn_ += kWarps, pipe_state.advance(kWarps)) fill(turn_);
     turn_ -= count;
   }
 
   // A stage with no operands.
   DEVICE void announce(Notice notice) const {
     if (!ptx::elect_one()) return;
-    ring.wait_until_empty();
+    pipe_state.wait_until_empty();
     this->notice() = notice;
-    ptx::barrier_arrive(ring.full(ring.index()));
+    ptx::barrier_arrive(pipe_state.full(pipe_state.index()));
   }
 
-  DEVICE void load_window(Place at, const Window<kStrips>& window, bool last) {
+  DEVICE void load_window(TileCoord at, const Window<kStrips>& window, bool last) {
     unsigned used = 0;
 #pragma unroll
     for (const unsigned rows : window.rows) used |= rows;
@@ -178,35 +179,41 @@ class Producer : Stages<T, Tile> {
         stored[s] = __shfl_sync(~0u, window.stored[s], __popc(window.rows[s] & ((1u << row) - 1)));
       }
       if (ptx::elect_one())
-        load_stage({at, flags}, window.first + row, step % p.squares * Tile::kDepth, stored);
+        load_stage({at, flags}, window.first + row, step % p.squares * Tile::kBlockK, stored);
     });
   }
 
-  // For one thread: depths from d on of block row `row`. The blocks of a pair each load every other strip.
+  // One thread calls this to load block row `row`, from index d of k on. With multicast, each block loads
+  // every other strip.
   DEVICE void load_stage(Notice notice, int row, int d, const int (&stored)[kStrips]) const {
-    const Place at = notice.at;
-    const uint32_t barrier = ring.full(ring.index());
-    const int input = row * p.depth + d;
-    ring.wait_until_empty();
+    const TileCoord at = notice.at;
+    const uint32_t barrier = pipe_state.full(pipe_state.index());
+    const int input = row * p.block_k + d;
+    pipe_state.wait_until_empty();
     this->notice() = notice;
-    ptx::barrier_expect_more(barrier, Base::kSlice + __popc(notice.flags % Notice::kLast) * p.square_bytes);
+    const int tokens = p.x_tokens_last ? min(max(p.m - at.token + 63, 0) / 64 * 64, Tile::kTokens)
+                                       : p.maps.x.rows(at.token, Tile::kTokens);
+    ptx::barrier_expect_more(barrier,
+                             tokens * Base::kRow + __popc(notice.flags % Notice::kLast) * p.square_bytes);
     ptx::barrier_arrive(barrier);
     if (p.x_tokens_last) {
 #pragma unroll
       for (int i = 0; i < Tile::kTokens / 64; ++i)
-        ptx::load_box(this->slice() + i * Base::kPanel, p.maps.x, {at.token + 64 * i, input, at.matrix},
-                      barrier, ptx::kEvictNormal);
-    } else {
-      ptx::load_box(this->slice(), p.maps.x, {input, at.token, at.matrix}, barrier, ptx::kEvictNormal);
+        if (64 * i < tokens)
+          ptx::load_box(this->slice() + i * Base::kPanel, p.maps.x_tokens_last,
+                        {at.token + 64 * i, input, at.matrix}, barrier, ptx::kEvictNormal);
+    } else if (tokens) {
+      ptx::load_box(this->slice(), p.maps.x.at(at.token), {input, at.token, at.matrix}, barrier,
+                    ptx::kEvictNormal);
     }
-    const unsigned own = notice.flags & (p.pair == 2 ? 0b0101 << blockIdx.x % 2 : 0b1111);
+    const unsigned own = notice.flags & (p.cluster_size == 2 ? 0b0101 << blockIdx.x % 2 : 0b1111);
 #pragma unroll
     for (int s = 0; s < kStrips; ++s) {
       if (!(own >> s & 1)) continue;
-      const int feature = (at.feature + s * Tile::kDepth) % p.block_width;
-      const ptx::Corner corner = {p.depth_last ? d : feature, p.depth_last ? feature : d,
+      const int feature = (at.feature + s * Tile::kBlockK) % p.block_width;
+      const ptx::Corner corner = {p.k_last ? d : feature, p.k_last ? feature : d,
                                   at.matrix * p.walk.blocks + stored[s]};
-      if (p.pair == 2) {
+      if (p.cluster_size == 2) {
         ptx::multicast_box(this->square(s), p.maps.of_row(p, row), corner, barrier, /*ranks=*/0b11);
       } else {
         ptx::load_box(this->square(s), p.maps.of_row(p, row), corner, barrier, ptx::kEvictNormal);
@@ -217,34 +224,34 @@ class Producer : Stages<T, Tile> {
   int turn_;  // the stages until this warp's next
 };
 
-// For a warpgroup.
+// The consumer is one warpgroup.
 template <typename T, typename Tile>
 class Consumer : Stages<T, Tile> {
   using Base = Stages<T, Tile>;
-  using Base::p, Base::ring;
-  static constexpr int kSide = Tile::kDepth, kSteps = Base::kRow / 32;
+  using Base::p, Base::pipe_state;
+  static constexpr int kSide = Tile::kBlockK, kSteps = Base::kRow / 32;
 
  public:
-  using Sums = Sum<T>[Tile::kTokens / 2];
+  using Acc = AccType<T>[Tile::kTokens / 2];
 
   DEVICE Consumer(const PersistentMatmul& matmul, int warp) : Base{matmul}, warp_(warp) {}
 
   // Waits for the first stage of a tile and finds its place, or returns false if there are no more.
-  DEVICE bool next_tile(Place& at) {
-    ring.wait_until_full();
-    const Place& told = this->notice().at;
+  DEVICE bool next_tile(TileCoord& at) {
+    pipe_state.wait_until_full();
+    const TileCoord& told = this->notice().at;
     at = {heard(told.matrix), heard(told.token), heard(told.feature)};
     if (heard(this->notice().flags) != Notice::kStop) return true;
     return release(), false;
   }
 
-  DEVICE void multiply_tile(Sums& sums) {
+  DEVICE void multiply_tile(Acc& acc) {
     if constexpr (sizeof(T) == 2) {
       const bool widened = size_of(p.values_dtype) == 1;
-      if (p.x_tokens_last) return widened ? follow<true, true>(sums) : follow<true, false>(sums);
-      if (widened) return follow<false, true>(sums);
+      if (p.x_tokens_last) return widened ? follow<true, true>(acc) : follow<true, false>(acc);
+      if (widened) return follow<false, true>(acc);
     }
-    return follow<false, false>(sums);
+    return follow<false, false>(acc);
   }
 
  private:
@@ -255,28 +262,28 @@ class Consumer : Stages<T, Tile> {
   }
 
   template <bool TokensLast, bool Widened>
-  DEVICE void follow(Sums& sums) {
+  DEVICE void follow(Acc& acc) {
     for (unsigned flags = 0; flags < Notice::kLast; release()) {
-      ring.wait_until_full();
+      pipe_state.wait_until_full();
       flags = heard(this->notice().flags);
       if (flags >> (warp_ / 4 * Tile::kStrips / 2) & (kSide == 64 ? 0b1 : 0b11))
-        multiply<TokensLast, Widened>(sums, flags);
+        multiply<TokensLast, Widened>(acc, flags);
     }
   }
 
   template <bool TokensLast, bool Widened>
-  DEVICE void multiply(Sums& sums, unsigned flags) const {
+  DEVICE void multiply(Acc& acc, unsigned flags) const {
     const unsigned strip = warp_ * 16 / kSide;
     const uint64_t x =
         TokensLast ? ptx::operand(this->slice(), 128, Base::kPanel) : ptx::operand(this->slice(), Base::kRow);
     uint32_t a[kSteps][4] = {};
     if (kSide == 64 || flags >> strip & 1)
-      load_features<T, kSide, Widened>(a, this->square(strip), warp_ * 16 % kSide, p.depth_last,
+      load_features<T, kSide, Widened>(a, this->square(strip), warp_ * 16 % kSide, p.k_last,
                                        p.values_dtype == DType::kF8);
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step)
-      ptx::wgmma<TokensLast>(T{}, sums, a[step], x + step * (TokensLast ? 16 * 128 : 32) / 16);
+      ptx::wgmma<TokensLast>(T{}, acc, a[step], x + step * (TokensLast ? 16 * 128 : 32) / 16);
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
   }
@@ -284,9 +291,10 @@ class Consumer : Stages<T, Tile> {
   DEVICE void release() {
     const int lane = threadIdx.x % 32;
     __syncwarp();
-    if (lane == 0) ptx::barrier_arrive(ring.empty(ring.index()));
-    if (lane == 1 && p.pair == 2) ptx::barrier_arrive_in(ring.empty(ring.index()), ~blockIdx.x % 2);
-    ring.advance();
+    if (lane == 0) ptx::barrier_arrive(pipe_state.empty(pipe_state.index()));
+    if (lane == 1 && p.cluster_size == 2)
+      ptx::barrier_arrive_in(pipe_state.empty(pipe_state.index()), ~blockIdx.x % 2);
+    pipe_state.advance();
   }
 
   const unsigned warp_;
@@ -298,12 +306,13 @@ __global__ void __launch_bounds__(384, 1)
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;
   Front& front = Front::get();
   if (warp == 8 && ptx::elect_one()) {
-    ptx::prefetch_map(p.maps.x), ptx::prefetch_map(p.maps.values), ptx::prefetch_map(p.maps.edge);
-    Stages<T, Tile>{p}.ring.initialize(8 * p.pair);
+    ptx::prefetch_map(p.x_tokens_last ? p.maps.x_tokens_last : p.maps.x.at(0)),
+        ptx::prefetch_map(p.maps.values), ptx::prefetch_map(p.maps.edge);
+    Stages<T, Tile>{p}.pipe_state.initialize(8 * p.cluster_size);
     TileQueue(p, front.queue).initialize();
   }
   __syncthreads();
-  if (p.pair == 2) ptx::cluster_sync();
+  if (p.cluster_size == 2) ptx::cluster_sync();
 
   if (group == 2) {
     ptx::shrink_registers<72>();
@@ -314,19 +323,20 @@ __global__ void __launch_bounds__(384, 1)
   } else {
     ptx::grow_registers<216>();
     using Layout = Stages<T, Tile>;
-    using Epilogue = SlabEpilogue<T, 1, Tile::kTokens, Layout::kBuffers>;
+    using Epilogue = WgmmaEpilogue<T, 1, Tile::kTokens, Layout::kBuffers>;
     auto& scratch =
-        reinterpret_cast<SlabScratch<Layout::kBuffers>*>(ptx::shared_memory() + Layout::kScratch)[group];
+        reinterpret_cast<WgmmaScratch<Layout::kBuffers>*>(ptx::shared_memory() + Layout::kScratch)[group];
     Consumer<T, Tile> consumer(p, warp);
-    for (Place at; consumer.next_tile(at);) {
+    for (TileCoord at; consumer.next_tile(at);) {
       at.feature += group * 64;
       Epilogue epilogue(p.result, at, scratch, 1 + group);  // whose scales arrive during the product
-      typename Consumer<T, Tile>::Sums sums[1] = {};
-      ptx::pin(sums[0]);
-      consumer.multiply_tile(sums[0]);
-      ptx::pin(sums[0]);
-      epilogue.finish(sums, /*paired=*/sizeof(T) == 1 || size_of(p.values_dtype) == 1);
-      __syncwarp();  // which lets the compiler keep the ring in uniform registers
+      const bool broken = p.walk.broken(at.matrix);
+      typename Consumer<T, Tile>::Acc acc[1] = {};
+      ptx::pin(acc[0]);
+      consumer.multiply_tile(acc[0]);
+      ptx::pin(acc[0]);
+      epilogue.finish(acc, /*interleaved=*/sizeof(T) == 1 || size_of(p.values_dtype) == 1, broken);
+      __syncwarp();  // which lets the compiler keep the pipeline state in uniform registers
     }
     Epilogue::drain();
   }
@@ -336,16 +346,17 @@ template <typename T, typename Tile>
 cudaError_t run(const Matmul& matmul, const Plan& plan, const Device& device, void* scratch,
                 cudaStream_t stream) {
   PersistentMatmul p;
-  JAXSPARSE_TRY(p.prepare(matmul, Tile::kTokens, plan.paired, device, scratch));
-  JAXSPARSE_TRY(p.maps.describe(p, Tile::kDepth, Tile::kTokens));
+  JAXSPARSE_TRY(p.prepare(matmul, Tile::kTokens, plan.multicast, device, scratch));
+  JAXSPARSE_TRY(p.maps.describe(p, Tile::kBlockK, Tile::kTokens));
   JAXSPARSE_TRY(p.result.describe(p.out, p.matrices, p.y_extent()));
-  p.block_width = Divisor(p.width), p.squares = Divisor(p.depth / Tile::kDepth);
-  p.square_bytes = Tile::kDepth * Tile::kDepth * size_of(p.values_dtype);
+  p.block_width = Divisor(p.width), p.squares = Divisor(p.block_k / Tile::kBlockK);
+  p.square_bytes = Tile::kBlockK * Tile::kBlockK * size_of(p.values_dtype);
 
   JAXSPARSE_TRY(launch<QueuedMatmul>(block_sort_groups, {stream, p.matrices, 256, 256 * 4}, p));
-  const int blocks = std::min(p.tiles, device.clusters[p.pair]) * p.pair;
-  return launch(block_matmul_persistent<T, Tile>,
-                {stream, blocks, 384, Stages<T, Tile>::kShared, kHopperShared, p.pair, /*early=*/true}, p);
+  const int blocks = std::min(p.tiles, device.clusters[p.cluster_size]) * p.cluster_size;
+  return launch(
+      block_matmul_persistent<T, Tile>,
+      {stream, blocks, 384, Stages<T, Tile>::kShared, kHopperShared, p.cluster_size, /*early=*/true}, p);
 }
 
 }  // namespace

@@ -42,7 +42,7 @@ class Dots {
 
   // Adds the dot products of Rows rows of a with `count` of b, at most a vector of them.
   template <int Rows>
-  void multiply(const Real* a, const Real* b, int tokens, int count, Simd<Real> (*sums)[kTile / kWidth],
+  void multiply(const Real* a, const Real* b, int tokens, int count, Simd<Real> (*acc)[kTile / kWidth],
                 int vector) const {
     Square<Real> dots[Rows];
     for (int c = 0; c < kWidth; c += kColumns, b += kColumns * panel_) {
@@ -55,14 +55,14 @@ class Dots {
 #pragma GCC unroll 16
       for (int j = 0; j < Rows * kColumns; ++j) dots[j % Rows][c + j / Rows] = held[j];
     }
-    for (int r = 0; r < Rows; ++r) sums[r][vector] += keep_first<Real>(sum_each<Real>(dots[r]), count);
+    for (int r = 0; r < Rows; ++r) acc[r][vector] += keep_first<Real>(sum_each<Real>(dots[r]), count);
   }
 
   void sample_tile(int matrix, const Sampled::Block& block, int top, int left) const {
     const int height = least(kTile, p_.height - top), width = least(kTile, p_.width - left);
     const int live_rows = least(height, block.rows - top), live_columns = least(width, block.columns - left);
-    Simd<Real> sums[kTile][kTile / kWidth];
-    std::memset(sums, 0, height * sizeof sums[0]);
+    Simd<Real> acc[kTile][kTile / kWidth];
+    std::memset(acc, 0, height * sizeof acc[0]);
     for (int i = 0; i < panels_ && live_rows > 0 && live_columns > 0; ++i) {
       const int64_t panel = int64_t{matrix} * panels_ + i;
       const Real* a = a_ + (panel * rows(p_.k) + block.row + top) * panel_;
@@ -71,7 +71,7 @@ class Dots {
         with_count<kRows>(live_rows - r, [&](auto together) {
           for (int c = 0; c < live_columns; c += kWidth) {
             multiply<together>(a + r * panel_, b + c * panel_, least(panel_, p_.m - i * panel_),
-                               live_columns - c, sums + r, c / kWidth);
+                               live_columns - c, acc + r, c / kWidth);
           }
         });
       }
@@ -79,7 +79,7 @@ class Dots {
     for (int r = 0; r < height; ++r) {
       for (int c = 0; c < width; c += kWidth) {
         store<Real>(p_.values, p_.values_dtype, block.offset + int64_t{top + r} * p_.width + left + c, 1,
-                    width - c, sums[r][c / kWidth]);
+                    width - c, acc[r][c / kWidth]);
       }
     }
   }
@@ -90,7 +90,7 @@ class Dots {
 };
 
 void sampled(const Sampled& p, void* a, void* b, Workers& workers) {
-  with_sums(p.dtype, [&](auto sum) { Dots<decltype(sum)>(p, a, b).run(workers); });
+  with_acc(p.dtype, [&](auto sum) { Dots<decltype(sum)>(p, a, b).run(workers); });
 }
 
 }  // namespace

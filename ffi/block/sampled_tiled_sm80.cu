@@ -6,22 +6,22 @@
 #include "block/cuda_kernels.h"
 #include "block/fragments.cuh"
 #include "common/copy.cuh"
-#include "common/scaled_epilogue.cuh"
+#include "gemm/scaled_epilogue.cuh"
 
 namespace jaxsparse::block {
 namespace {
 
 // The warps form a grid of Down x Across, and Parts such grids split each stage's tokens. An operand's stage
-// is [Side][Depth] or [Depth][Side], as it lies in memory. Rows are padded against bank conflicts.
-template <int Side, int Depth, int Down, int Across, int Parts, int Stages>
+// is [Side][BlockK] or [BlockK][Side], as it lies in memory. Rows are padded against bank conflicts.
+template <int Side, int BlockK, int Down, int Across, int Parts, int Stages>
 struct SampledTile {
-  static constexpr int kFeatures = Side, kTokens = Side, kSide = Side, kDepth = Depth, kParts = Parts,
+  static constexpr int kFeatures = Side, kTokens = Side, kSide = Side, kBlockK = BlockK, kParts = Parts,
                        kStages = Stages;
   static constexpr int kAcross = Across, kWarps = Down * Across, kThreads = 32 * kWarps * Parts;
   static constexpr int kRows = Side / Down, kColumns = Side / Across;  // of a warp
-  static constexpr int kSidePitch = 2 * Depth + 16, kDepthPitch = 2 * Side + 16;
-  static constexpr int kOperand = std::max(Side * kSidePitch, Depth* kDepthPitch);
-  static constexpr int kShared = std::max(Stages * 2 * kOperand, SumTile<float, Side>::bytes(Parts* Side));
+  static constexpr int kSidePitch = 2 * BlockK + 16, kPitchAlongK = 2 * Side + 16;
+  static constexpr int kOperand = std::max(Side * kSidePitch, BlockK* kPitchAlongK);
+  static constexpr int kShared = std::max(Stages * 2 * kOperand, AccTile<float, Side>::bytes(Parts* Side));
   static_assert(kShared <= kPortableShared);
 };
 
@@ -35,14 +35,14 @@ struct TiledSampled : Sampled {
 
 // Copies a stage of an operand from `at` on. Only `features` of it exist.
 template <typename Tile>
-DEVICE void fill(char* to, const void* data, const Extent& extent, Place at, int features, bool aligned) {
+DEVICE void fill(char* to, const void* data, const Extent& extent, TileCoord at, int features, bool aligned) {
   const uint16_t* from = static_cast<const uint16_t*>(data) + extent.offset(at);
-  const int tokens = min(Tile::kDepth, extent.tokens - at.token);
+  const int tokens = min(Tile::kBlockK, extent.tokens - at.token);
   if (extent.tokens_last) {
-    copy_bytes<Tile::kSide, 2 * Tile::kDepth, Tile::kSidePitch, Tile::kThreads>(
+    copy_bytes<Tile::kSide, 2 * Tile::kBlockK, Tile::kSidePitch, Tile::kThreads>(
         to, from, int64_t{2} * extent.tokens, features, 2 * tokens, aligned);
   } else {
-    copy_bytes<Tile::kDepth, 2 * Tile::kSide, Tile::kDepthPitch, Tile::kThreads>(
+    copy_bytes<Tile::kBlockK, 2 * Tile::kSide, Tile::kPitchAlongK, Tile::kThreads>(
         to, from, int64_t{2} * extent.features, tokens, 2 * features, aligned);
   }
 }
@@ -50,15 +50,14 @@ DEVICE void fill(char* to, const void* data, const Extent& extent, Place at, int
 template <typename Tile, int Count>
 DEVICE void load_squares(uint32_t (&to)[Count][4], uint32_t operand, bool tokens_last, int feature,
                          int token) {
-  const auto load = [&](bool along_depth) {
-    const int pitch = along_depth ? Tile::kSidePitch : Tile::kDepthPitch;
+  const auto load = [&](bool k_major) {
+    const int pitch = k_major ? Tile::kSidePitch : Tile::kPitchAlongK;
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       const int first = feature + 16 * i;
-      load_square(
-          to[i],
-          Pitched{operand + (along_depth ? first * pitch + 2 * token : token * pitch + 2 * first), pitch},
-          along_depth);
+      load_square(to[i],
+                  Pitched{operand + (k_major ? first * pitch + 2 * token : token * pitch + 2 * first), pitch},
+                  k_major);
     }
   };
   tokens_last ? load(true) : load(false);
@@ -76,20 +75,20 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) block_sampled_tiled(const T
   const int row = warp / Tile::kAcross * Tile::kRows, column = warp % Tile::kAcross * Tile::kColumns;
 
   // Columns are mma's rows, as features are in the other kernels.
-  float sums[Tile::kColumns / 16][Tile::kRows / 8][4] = {};
+  float acc[Tile::kColumns / 16][Tile::kRows / 8][4] = {};
   pipelined<Tile::kStages>(
-      rows > 0 && columns > 0 ? ceil_div(p.m, Tile::kDepth) : 0,
+      rows > 0 && columns > 0 ? ceil_div(p.m, Tile::kBlockK) : 0,
       [&](int index, int step) {
         char* stage = shared + 2 * index * Tile::kOperand;
-        fill<Tile>(stage, p.a, p.a_extent(), {matrix, step * Tile::kDepth, block.row + top}, rows,
+        fill<Tile>(stage, p.a, p.a_extent(), {matrix, step * Tile::kBlockK, block.row + top}, rows,
                    p.a_aligned);
         fill<Tile>(stage + Tile::kOperand, p.b, p.b_extent(),
-                   {matrix, step * Tile::kDepth, block.column + left}, columns, p.b_aligned);
+                   {matrix, step * Tile::kBlockK, block.column + left}, columns, p.b_aligned);
       },
       [&](int index, int) {
         const uint32_t stage = ptx::shared_address(shared) + 2 * index * Tile::kOperand;
 #pragma unroll
-        for (int token = 0; token < Tile::kDepth; token += 16 * Tile::kParts) {
+        for (int token = 0; token < Tile::kBlockK; token += 16 * Tile::kParts) {
           uint32_t a[Tile::kRows / 16][4], b[Tile::kColumns / 16][4];
           load_squares<Tile>(a, stage, p.a_tokens_last, row, token + 16 * part);
           load_squares<Tile>(b, stage + Tile::kOperand, p.b_tokens_last, column, token + 16 * part);
@@ -97,12 +96,12 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) block_sampled_tiled(const T
           for (int i = 0; i < Tile::kColumns / 16; ++i) {
 #pragma unroll
             for (int j = 0; j < Tile::kRows / 8; ++j)
-              ptx::mma<T>(sums[i][j], b[i], a[j / 2][j % 2], a[j / 2][j % 2 + 2]);
+              ptx::mma<T>(acc[i][j], b[i], a[j / 2][j % 2], a[j / 2][j % 2 + 2]);
           }
         }
       });
 
-  const SumTile<float, Tile::kSide> tile = {reinterpret_cast<float*>(shared)};
+  const AccTile<float, Tile::kSide> tile = {reinterpret_cast<float*>(shared)};
   const int q = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 #pragma unroll
   for (int i = 0; i < Tile::kColumns / 16; ++i) {
@@ -111,13 +110,14 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) block_sampled_tiled(const T
 #pragma unroll
       for (int e = 0; e < 4; ++e) {  // overhang is zero even where the other operand holds NaN
         if (row + 8 * j + 2 * t + e % 2 >= rows || column + 16 * i + q + e / 2 * 8 >= columns)
-          sums[i][j][e] = 0;
+          acc[i][j][e] = 0;
       }
-      tile.put_fragment(part * Tile::kSide + row + 8 * j, column + 16 * i, sums[i][j]);
+      tile.put_fragment(part * Tile::kSide + row + 8 * j, column + 16 * i, acc[i][j]);
     }
   }
   __syncthreads();
-  finish_tile(tile, p.output(block), {p.height, p.width}, {0, top, left}, p.width, Tile::kSide, Tile::kParts);
+  finish_tile(tile, p.output(block), {p.height, p.width}, {0, top, left}, p.width, Tile::kSide, Tile::kParts,
+              all_broken_if(block.broken));
 }
 
 template <typename T, typename Tile>

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "block/cuda_kernels.h"
-#include "common/ring.cuh"
+#include "gemm/pipeline_state.cuh"
 
 namespace jaxsparse::block {
 
@@ -13,18 +13,19 @@ struct QueuedMatmul : Matmul {
   int groups;
   int down, band;  // tiles along the tokens, in all and in a band. Paired blocks count as one.
   int tiles;
-  int pair;    // 2 if blocks 2i and 2i + 1 are a cluster that takes one group and shares its values, else 1
-  int* taken;  // the tiles handed out after each block's first. The rest of the scratch follows.
+  int cluster_size;  // 2 if blocks 2i and 2i + 1 are a cluster that takes one group and shares its values,
+                     // else 1
+  int* taken;        // the tiles handed out after each block's first. The rest of the scratch follows.
 
   // How many of a matrix's groups are far longer than the rest, then all its groups from long to short.
   DEVICE int* sorted(int matrix) const { return taken + 1 + int64_t{matrix} * (1 + groups); }
 
-  cudaError_t prepare(const Matmul& p, int tokens, bool paired, const Device& device, void* scratch) {
+  cudaError_t prepare(const Matmul& p, int tokens, bool multicast, const Device& device, void* scratch) {
     static_cast<Matmul&>(*this) = p;
-    pair = paired ? 2 : 1, taken = static_cast<int*>(scratch);
-    groups = ceil_div(n, kGroupFeatures), down = ceil_div(m, tokens * pair);
+    cluster_size = multicast ? 2 : 1, taken = static_cast<int*>(scratch);
+    groups = ceil_div(n, kGroupFeatures), down = ceil_div(m, tokens * cluster_size);
     // x is the larger operand, so a band has only the tokens that it takes to occupy the GPU.
-    band = std::min(down, ceil_div(std::clamp(device.multiprocessors / groups, 1, 8), pair));
+    band = std::min(down, ceil_div(std::clamp(device.multiprocessors / groups, 1, 8), cluster_size));
     if (double(matrices) * groups * down > kMaxDimension) return cudaErrorInvalidConfiguration;
     tiles = matrices * groups * down;
     return cudaSuccess;
@@ -62,7 +63,8 @@ static __global__ void __launch_bounds__(256) block_sort_groups(const QueuedMatm
     p.sorted(matrix)[1 + atomicAdd(starts + bucket(group), 1)] = group;
 }
 
-// For the warpgroup that loads. The first block of a pair draws for both, and posts the number to the second.
+// The queue of tiles, as the loading warpgroup sees it. With multicast, the first block of a cluster draws
+// for both, and posts the number to the second.
 class TileQueue {
  public:
   struct Shared {
@@ -75,14 +77,14 @@ class TileQueue {
       : p_(p),
         shared_(shared),
         mail_(ptx::shared_address(shared.barriers), 1),
-        tile_(blockIdx.x >> (p.pair - 1)) {}
+        tile_(blockIdx.x >> (p.cluster_size - 1)) {}
 
-  // For one thread, before a barrier of the cluster.
+  // One thread calls this before a barrier of the cluster.
   DEVICE void initialize() const { mail_.initialize(1); }
 
   DEVICE bool done() const { return tile_ >= p_.tiles; }
 
-  DEVICE Place place(int tokens) const {
+  DEVICE TileCoord tile_coord(int tokens) const {
     const unsigned matrix = unsigned(tile_) / (p_.groups * p_.down);
     const int* sorted = p_.sorted(matrix);
     const unsigned longest = *sorted;
@@ -92,7 +94,7 @@ class TileQueue {
       top = index / ((p_.groups - longest) * p_.band) * p_.band;
       index -= top * (p_.groups - longest), height = min(p_.band, p_.down - int(top));
     }
-    return {int(matrix), int((top + index % height) * p_.pair + second()) * tokens,
+    return {int(matrix), int((top + index % height) * p_.cluster_size + second()) * tokens,
             sorted[1 + skipped + index / height] * kGroupFeatures};
   }
 
@@ -112,11 +114,11 @@ class TileQueue {
   }
 
  private:
-  DEVICE bool second() const { return blockIdx.x & (p_.pair - 1); }
+  DEVICE bool second() const { return blockIdx.x & (p_.cluster_size - 1); }
 
   DEVICE int draw() const {
-    const int tile = (gridDim.x >> (p_.pair - 1)) + ticket_;
-    if (p_.pair == 2) {
+    const int tile = (gridDim.x >> (p_.cluster_size - 1)) + ticket_;
+    if (p_.cluster_size == 2) {
       mail_.wait_until_empty();
       ptx::send(ptx::shared_address(&shared_.letter), tile, mail_.full(0), /*rank=*/1);
     }
@@ -131,7 +133,7 @@ class TileQueue {
 
   const QueuedMatmul& p_;
   Shared& shared_;
-  Ring mail_;
+  PipelineState mail_;
   int tile_, ticket_ = 0;
 };
 

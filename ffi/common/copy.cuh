@@ -36,7 +36,8 @@ DEVICE void copy_piece(char* to, const char* from, int bytes, bool aligned) {
     *reinterpret_cast<uint32_t*>(to + word) = load<4, false>(from + word, bytes - word).words[0];
 }
 
-// As copy_box, but in bytes, for any element and any edge. `aligned` promises rows that start on 16 bytes.
+// Works like copy_box, but in bytes, for any element and any edge. `aligned` promises rows that start on 16
+// bytes.
 template <int Rows, int Bytes, int Pitch, int Threads>
 DEVICE void copy_bytes(char* to, const void* from, int64_t stride, int rows, int bytes, bool aligned) {
   constexpr int kAcross = Bytes / 16, kDown = Threads / kAcross;
@@ -49,8 +50,8 @@ DEVICE void copy_bytes(char* to, const void* from, int64_t stride, int rows, int
   }
 }
 
-// For the whole block: runs use(stage, step) on each step, while fill(stage, step) copies the next ones into
-// a ring of stages. Shared memory is free again when it returns.
+// The whole block calls this. It runs use(stage, step) on each step, while fill(stage, step) copies the next
+// ones into a pipeline of stages. Shared memory is free again when it returns.
 template <int Stages, typename Fill, typename Use>
 DEVICE void pipelined(int steps, Fill fill, Use use) {
 #pragma unroll 1

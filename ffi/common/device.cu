@@ -23,6 +23,7 @@ cudaError_t describe(int ordinal, Device* device) {
   JAXSPARSE_TRY(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ordinal));
   JAXSPARSE_TRY(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, ordinal));
   *device = {major == 9 && minor == 0};
+  device->ordinal = ordinal;
   JAXSPARSE_TRY(cudaDeviceGetAttribute(&device->multiprocessors, cudaDevAttrMultiProcessorCount, ordinal));
   if (!device->hopper) return cudaSuccess;
   int kilohertz, bus_bits;

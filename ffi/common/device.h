@@ -27,6 +27,7 @@ struct Device {
   // By cluster size, how many clusters run at once when a block fills its multiprocessor.
   // A cluster lies within one group of multiprocessors, so the larger sizes leave some idle.
   int clusters[kMaxCluster + 1];
+  int ordinal;
 };
 
 // Why the kernels cannot run on this GPU, or nothing if they can. Creates no context.

@@ -19,8 +19,8 @@ using f8 = __nv_fp8_e4m3;
 
 // The type that products of T are summed in.
 template <typename T>
-using Sum = std::conditional_t<std::is_same_v<T, double>, double,
-                               std::conditional_t<std::is_same_v<T, int8_t>, int32_t, float>>;
+using AccType = std::conditional_t<std::is_same_v<T, double>, double,
+                                   std::conditional_t<std::is_same_v<T, int8_t>, int32_t, float>>;
 
 template <typename To, typename From>
 HOST_DEVICE To bit_cast(const From& from) {
@@ -36,7 +36,7 @@ auto with_half(DType dtype, Fn fn) {
   return dtype == DType::kBF16 ? fn(bf16{}) : fn(f16{});
 }
 
-// The same for every type that tensor cores take.
+// Calls fn with a value of the type that dtype names, for every type that tensor cores take.
 template <typename Fn>
 auto with_narrow(DType dtype, Fn fn) {
   return dtype == DType::kI8 ? fn(int8_t{}) : dtype == DType::kF8 ? fn(f8{}) : with_half(dtype, fn);
@@ -82,7 +82,7 @@ union alignas(std::clamp<size_t>(sizeof(E) * Count, 4, 16)) Vector {
 
 // Element i of a vector, in the type of the sums.
 template <typename T, int Count>
-DEVICE Sum<T> widened(const Vector<T, Count>& vector, int i) {
+DEVICE AccType<T> widened(const Vector<T, Count>& vector, int i) {
   if constexpr (std::is_same_v<T, bf16>) {
     return bit_cast<float>(i % 2 ? vector.words[i / 2] & 0xFFFF0000 : vector.words[i / 2] << 16);
   } else if constexpr (std::is_same_v<T, f16>) {
@@ -94,7 +94,7 @@ DEVICE Sum<T> widened(const Vector<T, Count>& vector, int i) {
 }
 
 // Reads the first `valid` elements, which may be none or more than Count, and gives zeros for the rest.
-// Aligned promises that the address suits a Vector and that the edge never cuts one.
+// Aligned promises that the address suits a Vector and that the edge never falls inside one.
 template <int Count, bool Aligned, typename E>
 DEVICE Vector<E, Count> load(const E* from, int valid) {
   Vector<E, Count> vector = {};

@@ -7,14 +7,14 @@
 
 namespace jaxsparse {
 
-inline void export_handlers(nanobind::module_& module, std::initializer_list<Handlers> formats) {
-  nanobind::dict all;
-  for (const Handlers& handlers : formats) {
-    for (const auto& [name, handler] : handlers)
-      all[name] = nanobind::capsule(reinterpret_cast<void*>(handler));
-  }
-  module.attr("handlers") = all;
+inline void start_module(nanobind::module_& module) {
+  module.attr("handlers") = nanobind::dict();
   module.attr("jaxlib_version") = JAXSPARSE_JAXLIB_VERSION;  // whose headers this was compiled against
+}
+
+inline void add_handlers(nanobind::module_& module, const Handlers& handlers) {
+  for (const auto& [name, handler] : handlers)
+    module.attr("handlers")[name] = nanobind::capsule(reinterpret_cast<void*>(handler));
 }
 
 }  // namespace jaxsparse

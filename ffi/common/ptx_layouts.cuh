@@ -19,7 +19,7 @@ DEVICE uint32_t swizzle(uint32_t address, int row_bytes = 128) {
 }
 
 // Describes to wgmma an operand in shared memory made of swizzled rows of 32, 64 or 128 bytes. If rows run
-// across the depth and one is too short, they go on in a panel that lies `panel_bytes` further.
+// across k and one is too short, they go on in a panel that lies `panel_bytes` further.
 // Adding i moves its start by 16 i bytes.
 DEVICE uint64_t operand(uint32_t address, int row_bytes = 128, int panel_bytes = 16) {
   const uint64_t mode = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : 3;
@@ -28,7 +28,7 @@ DEVICE uint64_t operand(uint32_t address, int row_bytes = 128, int panel_bytes =
 }
 
 // Loads past the edge give zero words, and tensor cores leave a 2:4 code of zero undefined. No valid word is
-// below 0x4444, so a maximum mends those and keeps the rest.
-DEVICE uint32_t mend_codes(uint32_t two_words) { return __vmaxu2(two_words, 0x44444444); }
+// below 0x4444, so a maximum repairs those and keeps the rest.
+DEVICE uint32_t sanitize_codes(uint32_t two_words) { return __vmaxu2(two_words, 0x44444444); }
 
 }  // namespace jaxsparse::ptx

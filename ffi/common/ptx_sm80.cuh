@@ -95,8 +95,8 @@ DEVICE void mma_sparse(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b
 #undef JAXSPARSE_MMA_SPARSE
 }
 
-// The same for int8: d[16, 8] += a[16, 64] @ b[64, 8]. In `meta`, lane 4q + t holds words 2 (t / 2) and the
-// next of row q + 8 (t % 2).
+// The sparse mma in int8: d[16, 8] += a[16, 64] @ b[64, 8]. In `meta`, lane 4q + t holds words 2 (t / 2) and
+// the next of row q + 8 (t % 2).
 DEVICE void mma_sparse(int32_t (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[4], uint32_t meta) {
   asm("mma.sp::ordered_metadata.sync.aligned.m16n8k64.row.col.s32.s8.s8.s32"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, 0;"
@@ -120,7 +120,7 @@ DEVICE void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
 #undef JAXSPARSE_MMA
 }
 
-// The same for int8. Lane 4q + t holds depths 4t to 4t + 3 of rows q and q + 8 of a, and of column q of b.
+// The dense mma in int8. Lane 4q + t holds k = 4t to 4t + 3 of rows q and q + 8 of a, and of column q of b.
 DEVICE void mma(int32_t (&d)[4], uint32_t a0, uint32_t a1, uint32_t b) {
   asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
       : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])

@@ -80,7 +80,8 @@ DEVICE void barrier_expect(uint32_t barrier, int bytes) {
                : "memory");
 }
 
-// The same without arriving. racecheck sees that a plain arrival orders ordinary stores, but not the above.
+// Expects more bytes without arriving. racecheck sees that a plain arrival orders ordinary stores, but not
+// that barrier_expect does.
 DEVICE void barrier_expect_more(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
@@ -116,7 +117,7 @@ DEVICE void load_box(uint32_t to, const CUtensorMap& map, Corner at, uint32_t ba
       : "memory");
 }
 
-// The same for a run of bytes. Its length and both addresses are multiples of 16.
+// Loads a contiguous range of bytes through TMA. Its length and both addresses are multiples of 16.
 DEVICE void load_bytes(uint32_t to, const void* from, int bytes, uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),

@@ -47,7 +47,7 @@ struct f8 {
 
 // Calls fn with a value of the type that x of this dtype is summed in.
 template <typename Fn>
-void with_sums(DType dtype, Fn fn) {
+void with_acc(DType dtype, Fn fn) {
   if (dtype == DType::kI8) return fn(int32_t{});
   dtype == DType::kF64 ? fn(double{}) : fn(float{});
 }
@@ -74,7 +74,7 @@ HOST_DEVICE To read_as(const void* from) {
   return to;
 }
 
-// One store, where memcpy would go through the stack in pieces.
+// One store, where memcpy would go through the stack in parts.
 template <typename From>
 HOST_DEVICE void write_as(void* to, From from) {
   struct __attribute__((packed, may_alias)) Unaligned {
@@ -208,7 +208,7 @@ HOST_DEVICE Simd<Real> shuffle(Simd<Real> a, Simd<Real> b, std::index_sequence<L
 #endif
 }
 
-// Cuts two vectors into runs of Run lanes, and takes run Odd of each pair of runs from both in turn.
+// Divides two vectors into runs of Run lanes, and takes run Odd of each pair of runs from both in turn.
 template <typename Real, int Run, int Odd>
 struct Runs {
   static constexpr int lane(int i) { return (i & ~Run) + Odd * Run + (i & Run ? kLanes<Real> : 0); }

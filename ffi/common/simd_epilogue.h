@@ -1,4 +1,5 @@
-// From a vector of sums to stored results: scales, bias, activation and one rounding.
+// The CPU's epilogue, from a vector of accumulators to stored results: scales, bias, activation and one
+// rounding.
 #pragma once
 
 #include "common/activation.h"
@@ -46,47 +47,47 @@ HOST_DEVICE void store(void* y, DType dtype, int64_t offset, int64_t stride, int
 
 // Finishes `count` neighbouring features of one token from `at` on, or as many tokens of one feature.
 template <typename Real, bool AlongTokens = false>
-void finish(const Output& out, const Extent& y, Place at, int count, Simd<Real> sums) {
+void finish(const Output& out, const Extent& y, TileCoord at, int count, Simd<Real> acc) {
   // Numbers that are one for each lane, or one for all.
   const auto spread = [](bool each, Simd<Real> loaded) { return each ? loaded : loaded[0] - Simd<Real>{}; };
   const int features = AlongTokens ? 1 : count, tokens = AlongTokens ? count : 1;
   if constexpr (std::is_integral_v<Real>) {
     if (out.dtype != DType::kI32)
-      return finish<float, AlongTokens>(out, y, at, count, __builtin_convertvector(sums, Simd<float>));
+      return finish<float, AlongTokens>(out, y, at, count, __builtin_convertvector(acc, Simd<float>));
     if (out.bias)
-      sums += spread(!AlongTokens, load<Real>(static_cast<const Real*>(out.bias) + at.feature, features));
+      acc += spread(!AlongTokens, load<Real>(static_cast<const Real*>(out.bias) + at.feature, features));
   } else {
     if constexpr (std::is_same_v<Real, float>) {
       const int64_t matrix = at.matrix;
       if (out.x_scale)
-        sums *= spread(AlongTokens, load<Real>(out.x_scale + matrix * y.tokens + at.token, tokens));
+        acc *= spread(AlongTokens, load<Real>(out.x_scale + matrix * y.tokens + at.token, tokens));
       if (out.scale)
-        sums *= spread(!AlongTokens, load<Real>(out.scale + matrix * y.features + at.feature, features));
+        acc *= spread(!AlongTokens, load<Real>(out.scale + matrix * y.features + at.feature, features));
     }
-    if (out.bias) sums += spread(!AlongTokens, load<Real>(out.bias, out.bias_dtype, at.feature, features));
+    if (out.bias) acc += spread(!AlongTokens, load<Real>(out.bias, out.bias_dtype, at.feature, features));
     if (out.activation != Activation::kNone) {
       Real lanes[kLanes<Real>];
-      std::memcpy(lanes, &sums, sizeof lanes);
+      std::memcpy(lanes, &acc, sizeof lanes);
       activate(out.activation, lanes);
-      sums = read_as<Simd<Real>>(lanes);
+      acc = read_as<Simd<Real>>(lanes);
     }
   }
   const int64_t stride = AlongTokens == y.tokens_last ? 1 : AlongTokens ? y.features : y.tokens;
-  store<Real>(out.y, out.dtype, y.offset(at), stride, count, sums);
+  store<Real>(out.y, out.dtype, y.offset(at), stride, count, acc);
 }
 
 // Finishes a square of sums whose vectors hold tokens, along whichever axis of y is contiguous.
 template <typename Real>
-void finish_square(const Output& out, const Extent& y, Place at, int features, Square<Real>& sums) {
+void finish_square(const Output& out, const Extent& y, TileCoord at, int features, Square<Real>& acc) {
   const int tokens = least(kLanes<Real>, y.tokens - at.token);
   features = least(kLanes<Real>, features);
   if (y.tokens_last) {
     for (int f = 0; f < features; ++f)
-      finish<Real, true>(out, y, {at.matrix, at.token, at.feature + f}, tokens, sums[f]);
+      finish<Real, true>(out, y, {at.matrix, at.token, at.feature + f}, tokens, acc[f]);
   } else {
-    transpose<Real>(sums);
+    transpose<Real>(acc);
     for (int t = 0; t < tokens; ++t)
-      finish<Real>(out, y, {at.matrix, at.token + t, at.feature}, features, sums[t]);
+      finish<Real>(out, y, {at.matrix, at.token + t, at.feature}, features, acc[t]);
   }
 }
 

@@ -20,7 +20,7 @@ Real* aligned(void* scratch) {
 
 // The square of x from `at` on, with zeros past the edges. Its vectors hold tokens, or else features.
 template <typename Real>
-HOST_DEVICE void load_square(Square<Real>& square, const Dense& x, Place at, bool of_tokens) {
+HOST_DEVICE void load_square(Square<Real>& square, const Dense& x, TileCoord at, bool of_tokens) {
   const int tokens = x.tokens - at.token, features = x.features - at.feature;
   const int rows = x.tokens_last ? features : tokens, columns = x.tokens_last ? tokens : features;
   const int64_t offset = x.offset(at), pitch = x.tokens_last ? x.tokens : x.features;
@@ -46,9 +46,9 @@ void copy_rows(Real* to, int pitch, const Dense& x, Workers& workers) {
   });
 }
 
-// Rows of a panel, from `at` to `bottom`, where x has its tokens last and so needs no turning.
+// Copies rows of a panel, from `at` to `bottom`, where x has its tokens last and so needs no transposing.
 template <typename Real>
-void copy_strip(Real* panel, int64_t pitch, Dense x, Place at, int bottom, int tokens) {
+void copy_strip(Real* panel, int64_t pitch, Dense x, TileCoord at, int bottom, int tokens) {
   with_type<Real>(x.dtype, [=](auto type) {
     const auto* from = static_cast<const decltype(type)*>(x.data) + x.offset(at);
     for (int64_t feature = at.feature; feature < bottom; ++feature) {
@@ -86,7 +86,7 @@ void copy_panels(Real* to, int rows, int panel_tokens, const Dense& x, Workers& 
 // Runs a kernel that makes such copies, for the types of a product's values and sums.
 template <template <typename, typename> class Kernel, typename Product>
 void run_typed(const Product& p, void* scratch, Workers& workers) {
-  with_sums(p.dtype, [&](auto sum) {
+  with_acc(p.dtype, [&](auto sum) {
     using Real = decltype(sum);
     with_type<Real>(p.values_dtype,
                     [&](auto type) { Kernel<decltype(type), Real>(p, scratch).run(workers); });

@@ -32,10 +32,10 @@ struct Output {
 };
 
 // An element of a dense operand or result.
-struct Place {
+struct TileCoord {
   int matrix, token, feature;
 
-  // Of all matrices together, in a product of `p.m` tokens each.
+  // Returns the row among those of all matrices, in a product of `p.m` tokens each.
   template <typename Product>
   HOST_DEVICE int64_t row(const Product& p) const {
     return int64_t{matrix} * p.m + token;
@@ -47,7 +47,7 @@ struct Extent {
   int tokens, features;
   bool tokens_last = false;
 
-  HOST_DEVICE int64_t offset(Place at) const {
+  HOST_DEVICE int64_t offset(TileCoord at) const {
     return tokens_last ? (int64_t{at.matrix} * features + at.feature) * tokens + at.token
                        : (int64_t{at.matrix} * tokens + at.token) * features + at.feature;
   }
@@ -58,7 +58,7 @@ HOST_DEVICE constexpr int size_of(DType dtype) {
   return dtype == DType::kF64 ? 8 : dtype == DType::kF32 || dtype == DType::kI32 ? 4 : 2;
 }
 
-HOST_DEVICE constexpr DType sum_dtype(DType dtype) {
+HOST_DEVICE constexpr DType acc_dtype(DType dtype) {
   return dtype == DType::kF64 ? dtype : dtype == DType::kI8 ? DType::kI32 : DType::kF32;
 }
 
@@ -94,6 +94,12 @@ struct Divisor {
   }
   friend HOST_DEVICE int operator%(int n, const Divisor& d) { return n - n / d * d.value; }
 };
+
+// Whether the `indptr` of a list of `capacity` entries starts or ends where no valid one does. Arithmetic on
+// every leaf of a matrix leaves it so, and so does the mark of bad traced input. Kernels then give NaN.
+HOST_DEVICE bool has_broken_ends(const int32_t* indptr, int lines, int capacity) {
+  return (indptr[0] != 0) | (uint32_t(indptr[lines]) > uint32_t(capacity));
+}
 
 HOST_DEVICE bool is_aligned(const void* pointer, size_t bytes) {
   return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;

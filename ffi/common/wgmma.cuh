@@ -66,8 +66,8 @@ DEVICE void pin(int32_t (&d)[Count]) {
 #define JAXSPARSE_NAMES_240 JAXSPARSE_NAMES_224 ", %118, %119, %120, %121, %122, %123, %124, %125"
 #define JAXSPARSE_NAMES_256 JAXSPARSE_NAMES_240 ", %126, %127, %128, %129, %130, %131, %132, %133"
 
-// d[64, n] += a[64, 64] @ b[64, n], where a is 2:4, as two instructions of depth 32. In shared memory a row of
-// a is one stored value of 64 features, and a row of b is one token. `meta` is laid out as for mma_sparse.
+// d[64, n] += a[64, 64] @ b[64, n], where a is 2:4, as two instructions with k = 32. In shared memory a row
+// of a is one stored value of 64 features, and a row of b is one token. `meta` is laid out as for mma_sparse.
 #define JAXSPARSE_WGMMA_SPARSE(T, N)                                                                        \
   DEVICE void wgmma_sparse(T, float (&d)[N / 2], uint64_t a, uint64_t b, uint32_t meta) {                   \
     uint64_t next_a = a + 16 * 128 / 16, next_b = b + 32 * sizeof(T) / 16;                                  \
@@ -104,7 +104,7 @@ JAXSPARSE_WGMMA(128) JAXSPARSE_WGMMA(144) JAXSPARSE_WGMMA(160) JAXSPARSE_WGMMA(1
 JAXSPARSE_WGMMA(256)
 
 // d[64, n] += a[64, 16] @ b[16, n], all dense, in 16 bits. A row of an operand in shared memory runs along the
-// depth, or across it if its flag is set.
+// k, or across it if its flag is set.
 #define JAXSPARSE_WGMMA_DENSE(T, N)                                                                         \
   template <bool AcrossA, bool AcrossB>                                                                     \
   DEVICE void wgmma(T, float (&d)[N / 2], uint64_t a, uint64_t b) {                                         \
@@ -123,7 +123,7 @@ JAXSPARSE_WGMMA_DENSE(bf16, 32) JAXSPARSE_WGMMA_DENSE(f16, 32)
 JAXSPARSE_WGMMA_DENSE(bf16, 64) JAXSPARSE_WGMMA_DENSE(f16, 64)
 JAXSPARSE_WGMMA_DENSE(bf16, 128) JAXSPARSE_WGMMA_DENSE(f16, 128)
 
-// d = a @ b, where the rows of both run along the depth.
+// d = a @ b, where the rows of both run along k.
 #define JAXSPARSE_WGMMA_ANEW(T, N)                                                                          \
   DEVICE void wgmma_anew(T, float (&d)[N / 2], uint64_t a, uint64_t b) {                                    \
     int spare[4] = {};                                                                                      \
@@ -135,8 +135,8 @@ JAXSPARSE_WGMMA_DENSE(bf16, 128) JAXSPARSE_WGMMA_DENSE(f16, 128)
 JAXSPARSE_WGMMA_ANEW(bf16, 64) JAXSPARSE_WGMMA_ANEW(f16, 64)
 JAXSPARSE_WGMMA_ANEW(bf16, 128) JAXSPARSE_WGMMA_ANEW(f16, 128)
 
-// d += a @ b with a from registers, laid out as for mma, which must not change until it has finished. It spans 32
-// bytes of depth, and has 8-bit forms, whose b must run along the depth.
+// d += a @ b with a from registers, laid out as for mma, which must not change until it has finished. It
+// covers 32 bytes of k, and has 8-bit forms, whose b must be k-major.
 #define JAXSPARSE_WGMMA_DENSE_HELD(T, N, SUM, C, FORM, REST, FLAGS)                                         \
   template <bool AcrossB>                                                                                   \
   DEVICE void wgmma(T, SUM (&d)[N / 2], uint32_t (&a)[4], uint64_t b) {                                     \

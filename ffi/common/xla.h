@@ -90,7 +90,7 @@ inline ffi::Error read_dtypes(const ffi::AnyBuffer& x, const ffi::AnyBuffer& val
 // Whether kernels write a product of `dtype` operands in the dtype of this buffer.
 inline bool suits(DType dtype, const ffi::AnyBuffer& result) {
   const auto found = dtype_of(result);
-  if (found == sum_dtype(dtype)) return true;
+  if (found == acc_dtype(dtype)) return true;
   if (size_of(dtype) > 1) return found == dtype;
   return found == DType::kBF16 || found == DType::kF16 || found == DType::kF32;
 }

@@ -1,5 +1,5 @@
-// Between compressed rows and a dense matrix, for the products that run on tensor cores.
-#include "csr/span.cuh"
+// Converts between CSR and a dense matrix, for the products that run on tensor cores.
+#include "csr/merge_path.cuh"
 
 namespace jaxsparse::csr {
 namespace {
@@ -31,9 +31,11 @@ __global__ void __launch_bounds__(kThreads) csr_expand(const Expansion p) {
   const int height = min(p.height, rows.rows - top), width = min(p.width, rows.columns - left);
   const T* const values = static_cast<const T*>(p.source) + int64_t{matrix} * rows.nse;
   T* const tile = reinterpret_cast<T*>(ptx::shared_memory());
+  const bool broken = rows.broken();
   for (int i = threadIdx.x; i * kChunk < height * width; i += kThreads)
     reinterpret_cast<Chunk*>(tile)[i] = {};
   __syncthreads();
+  const int64_t offset = (int64_t{matrix} * rows.rows + top) * rows.columns + left;
 
   for (int row = threadIdx.x / p.lanes; row < height; row += kThreads / p.lanes) {
     int begin = rows.start(top + row), end = rows.start(top + row + 1);
@@ -59,8 +61,9 @@ __global__ void __launch_bounds__(kThreads) csr_expand(const Expansion p) {
         int entry = first + j * p.lanes;
         if (entry >= end || next[j] == columns[j] || uint32_t(columns[j]) - left >= width) continue;
         if (previous[j] == columns[j]) {
-          Sum<T> sum = 0;
-          for (; entry >= begin && rows.indices[entry] == columns[j]; --entry) sum += Sum<T>(values[entry]);
+          AccType<T> sum = 0;
+          for (; entry >= begin && rows.indices[entry] == columns[j]; --entry)
+            sum += AccType<T>(values[entry]);
           loaded[j] = T(sum);
         }
         tile[row * width + columns[j] - left] = loaded[j];
@@ -68,8 +71,9 @@ __global__ void __launch_bounds__(kThreads) csr_expand(const Expansion p) {
     }
   }
   __syncthreads();
+  if (broken) return fill_nan(p, offset, height * width, threadIdx.x, kThreads);
 
-  T* const dense = static_cast<T*>(p.result) + (int64_t{matrix} * rows.rows + top) * rows.columns + left;
+  T* const dense = static_cast<T*>(p.result) + offset;
   const int chunks = is_aligned(dense, 16) ? height * width / kChunk : 0;
   for (int i = threadIdx.x; i < chunks; i += kThreads)
     reinterpret_cast<Chunk*>(dense)[i] = reinterpret_cast<Chunk*>(tile)[i];
@@ -79,14 +83,19 @@ __global__ void __launch_bounds__(kThreads) csr_expand(const Expansion p) {
 template <typename Bits>
 __global__ void __launch_bounds__(kThreads) csr_pick(const Planned<Conversion> p) {
   const Task task = p.task(blockIdx.x);
-  const Span span(p.pattern(task.matrix), task.span, p.length);
-  const Rows& rows = span.rows;
+  const bool broken = p.pattern(task.matrix).broken();
+  const MergePathTile path_tile(p.pattern(task.matrix), task.path_tile, p.length);
+  const Rows& rows = path_tile.rows;
+  if (broken) {
+    return fill_nan(p, int64_t{task.matrix} * rows.nse, rows.nse,
+                    int64_t{task.path_tile} * kThreads + threadIdx.x, int64_t{p.path_tiles.value} * kThreads);
+  }
   const Bits* const dense =
       static_cast<const Bits*>(p.source) + int64_t{task.matrix} * rows.rows * rows.columns;
   Bits* const values = static_cast<Bits*>(p.result) + int64_t{task.matrix} * rows.nse;
-  span.stage<4>(
+  path_tile.stage<4>(
       [&](int entry, Step step) {
-        return dense[int64_t{min(span.first_row + step.row, rows.rows - 1)} * rows.columns +
+        return dense[int64_t{min(path_tile.first_row + step.row, rows.rows - 1)} * rows.columns +
                      rows.column(entry)];
       },
       [&](int, Step step, Bits bits) {
@@ -120,7 +129,7 @@ cudaError_t expand(const Conversion& job, cudaStream_t stream) {
 cudaError_t pick(const Conversion& job, cudaStream_t stream) {
   const Planned<Conversion> p(job, {1, 8}, 1);
   return with_bits(size_of(job.dtype), [&](auto bits) {
-    return launch(csr_pick<decltype(bits)>, {stream, p.tasks, kThreads, Span::kBytes}, p);
+    return launch(csr_pick<decltype(bits)>, {stream, p.tasks, kThreads, MergePathTile::kBytes}, p);
   });
 }
 

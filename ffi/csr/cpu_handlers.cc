@@ -1,4 +1,5 @@
 #include "common/isa.h"
+#include "common/nan_fill.h"
 #include "common/xla_workers.h"
 #include "csr/cpu_kernels.h"
 #include "csr/handlers.h"
@@ -6,26 +7,34 @@
 namespace jaxsparse::csr {
 namespace {
 
+// Each matrix has `count` results, which become NaN if its pattern is broken.
 template <typename Kernels, typename Work>
-ffi::Error run_on(ffi::ThreadPool pool, const Work& p, Choice choice, In scratch, int64_t needed) {
+ffi::Error run_on(ffi::ThreadPool pool, const Work& p, Choice choice, In scratch, int64_t needed,
+                  int64_t count) {
   JAXSPARSE_CHECK(check_scratch(scratch, needed));
   XlaWorkers workers(pool);
   best_kernels<Kernels>(choice.portable).run(p, scratch.untyped_data(), workers);
+  for (int matrix = 0; matrix < p.matrices; ++matrix) {
+    const Rows rows = p.pattern(matrix);
+    const int32_t* const indices = std::is_same_v<Work, Softmax> ? nullptr : rows.indices;
+    if (is_broken_list(rows.indptr, indices, rows.rows, rows.nse, rows.columns))
+      fill_nan(p.result, size_of(p.result_dtype), matrix * count, count);
+  }
   return ffi::Error::Success();
 }
 
 struct Cpu {
-  static ffi::Error run(ffi::ThreadPool pool, const Matmul& p, Choice choice, In scratch) {
-    return run_on<CpuMatmul>(pool, p, choice, scratch, cpu_scratch_bytes(p));
+  static ffi::Error run(ffi::ThreadPool pool, const Spmm& p, Choice choice, In scratch) {
+    return run_on<CpuSpmm>(pool, p, choice, scratch, cpu_scratch_bytes(p), int64_t{p.first.rows} * p.m);
   }
 
-  static ffi::Error run(ffi::ThreadPool pool, const Sampled& p, Choice choice, In scratch) {
+  static ffi::Error run(ffi::ThreadPool pool, const Sddmm& p, Choice choice, In scratch) {
     if (p.planes > 1) return ffi::Error::InvalidArgument("jaxsparse: a CPU samples a product in one plane");
-    return run_on<CpuSampled>(pool, p, choice, scratch, cpu_scratch_bytes(p));
+    return run_on<CpuSddmm>(pool, p, choice, scratch, cpu_scratch_bytes(p), p.first.nse);
   }
 
   static ffi::Error run(ffi::ThreadPool pool, const Softmax& p, Choice choice, In scratch) {
-    return run_on<CpuSoftmax>(pool, p, choice, scratch, scratch_bytes(p, kCpuSpan));
+    return run_on<CpuSoftmax>(pool, p, choice, scratch, scratch_bytes(p, kCpuPathTile), p.first.nse);
   }
 };
 
@@ -46,16 +55,16 @@ using Own = Calls<ffi::ThreadPool, ffi::ThreadPool, Cpu>;
 
 auto sort_binding() { return operands<ffi::ThreadPool, 2>().Ret<In>().Ret<In>(); }
 
-XLA_FFI_DEFINE_HANDLER(kMatmul, Own::matmul, Own::matmul_binding());
-XLA_FFI_DEFINE_HANDLER(kSampled, Own::sampled, Own::binding<4>());
+XLA_FFI_DEFINE_HANDLER(kSpmm, Own::spmm, Own::spmm_binding());
+XLA_FFI_DEFINE_HANDLER(kSddmm, Own::sddmm, Own::binding<4>());
 XLA_FFI_DEFINE_HANDLER(kSoftmax, Own::softmax, Own::softmax_binding());
 XLA_FFI_DEFINE_HANDLER(kSort, sort, sort_binding());
 
 }  // namespace
 
 Handlers cpu_handlers() {
-  return {{"jaxsparse_csr_matmul", kMatmul},
-          {"jaxsparse_csr_sampled", kSampled},
+  return {{"jaxsparse_csr_spmm", kSpmm},
+          {"jaxsparse_csr_sddmm", kSddmm},
           {"jaxsparse_csr_softmax", kSoftmax},
           {"jaxsparse_csr_sort", kSort}};
 }

@@ -8,32 +8,33 @@ namespace {
 ffi::Error check_plan(Plan plan, bool one_lane) {
   if (plan.valid(one_lane)) return ffi::Error::Success();
   return ffi::Error::InvalidArgument("jaxsparse: this kernel has no plan of " + std::to_string(plan.lanes) +
-                                     " lanes with runs of " + std::to_string(plan.run) + " in teams of " +
-                                     std::to_string(plan.team));
+                                     " lanes with " + std::to_string(plan.items_per_thread) +
+                                     " items each in subwarps of " + std::to_string(plan.subwarp));
 }
 
-// For the kernels that mend.
+// Runs a kernel that has a fixup pass, and so needs scratch.
 template <typename Work, typename Kernel>
 ffi::Error run_on(cudaStream_t stream, Kernel kernel, const Work& p, Plan plan, bool one_lane, In scratch) {
   JAXSPARSE_CHECK(check_plan(plan, one_lane));
-  JAXSPARSE_CHECK(check_scratch(scratch, plan.team ? 0 : scratch_bytes(p, plan.span())));
+  JAXSPARSE_CHECK(check_scratch(scratch, plan.subwarp ? 0 : scratch_bytes(p, plan.path_tile())));
   Device device;
   JAXSPARSE_CHECK(to_error(current_device(&device)));
   return to_error(kernel(p, plan, device, scratch.untyped_data(), stream));
 }
 
 struct Cuda {
-  static ffi::Error run(cudaStream_t stream, const Matmul& p, Choice choice, In scratch) {
-    return run_on(stream, matmul, p, {choice.lanes, choice.run, choice.team}, p.m == 1, scratch);
+  static ffi::Error run(cudaStream_t stream, const Spmm& p, Choice choice, In scratch) {
+    return run_on(stream, spmm, p, {choice.lanes, choice.items_per_thread, choice.subwarp}, p.m == 1,
+                  scratch);
   }
 
-  static ffi::Error run(cudaStream_t stream, const Sampled& p, Choice choice, In) {
-    JAXSPARSE_CHECK(check_plan({choice.lanes, choice.run}, false));
-    return to_error(sampled(p, {choice.lanes, choice.run}, stream));
+  static ffi::Error run(cudaStream_t stream, const Sddmm& p, Choice choice, In) {
+    JAXSPARSE_CHECK(check_plan({choice.lanes, choice.items_per_thread}, false));
+    return to_error(sddmm(p, {choice.lanes, choice.items_per_thread}, stream));
   }
 
   static ffi::Error run(cudaStream_t stream, const Softmax& p, Choice choice, In scratch) {
-    return run_on(stream, softmax, p, {choice.lanes, choice.run}, true, scratch);
+    return run_on(stream, softmax, p, {choice.lanes, choice.items_per_thread}, true, scratch);
   }
 };
 
@@ -49,8 +50,8 @@ using Own = Calls<Stream, cudaStream_t, Cuda>;
 
 auto conversion_binding() { return operands<Stream, 3>().Ret<In>(); }
 
-XLA_FFI_DEFINE_HANDLER(kMatmul, Own::matmul, Own::matmul_binding(), {kRecordable});
-XLA_FFI_DEFINE_HANDLER(kSampled, Own::sampled, Own::binding<4>(), {kRecordable});
+XLA_FFI_DEFINE_HANDLER(kSpmm, Own::spmm, Own::spmm_binding(), {kRecordable});
+XLA_FFI_DEFINE_HANDLER(kSddmm, Own::sddmm, Own::binding<4>(), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kSoftmax, Own::softmax, Own::softmax_binding(), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kExpand, convert<true>, conversion_binding(), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kPick, convert<false>, conversion_binding(), {kRecordable});
@@ -58,8 +59,8 @@ XLA_FFI_DEFINE_HANDLER(kPick, convert<false>, conversion_binding(), {kRecordable
 }  // namespace
 
 Handlers cuda_handlers() {
-  return {{"jaxsparse_csr_matmul", kMatmul},
-          {"jaxsparse_csr_sampled", kSampled},
+  return {{"jaxsparse_csr_spmm", kSpmm},
+          {"jaxsparse_csr_sddmm", kSddmm},
           {"jaxsparse_csr_softmax", kSoftmax},
           {"jaxsparse_csr_expand", kExpand},
           {"jaxsparse_csr_pick", kPick}};

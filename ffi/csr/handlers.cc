@@ -46,7 +46,7 @@ ffi::Error read_job(const In& operand, const In& indptr, const In* indices, int6
 
 }  // namespace
 
-ffi::Error read_matmul(In x, In values, In indptr, In indices, In y, bool relu, Matmul* p) {
+ffi::Error read_spmm(In x, In values, In indptr, In indices, In y, bool relu, Spmm* p) {
   const int64_t matrices = last_dimension(x, 2), columns = last_dimension(x, 1), m = last_dimension(x);
   const int64_t sets = last_dimension(values, 1), nse = last_dimension(values);
   if (!has_shape(x, {matrices, columns, m}) || !has_shape(values, {sets, nse}) || matrices % sets ||
@@ -62,7 +62,7 @@ ffi::Error read_matmul(In x, In values, In indptr, In indices, In y, bool relu, 
   return read_job(x, indptr, &indices, columns, nse, y, p);
 }
 
-ffi::Error read_sampled(In a, In b, In indptr, In indices, In values, Sampled* p) {
+ffi::Error read_sddmm(In a, In b, In indptr, In indices, In values, Sddmm* p) {
   const int64_t matrices = last_dimension(b, 2), columns = last_dimension(b, 1), m = last_dimension(b);
   const int64_t planes = last_dimension(values, 1), nse = last_dimension(values);
   if (!has_shape(a, {matrices, last_dimension(indptr) - 1, m}) || !has_shape(b, {matrices, columns, m}) ||

@@ -1,7 +1,7 @@
-// The compressed-row custom calls. A pattern is indptr[patterns, rows + 1] and indices[patterns, nse], and
+// The CSR custom calls. A pattern is indptr[patterns, rows + 1] and indices[patterns, nse], and
 // consecutive matrices may share one; layout.h has the other shapes. On both platforms:
-//   jaxsparse_csr_matmul(x, values, indptr, indices; plan, relu) -> y, scratch
-//   jaxsparse_csr_sampled(a, b, indptr, indices; plan) -> values, scratch
+//   jaxsparse_csr_spmm(x, values, indptr, indices; plan, relu) -> y, scratch
+//   jaxsparse_csr_sddmm(a, b, indptr, indices; plan) -> values, scratch
 //   jaxsparse_csr_softmax(values, indptr; plan, totals) -> values, scratch
 // On a GPU:
 //   jaxsparse_csr_expand(values, indptr, indices) -> dense
@@ -16,15 +16,15 @@
 namespace jaxsparse::csr {
 
 struct Choice {
-  int32_t lanes, run, team;  // on a GPU: see Plan
-  bool portable;             // on a CPU
+  int32_t lanes, items_per_thread, subwarp;  // on a GPU: see Plan
+  bool portable;                             // on a CPU
 };
 
 }  // namespace jaxsparse::csr
 
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxsparse::csr::Choice, StructMember<int32_t>("lanes"),
-                                      StructMember<int32_t>("run"), StructMember<int32_t>("team"),
-                                      StructMember<bool>("portable"));
+                                      StructMember<int32_t>("items_per_thread"),
+                                      StructMember<int32_t>("subwarp"), StructMember<bool>("portable"));
 
 namespace jaxsparse::csr {
 
@@ -35,8 +35,8 @@ using In = ffi::AnyBuffer;
 using Out = ffi::Result<ffi::AnyBuffer>;
 
 // These check that the buffers agree, and describe them to a kernel.
-ffi::Error read_matmul(In x, In values, In indptr, In indices, In y, bool relu, Matmul* p);
-ffi::Error read_sampled(In a, In b, In indptr, In indices, In values, Sampled* p);
+ffi::Error read_spmm(In x, In values, In indptr, In indices, In y, bool relu, Spmm* p);
+ffi::Error read_sddmm(In a, In b, In indptr, In indices, In values, Sddmm* p);
 ffi::Error read_softmax(In values, In indptr, In result, bool totals, Softmax* p);
 ffi::Error read_conversion(In values, In dense, In indptr, In indices, bool expands, Conversion* p);
 ffi::Error check_sort(In rows, In columns, In order, In indptr);
@@ -44,17 +44,17 @@ ffi::Error check_sort(In rows, In columns, In order, In indptr);
 // The signatures that both platforms have, around Platform::run(context, job, choice, scratch).
 template <typename Context, typename Value, typename Platform>
 struct Calls {
-  static ffi::Error matmul(Value context, In x, In values, In indptr, In indices, Choice choice, Out y,
-                           Out scratch, bool relu) {
-    Matmul p;
-    JAXSPARSE_CHECK(read_matmul(x, values, indptr, indices, *y, relu, &p));
+  static ffi::Error spmm(Value context, In x, In values, In indptr, In indices, Choice choice, Out y,
+                         Out scratch, bool relu) {
+    Spmm p;
+    JAXSPARSE_CHECK(read_spmm(x, values, indptr, indices, *y, relu, &p));
     return Platform::run(context, p, choice, *scratch);
   }
 
-  static ffi::Error sampled(Value context, In a, In b, In indptr, In indices, Choice choice, Out values,
-                            Out scratch) {
-    Sampled p;
-    JAXSPARSE_CHECK(read_sampled(a, b, indptr, indices, *values, &p));
+  static ffi::Error sddmm(Value context, In a, In b, In indptr, In indices, Choice choice, Out values,
+                          Out scratch) {
+    Sddmm p;
+    JAXSPARSE_CHECK(read_sddmm(a, b, indptr, indices, *values, &p));
     return Platform::run(context, p, choice, *scratch);
   }
 
@@ -70,7 +70,7 @@ struct Calls {
     return operands<Context, Operands>().template Attr<Choice>("plan").template Ret<In>().template Ret<In>();
   }
 
-  static auto matmul_binding() { return binding<4>().template Attr<bool>("relu"); }
+  static auto spmm_binding() { return binding<4>().template Attr<bool>("relu"); }
   static auto softmax_binding() { return binding<2>().template Attr<bool>("totals"); }
 };
 

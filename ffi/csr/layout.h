@@ -1,8 +1,10 @@
-// The jobs that the compressed-row kernels take. jaxsparse/_src/csr/pattern.py draws the layout.
+// The jobs that the CSR kernels take: SpMM (SpMV for one token), SDDMM, softmax and conversion.
+// jaxsparse/_src/formats/csr/pattern.py draws the layout.
 //
-// Kernels see a matrix as a path of steps: each row's entries, then one step that ends the row, and after the
-// last row the padding. So entry e of row r is step e + r. They cut the path into spans of equal length,
-// which cost about the same whatever the rows are like. A row that a cut divides is mended in a second pass.
+// The kernels balance their load by merge-path. They see a matrix as a path of steps: each row's entries,
+// then one step that ends the row, and after the last row the padding. So entry e of row r is step e + r.
+// They divide the path into tiles of equal length, which cost about the same whatever the rows are like. A
+// second pass, the fixup, completes each row that lies in more than one tile.
 #pragma once
 
 #include "common/types.h"
@@ -14,6 +16,7 @@ struct Rows {
   const int32_t *indptr, *indices;
   int rows, columns, nse;
 
+  HOST_DEVICE bool broken() const { return has_broken_ends(indptr, rows, nse); }
   HOST_DEVICE uint32_t start(int row) const { return least<uint32_t>(indptr[row], nse); }
   HOST_DEVICE int clamped(int32_t index) const { return least<uint32_t>(index, columns - 1); }
   HOST_DEVICE int column(int entry) const { return clamped(indices[entry]); }
@@ -36,11 +39,13 @@ struct Job {
             first.nse};
   }
 
-  HOST_DEVICE int64_t spans(int length) const { return ceil_div(int64_t{first.rows} + first.nse, length); }
+  HOST_DEVICE int64_t path_tiles(int length) const {
+    return ceil_div(int64_t{first.rows} + first.nse, length);
+  }
 };
 
 // result[matrices, rows, m] = matrix @ x[matrices, columns, m]
-struct Matmul : Job {
+struct Spmm : Job {
   int m;
   const void *x, *values;
   Divisor value_sharers;  // consecutive matrices that have the same values too
@@ -51,7 +56,7 @@ struct Matmul : Job {
 
 // result[matrices, planes, nse] = a[matrices, rows, m] @ b[matrices, columns, m].T at the pattern, with zeros
 // as padding. Each plane sums a share of the m tokens.
-struct Sampled : Job {
+struct Sddmm : Job {
   int m, planes;
   const void *a, *b;
 };
@@ -69,56 +74,62 @@ struct Conversion : Job {
   const void* source;
 };
 
-// What each span of a product leaves for mending: m sums of the first row that ends in it, as many of the row
-// that it leaves open, and this.
-struct Cut {
-  int row;         // the first that ends in the span, or -1
-  int first_span;  // of that row
+// Each tile of an SpMM leaves three things for the fixup: m partial sums of the first row that ends in it, as
+// many of the row that it leaves open, and this record.
+struct CarryOut {
+  int row;              // the first that ends in the tile, or -1
+  int first_path_tile;  // of that row
 };
 
 template <typename Real>
 struct Partials {
-  Real* sums;
-  Cut* cuts;
+  Real* acc;
+  CarryOut* carry_outs;
   int m;
 
-  HOST_DEVICE Partials(const Matmul& p, int span, void* scratch) : sums(static_cast<Real*>(scratch)), m(p.m) {
-    cuts = reinterpret_cast<Cut*>(head(p.matrices * p.spans(span)));
+  HOST_DEVICE Partials(const Spmm& p, int path_tile, void* scratch)
+      : acc(static_cast<Real*>(scratch)), m(p.m) {
+    carry_outs = reinterpret_cast<CarryOut*>(head(p.matrices * p.path_tiles(path_tile)));
   }
 
-  // Spans are numbered through all matrices.
-  HOST_DEVICE Real* head(int64_t span) const { return sums + 2 * span * m; }
-  HOST_DEVICE Real* tail(int64_t span) const { return head(span) + m; }
+  // Tiles are numbered through all matrices.
+  HOST_DEVICE Real* head(int64_t path_tile) const { return acc + 2 * path_tile * m; }
+  HOST_DEVICE Real* tail(int64_t path_tile) const { return head(path_tile) + m; }
 };
 
-HOST_DEVICE int64_t scratch_bytes(const Matmul& p, int span) {
-  return p.matrices * p.spans(span) * (2 * int64_t{p.m} * size_of(sum_dtype(p.dtype)) + sizeof(Cut));
+HOST_DEVICE int64_t scratch_bytes(const Spmm& p, int path_tile) {
+  return p.matrices * p.path_tiles(path_tile) *
+         (2 * int64_t{p.m} * size_of(acc_dtype(p.dtype)) + sizeof(CarryOut));
 }
 
-// A span of a softmax leaves two of these, for the same two rows.
+// A split is the part of a row that lies in one tile. Each tile of a softmax leaves two, for the first row
+// that ends in it and for the row that it leaves open.
 template <typename Real>
-struct Piece {
+struct Split {
   Real largest, total;  // the total is of exp(value - largest), in a softmax
   int row;              // or -1
 };
 
-// Where a piece lies in its row.
+// Where a split lies in its row.
 struct Placing {
-  int first_span, last_span;  // of the row
-  int begin, end;             // the entries of the piece
+  int first_path_tile, last_path_tile;  // of the row
+  int begin, end;                       // the entries of the split
 
-  HOST_DEVICE Placing(const Rows& rows, int row, int span, uint32_t length) {
-    const uint32_t first = rows.first_step(row), last = rows.last_step(row), from = span * length;
+  HOST_DEVICE Placing(const Rows& rows, int row, int path_tile, uint32_t length) {
+    const uint32_t first = rows.first_step(row), last = rows.last_step(row), from = path_tile * length;
     const auto entry = [&](uint32_t step) { return (step < first ? first : least(step, last)) - row; };
-    first_span = first / length, last_span = last / length, begin = entry(from), end = entry(from + length);
+    first_path_tile = first / length, last_path_tile = last / length, begin = entry(from),
+    end = entry(from + length);
   }
 
-  // The row's piece in one of its spans, among those of the matrix.
-  HOST_DEVICE int64_t piece(int span) const { return 2 * int64_t{span} + (span < last_span); }
+  // Returns the number of the row's split in one of its tiles, among the splits of the matrix.
+  HOST_DEVICE int64_t split(int path_tile) const {
+    return 2 * int64_t{path_tile} + (path_tile < last_path_tile);
+  }
 };
 
-HOST_DEVICE int64_t scratch_bytes(const Softmax& p, int span) {
-  return p.matrices * p.spans(span) * 2 * 3 * size_of(sum_dtype(p.dtype));
+HOST_DEVICE int64_t scratch_bytes(const Softmax& p, int path_tile) {
+  return p.matrices * p.path_tiles(path_tile) * 2 * 3 * size_of(acc_dtype(p.dtype));
 }
 
 }  // namespace jaxsparse::csr

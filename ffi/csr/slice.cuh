@@ -72,14 +72,14 @@ struct Slice {
 };
 
 template <typename Y, typename S, int Count>
-DEVICE Vector<Y, Count> rounded(const Vector<S, Count>& sums) {
+DEVICE Vector<Y, Count> rounded(const Vector<S, Count>& acc) {
   if constexpr (std::is_same_v<Y, S>) {
-    return sums;
+    return acc;
   } else {
     Vector<Y, Count> result;
 #pragma unroll
     for (int i = 0; i < Count; i += 2)
-      result.words[i / 2] = round_pair<Y>(sums.at[i], sums.at[min(i + 1, Count - 1)]);
+      result.words[i / 2] = round_pair<Y>(acc.at[i], acc.at[min(i + 1, Count - 1)]);
     return result;
   }
 }

@@ -1,15 +1,15 @@
-// The softmax of compressed rows on the CPU, and their totals, compiled once per instruction set. Each span
-// treats its pieces as whole rows, and the pieces of rows that were cut are then written again.
+// The softmax of CSR rows on the CPU, and their totals, compiled once per instruction set. Each merge-path
+// tile treats its splits as whole rows, and a fixup then rewrites the rows that lie in several tiles.
 #include <limits>
 
 #include "common/simd_epilogue.h"
-#include "csr/cpu_span.h"
+#include "csr/cpu_merge_path.h"
 
 namespace jaxsparse::csr {
 namespace {
 
-// For x up to zero, or NaN. With x = n log 2 + r, it is 2^n times a Taylor series in r. What would be
-// subnormal is zero.
+// Computes exp(x) for x up to zero, or NaN. With x = n log 2 + r, it is 2^n times a Taylor series in r. What
+// would be subnormal is zero.
 HOST_DEVICE Simd<float> exponential(Simd<float> x) {
   constexpr float kRounder = 0x1.8p23f;  // leaves the nearest integer in the low bits of a sum
   const Simd<float> shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
@@ -32,17 +32,19 @@ class Rowwise {
 
  public:
   Rowwise(const Softmax& p, void* scratch)
-      : p_(p), spans_(p.spans(kCpuSpan)), pieces_(static_cast<Piece<Real>*>(scratch)) {}
+      : p_(p), path_tiles_(p.path_tiles(kCpuPathTile)), splits_(static_cast<Split<Real>*>(scratch)) {}
 
   void run(Workers& workers) const {
-    const int64_t spans = p_.matrices * spans_;
-    const double work = 2.0 * spans * kCpuSpan;
-    workers.for_each(spans, work, [&](int64_t span) { visit(span / spans_, span % spans_); });
-    workers.for_each(spans, work, [&](int64_t span) { mend(span, 0), mend(span, 1); });
+    const int64_t path_tiles = p_.matrices * path_tiles_;
+    const double work = 2.0 * path_tiles * kCpuPathTile;
+    workers.for_each(path_tiles, work,
+                     [&](int64_t path_tile) { visit(path_tile / path_tiles_, path_tile % path_tiles_); });
+    workers.for_each(path_tiles, work, [&](int64_t path_tile) { fixup(path_tile, 0), fixup(path_tile, 1); });
   }
 
  private:
-  // Applies fn to a piece of a SpanBuffer. It writes whole vectors, whose excess the next row overwrites.
+  // Applies fn to one row's part of a PathTileBuffer. It writes whole vectors, whose excess the next row
+  // overwrites.
   template <typename Fn>
   HOST_DEVICE static void update(const Real* from, Real* to, int64_t begin, int64_t end, Fn fn) {
     do {
@@ -51,7 +53,7 @@ class Rowwise {
     } while ((begin += kWidth) < end);
   }
 
-  // From weights, or from anything if the totals are wanted, to results.
+  // Normalises the weights, or gives the row's total if totals are wanted.
   HOST_DEVICE Simd<Real> finish(Simd<Real> weights, Real sum) const {
     return p_.totals ? sum - Simd<Real>{} : weights * (sum == 0 ? 0 : 1 / sum);
   }
@@ -62,46 +64,46 @@ class Rowwise {
   }
 
   void visit(int matrix, int index) const {
-    const Span span(p_.pattern(matrix), index);
+    const MergePathTile path_tile(p_.pattern(matrix), index);
     const int64_t offset = int64_t{matrix} * p_.first.nse;
-    SpanBuffer<Real> buffer, spare;
-    span.load_values(buffer, p_.values, p_.dtype, offset);
+    PathTileBuffer<Real> buffer, spare;
+    path_tile.load_values(buffer, p_.values, p_.dtype, offset);
     Real* const numbers = buffer.at;
-    Piece<Real> pieces[] = {{0, 0, span.first_row < span.open_row ? span.first_row : -1},
-                            {0, 0, span.open_row < p_.first.rows ? span.open_row : -1}};
+    Split<Real> splits[] = {{0, 0, path_tile.first_row < path_tile.open_row ? path_tile.first_row : -1},
+                            {0, 0, path_tile.open_row < p_.first.rows ? path_tile.open_row : -1}};
     if (!p_.totals) {
-      span.for_each_row([&](int row, int begin, int end) {
+      path_tile.for_each_row([&](int row, int begin, int end) {
         // This may drop a NaN, which reaches the total all the same.
         const Real largest =
             reduce(numbers, begin, end, kLowest, [](auto a, auto b) { return a < b ? b : a; });
         update(numbers, spare.at, begin, end, [&](Simd<Real> values) { return values - largest; });
-        for (Piece<Real>& piece : pieces) piece.largest = piece.row == row ? largest : piece.largest;
+        for (Split<Real>& split : splits) split.largest = split.row == row ? largest : split.largest;
       });
-      for (int i = 0; i < span.entries; i += kWidth)
+      for (int i = 0; i < path_tile.entries; i += kWidth)
         *reinterpret_cast<Simd<Real>*>(numbers + i) = exponential(widen(spare.at + i));
     }
-    span.for_each_row([&](int row, int begin, int end) {
+    path_tile.for_each_row([&](int row, int begin, int end) {
       const Real sum = row < p_.first.rows ? total(numbers, begin, end) : 0;
       update(numbers, spare.at, begin, end,
              [&](Simd<Real> weights) { return row < p_.first.rows ? finish(weights, sum) : Simd<Real>{}; });
-      for (Piece<Real>& piece : pieces) piece.total = piece.row == row ? sum : piece.total;
+      for (Split<Real>& split : splits) split.total = split.row == row ? sum : split.total;
     });
-    put(spare.at, offset + span.first_entry, span.entries);
-    std::memcpy(pieces_ + 2 * (matrix * spans_ + index), pieces, sizeof pieces);
+    put(spare.at, offset + path_tile.first_entry, path_tile.entries);
+    std::memcpy(splits_ + 2 * (matrix * path_tiles_ + index), splits, sizeof splits);
   }
 
-  void mend(int64_t number, int which) const {
-    const int matrix = number / spans_, row = pieces_[2 * number + which].row;
+  void fixup(int64_t number, int which) const {
+    const int matrix = number / path_tiles_, row = splits_[2 * number + which].row;
     if (row < 0) return;
-    const Placing at(p_.pattern(matrix), row, number % spans_, kCpuSpan);
-    if (at.first_span >= at.last_span) return;
-    const Piece<Real>* const pieces = pieces_ + 2 * matrix * spans_;
+    const Placing at(p_.pattern(matrix), row, number % path_tiles_, kCpuPathTile);
+    if (at.first_path_tile >= at.last_path_tile) return;
+    const Split<Real>* const splits = splits_ + 2 * matrix * path_tiles_;
     Real largest = kLowest;
     double sum = 0;
-    for (int span = at.first_span; span <= at.last_span; ++span) {
-      const Piece<Real>& piece = pieces[at.piece(span)];
-      if (piece.largest > largest) sum *= exp(double(largest) - piece.largest), largest = piece.largest;
-      sum += piece.total * exp(double(piece.largest) - largest);
+    for (int path_tile = at.first_path_tile; path_tile <= at.last_path_tile; ++path_tile) {
+      const Split<Real>& split = splits[at.split(path_tile)];
+      if (split.largest > largest) sum *= exp(double(largest) - split.largest), largest = split.largest;
+      sum += split.total * exp(double(split.largest) - largest);
     }
     const int64_t offset = int64_t{matrix} * p_.first.nse + at.begin;
     for (int i = 0, count = at.end - at.begin; i < count; i += kWidth) {
@@ -112,8 +114,8 @@ class Rowwise {
   }
 
   const Softmax& p_;
-  const int64_t spans_;  // of a matrix
-  Piece<Real>* const pieces_;
+  const int64_t path_tiles_;  // of a matrix
+  Split<Real>* const splits_;
 };
 
 void softmax(const Softmax& p, void* scratch, Workers& workers) {

@@ -14,10 +14,10 @@ void sort_entries(const int32_t* rows_of, const int32_t* columns_of, int count, 
   for (int entry = count - 1; entry >= 0; --entry) order[--indptr[row_of(entry)]] = entry;
 
   const auto before = [&](int a, int b) { return std::pair(columns_of[a], a) < std::pair(columns_of[b], b); };
-  const int64_t tasks = ceil_div(count, kCpuSpan);
+  const int64_t tasks = ceil_div(count, kCpuPathTile);
   workers.for_each(tasks, count, [&](int64_t task) {
-    const int32_t* start = std::lower_bound(indptr, indptr + rows, task * kCpuSpan);
-    for (; start < indptr + rows && *start < (task + 1) * kCpuSpan; ++start) {
+    const int32_t* start = std::lower_bound(indptr, indptr + rows, task * kCpuPathTile);
+    for (; start < indptr + rows && *start < (task + 1) * kCpuPathTile; ++start) {
       int32_t *const first = order + start[0], *const last = order + start[1];
       if (!std::is_sorted(first, last, before)) std::sort(first, last, before);
     }

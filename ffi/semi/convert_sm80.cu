@@ -3,6 +3,7 @@
 // a time under masks, so two 16-bit features cost what one would.
 #include "common/elements.cuh"
 #include "semi/cuda_kernels.h"
+#include "semi/sample.cuh"
 
 namespace jaxsparse::semi {
 namespace {
@@ -15,6 +16,7 @@ struct Columns {
   using Row = Vector<Bits, kCount>;
 
   Vector<uint16_t, kCount> codes = {};
+  Row nans = {};  // all ones in each feature whose pattern is broken
 
   // Over word j of a row: all ones in each feature that has this bit of its codes set.
   DEVICE uint32_t mask(int j, int bit) const {
@@ -33,14 +35,14 @@ struct Columns {
     const int first = i / 4 * 2;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      row.words[j] = stored[first].words[j] & lies_at(j, first, i % 4) |
+      row.words[j] = nans.words[j] | stored[first].words[j] & lies_at(j, first, i % 4) |
                      stored[first + 1].words[j] & lies_at(j, first + 1, i % 4);
     }
     return row;
   }
 
   DEVICE Row stored_row(const Row (&dense)[16], int i) const {
-    Row row = {};
+    Row row = nans;
 #pragma unroll
     for (int j = 0; j < 16; ++j)
       row.words[j / 4] |= dense[i / 2 * 4 + j % 4].words[j / 4] & lies_at(j / 4, i, j % 4);
@@ -77,7 +79,12 @@ __global__ void __launch_bounds__(kThreads) semi_convert(const GridConvert p) {
   uint16_t* meta = p.meta + p.meta_offset(matrix) + word * n + feature;
 
   Columns<Bits> columns;
-  if constexpr (Kind != Conversion::kPack) columns.codes = load<kCount, Aligned>(meta, features);
+  if constexpr (Kind != Conversion::kPack) {
+    columns.codes = load<kCount, Aligned>(meta, features);
+    const unsigned broken = ColumnSample<kCount, Aligned>(p, matrix, feature).broken();
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) columns.nans.at[j] = -Bits(broken >> j & 1);
+  }
   if constexpr (Kind == Conversion::kExpand) {
     Row stored[8];
 #pragma unroll

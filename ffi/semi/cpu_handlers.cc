@@ -1,10 +1,28 @@
 #include "common/isa.h"
+#include "common/nan_fill.h"
 #include "common/xla_workers.h"
 #include "semi/cpu_kernels.h"
 #include "semi/handlers.h"
 
 namespace jaxsparse::semi {
 namespace {
+
+// Makes NaN of the first `rows` rows of each broken column, in a result [matrices, height, n].
+void fill_broken_columns(const Shape& p, const uint16_t* meta, void* result, int element_size, int height,
+                         int rows) {
+  for (int matrix = 0; matrix < p.matrices; ++matrix) {
+    const uint16_t *first = meta + p.sample_offset(matrix, 0), *middle = meta + p.sample_offset(matrix, 1);
+    const auto broken = [&](int column) { return !(is_valid(first[column]) & is_valid(middle[column])); };
+    int count = 0;
+    for (int column = 0; column < p.n; ++column) count += broken(column);
+    for (int row = 0; count && row < rows; ++row) {
+      for (int column = 0; column < p.n; ++column) {
+        if (broken(column))
+          fill_nan(result, element_size, (int64_t{matrix} * height + row) * p.n + column, 1);
+      }
+    }
+  }
+}
 
 ffi::Error run_matmul(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta,
                       ffi::RemainingArgs extras, Options options, ffi::Result<ffi::AnyBuffer> y,
@@ -14,36 +32,40 @@ ffi::Error run_matmul(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer val
   JAXSPARSE_CHECK(check_scratch(*scratch, cpu_scratch_bytes(p.matrices, p.m, p.k, size_of(p.dtype))));
   XlaWorkers workers(pool);
   best_kernels<CpuMatmul>(options.portable).run(p, scratch->untyped_data(), workers);
+  if (p.out.dtype != DType::kI32) fill_broken_columns(p, p.meta, p.out.y, size_of(p.out.dtype), p.m, p.m);
   return ffi::Error::Success();
 }
 
 ffi::Error run_convert(ffi::ThreadPool pool, const Convert& p) {
   XlaWorkers workers(pool);
   best_kernels<CpuConvert>(/*portable=*/false).run(p, workers);
+  if (p.conversion == Conversion::kExpand) fill_broken_columns(p, p.meta, p.dense, p.element_size, p.k, p.k);
+  if (p.conversion == Conversion::kGather)
+    fill_broken_columns(p, p.meta, p.values, p.element_size, 8 * p.words(), p.live_rows());
   return ffi::Error::Success();
 }
 
-ffi::Error run_two_way(ffi::ThreadPool pool, const TwoWay& p) {
+ffi::Error run_transposable(ffi::ThreadPool pool, const Transposable& p) {
   XlaWorkers workers(pool);
-  best_kernels<CpuTwoWay>(/*portable=*/false).run(p, workers);
+  best_kernels<CpuTransposable>(/*portable=*/false).run(p, workers);
   return ffi::Error::Success();
 }
 
-using Cpu = Conversions<ffi::ThreadPool, run_convert, run_two_way>;
+using Cpu = Conversions<ffi::ThreadPool, run_convert, run_transposable>;
 
 XLA_FFI_DEFINE_HANDLER(kMatmul, run_matmul, matmul_binding<ffi::ThreadPool>().Ret<ffi::AnyBuffer>());
 XLA_FFI_DEFINE_HANDLER(kPack, Cpu::pack, (conversion_binding<ffi::ThreadPool, 1, 2>()));
 XLA_FFI_DEFINE_HANDLER(kGather, Cpu::gather, (conversion_binding<ffi::ThreadPool, 2, 1>()));
 XLA_FFI_DEFINE_HANDLER(kExpand, Cpu::expand, (conversion_binding<ffi::ThreadPool, 2, 1>()));
 XLA_FFI_DEFINE_HANDLER(kSparsify, Cpu::sparsify, (conversion_binding<ffi::ThreadPool, 1, 4>()));
-XLA_FFI_DEFINE_HANDLER(kTurn, Cpu::turn, (conversion_binding<ffi::ThreadPool, 3, 1>()));
+XLA_FFI_DEFINE_HANDLER(kTranspose, Cpu::transpose, (conversion_binding<ffi::ThreadPool, 3, 1>()));
 
 }  // namespace
 
 Handlers cpu_handlers() {
   return {{"jaxsparse_semi_matmul", kMatmul},     {"jaxsparse_semi_pack", kPack},
           {"jaxsparse_semi_gather", kGather},     {"jaxsparse_semi_expand", kExpand},
-          {"jaxsparse_semi_sparsify", kSparsify}, {"jaxsparse_semi_turn", kTurn}};
+          {"jaxsparse_semi_sparsify", kSparsify}, {"jaxsparse_semi_transpose", kTranspose}};
 }
 
 }  // namespace jaxsparse::semi

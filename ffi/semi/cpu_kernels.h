@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/workers.h"
-#include "semi/tiles.h"
+#include "semi/transposable.h"
 
 namespace jaxsparse::semi {
 
@@ -25,8 +25,8 @@ struct CpuConvert {
   void (*run)(const Convert& p, Workers& workers);
 };
 
-struct CpuTwoWay {
-  void (*run)(const TwoWay& p, Workers& workers);
+struct CpuTransposable {
+  void (*run)(const Transposable& p, Workers& workers);
 };
 
 }  // namespace jaxsparse::semi

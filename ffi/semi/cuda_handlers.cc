@@ -13,7 +13,7 @@ ffi::Error run_matmul(cudaStream_t stream, ffi::AnyBuffer x, ffi::AnyBuffer valu
   JAXSPARSE_CHECK(to_error(current_device(&device)));
   const Plan plan = choose_plan(p, device, options.portable);
   const bool bytes = size_of(p.values_dtype) == 1;
-  if (bytes ? p.dtype == DType::kF32 || (p.dtype == DType::kF8 && plan.kernel == Kernel::kByteTiled)
+  if (bytes ? p.dtype == DType::kF32 || (p.dtype == DType::kF8 && plan.kernel == Kernel::kTiled8Bit)
             : options.scales > 0) {
     return invalid(
         "on a GPU, only 8-bit values take scales, they do not meet float32, and they meet fp8 only in "
@@ -25,23 +25,25 @@ ffi::Error run_matmul(cudaStream_t stream, ffi::AnyBuffer x, ffi::AnyBuffer valu
 
 ffi::Error run_convert(cudaStream_t stream, const Convert& p) { return to_error(convert(p, stream)); }
 
-ffi::Error run_two_way(cudaStream_t stream, const TwoWay& p) { return to_error(two_way(p, stream)); }
+ffi::Error run_transposable(cudaStream_t stream, const Transposable& p) {
+  return to_error(transposable(p, stream));
+}
 
-using Cuda = Conversions<cudaStream_t, run_convert, run_two_way>;
+using Cuda = Conversions<cudaStream_t, run_convert, run_transposable>;
 
 XLA_FFI_DEFINE_HANDLER(kMatmul, run_matmul, matmul_binding<Stream>(), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kPack, Cuda::pack, (conversion_binding<Stream, 1, 2>()), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kGather, Cuda::gather, (conversion_binding<Stream, 2, 1>()), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kExpand, Cuda::expand, (conversion_binding<Stream, 2, 1>()), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kSparsify, Cuda::sparsify, (conversion_binding<Stream, 1, 4>()), {kRecordable});
-XLA_FFI_DEFINE_HANDLER(kTurn, Cuda::turn, (conversion_binding<Stream, 3, 1>()), {kRecordable});
+XLA_FFI_DEFINE_HANDLER(kTranspose, Cuda::transpose, (conversion_binding<Stream, 3, 1>()), {kRecordable});
 
 }  // namespace
 
 Handlers cuda_handlers() {
   return {{"jaxsparse_semi_matmul", kMatmul},     {"jaxsparse_semi_pack", kPack},
           {"jaxsparse_semi_gather", kGather},     {"jaxsparse_semi_expand", kExpand},
-          {"jaxsparse_semi_sparsify", kSparsify}, {"jaxsparse_semi_turn", kTurn}};
+          {"jaxsparse_semi_sparsify", kSparsify}, {"jaxsparse_semi_transpose", kTranspose}};
 }
 
 }  // namespace jaxsparse::semi

@@ -71,8 +71,8 @@ ffi::Error read_convert(Conversion conversion, ffi::AnyBuffer dense, ffi::AnyBuf
   return ffi::Error::Success();
 }
 
-ffi::Error read_two_way(std::optional<ffi::AnyBuffer> dense, ffi::AnyBuffer values, ffi::AnyBuffer meta,
-                        ffi::AnyBuffer values_t, ffi::AnyBuffer meta_t, TwoWay* p) {
+ffi::Error read_transposable(std::optional<ffi::AnyBuffer> dense, ffi::AnyBuffer values, ffi::AnyBuffer meta,
+                             ffi::AnyBuffer values_t, ffi::AnyBuffer meta_t, Transposable* p) {
   const auto broken = [&](const char* rule) {
     return invalid(rule, {{"values", values}, {"values_t", values_t}});
   };

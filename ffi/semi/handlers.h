@@ -4,11 +4,11 @@
 //   jaxsparse_semi_gather(dense, meta) -> values
 //   jaxsparse_semi_expand(values, meta) -> dense
 //   jaxsparse_semi_sparsify(dense) -> values, meta, values_t, meta_t
-//   jaxsparse_semi_turn(values, meta, meta_t) -> values_t
+//   jaxsparse_semi_transpose(values, meta, meta_t) -> values_t
 #pragma once
 
 #include "common/xla.h"
-#include "semi/tiles.h"
+#include "semi/transposable.h"
 
 namespace jaxsparse::semi {
 
@@ -20,12 +20,12 @@ ffi::Error read_matmul(ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer m
                        ffi::RemainingArgs extras, ffi::AnyBuffer y, Options options, Matmul* p);
 ffi::Error read_convert(Conversion conversion, ffi::AnyBuffer dense, ffi::AnyBuffer values,
                         ffi::AnyBuffer meta, Convert* p);
-ffi::Error read_two_way(std::optional<ffi::AnyBuffer> dense, ffi::AnyBuffer values, ffi::AnyBuffer meta,
-                        ffi::AnyBuffer values_t, ffi::AnyBuffer meta_t, TwoWay* p);
+ffi::Error read_transposable(std::optional<ffi::AnyBuffer> dense, ffi::AnyBuffer values, ffi::AnyBuffer meta,
+                             ffi::AnyBuffer values_t, ffi::AnyBuffer meta_t, Transposable* p);
 
 // The signatures of the conversions, around the two functions that run them in a platform's context.
 template <typename Context, ffi::Error (*Run)(Context, const Convert&),
-          ffi::Error (*RunTwoWay)(Context, const TwoWay&)>
+          ffi::Error (*RunTransposable)(Context, const Transposable&)>
 struct Conversions {
   using In = ffi::AnyBuffer;
   using Out = ffi::Result<ffi::AnyBuffer>;
@@ -43,15 +43,15 @@ struct Conversions {
   }
 
   static ffi::Error sparsify(Context context, In dense, Out values, Out meta, Out values_t, Out meta_t) {
-    TwoWay p;
-    JAXSPARSE_CHECK(read_two_way(dense, *values, *meta, *values_t, *meta_t, &p));
-    return RunTwoWay(context, p);
+    Transposable p;
+    JAXSPARSE_CHECK(read_transposable(dense, *values, *meta, *values_t, *meta_t, &p));
+    return RunTransposable(context, p);
   }
 
-  static ffi::Error turn(Context context, In values, In meta, In meta_t, Out values_t) {
-    TwoWay p;
-    JAXSPARSE_CHECK(read_two_way(std::nullopt, values, meta, *values_t, meta_t, &p));
-    return RunTwoWay(context, p);
+  static ffi::Error transpose(Context context, In values, In meta, In meta_t, Out values_t) {
+    Transposable p;
+    JAXSPARSE_CHECK(read_transposable(std::nullopt, values, meta, *values_t, meta_t, &p));
+    return RunTransposable(context, p);
   }
 
  private:

@@ -1,4 +1,4 @@
-// The 2:4 layout, which jaxsparse/_src/semi/layout.py draws, and the jobs that its kernels take.
+// The 2:4 layout, which jaxsparse/_src/formats/semi/layout.py draws, and the jobs that its kernels take.
 #pragma once
 
 #include "common/types.h"
@@ -20,7 +20,18 @@ struct Shape {
   HOST_DEVICE int64_t dense_offset(int matrix) const { return int64_t{matrix} * k * n; }
   HOST_DEVICE int64_t values_offset(int matrix) const { return int64_t{matrix} * words() * 8 * n; }
   HOST_DEVICE int64_t meta_offset(int matrix) const { return int64_t{matrix / sharers} * words() * n; }
+
+  // Kernels test two words of each column, the first and the middle one, and make the column NaN if either
+  // is not valid. This is the offset in meta of row i of that sample.
+  HOST_DEVICE int64_t sample_offset(int matrix, int i) const {
+    return meta_offset(matrix) + int64_t{i} * (words() / 2) * n;
+  }
 };
+
+// Whether the two positions of each of a word's four codes rise.
+HOST_DEVICE bool is_valid(uint32_t word) {
+  return (((word >> 2 & 0x3333) + 0x3333 - (word & 0x3333)) & 0x4444) == 0x4444;
+}
 
 // y[matrices, m, n] = activation(x[matrices, m, k] @ w + bias). No dimension is zero.
 struct Matmul : Shape {

@@ -14,7 +14,7 @@ Dense input(const Matmul& p) { return {{p.m, p.k}, p.x, p.dtype, p.matrices}; }
 template <typename T, typename Real>
 class FewTokens {
   static constexpr int kWidth = kLanes<Real>, kTogether = 4;  // tokens that share one read of a vector
-  static constexpr int kMaxStrip = 8192 / sizeof(Real), kMaxSums = 16384 / sizeof(Real);
+  static constexpr int kMaxStrip = 8192 / sizeof(Real), kMaxAcc = 16384 / sizeof(Real);
 
  public:
   FewTokens(const Matmul& p, void* scratch) : p_(p), x_(aligned<Real>(scratch)), pitch_(16 * p.words()) {}
@@ -23,7 +23,7 @@ class FewTokens {
     const int64_t rows = int64_t{p_.matrices} * p_.m;
     copy_rows(x_, pitch_, input(p_), workers);
     // The widest strips that give every thread the same number.
-    const int widest = least(kMaxStrip, kMaxSums / p_.m / 64 * 64);
+    const int widest = least(kMaxStrip, kMaxAcc / p_.m / 64 * 64);
     const int even = round_up(ceil_div(p_.n, widest), ceil_div(workers.threads(), p_.matrices));
     const int strip = round_up(ceil_div(int64_t{p_.n}, even), 64), strips = ceil_div(p_.n, strip);
     workers.for_each(int64_t{p_.matrices} * strips, double(rows) * p_.k * p_.n / 2, [&](int64_t task) {
@@ -37,37 +37,37 @@ class FewTokens {
   // tokens.
   template <int Tokens>
   HOST_DEVICE void multiply_vector(const T* values, const uint16_t* meta, const Real* x, int rows, int count,
-                                   Simd<Real>* sums) const {
+                                   Simd<Real>* acc) const {
     const Index<Real> codes = load_words<Real>(meta, count);
     Simd<Real> held[Tokens];
-    for (int t = 0; t < Tokens; ++t) held[t] = sums[t];
+    for (int t = 0; t < Tokens; ++t) held[t] = acc[t];
 #pragma GCC unroll 8
     for (int i = 0; i < 8; ++i) {
       if (i >= rows) break;
       const Simd<Real> w = load<Real>(values + int64_t{i} * p_.n, count);
       for (int t = 0; t < Tokens; ++t) held[t] += w * look_up(x + 16 * t + i / 2 * 4, codes >> 2 * i);
     }
-    for (int t = 0; t < Tokens; ++t) sums[t] = held[t];
+    for (int t = 0; t < Tokens; ++t) acc[t] = held[t];
   }
 
   template <int Tokens>
   void multiply_word(const T* values, const uint16_t* meta, const Real* x, int rows, int count,
-                     Simd<Real>* sums) const {
+                     Simd<Real>* acc) const {
     Real inputs[16 * Tokens];
     for (int t = 0; t < Tokens; ++t) std::memcpy(inputs + 16 * t, x + int64_t{t} * pitch_, 16 * sizeof(Real));
     const int whole = rows >= 8 ? count / kWidth * kWidth : 0, m = p_.m;
     int f = 0;
-    for (; f < whole; f += kWidth, sums += m)
-      multiply_vector<Tokens>(values + f, meta + f, inputs, 8, kWidth, sums);
-    for (; f < count; f += kWidth, sums += m)
-      multiply_vector<Tokens>(values + f, meta + f, inputs, rows, count - f, sums);
+    for (; f < whole; f += kWidth, acc += m)
+      multiply_vector<Tokens>(values + f, meta + f, inputs, 8, kWidth, acc);
+    for (; f < count; f += kWidth, acc += m)
+      multiply_vector<Tokens>(values + f, meta + f, inputs, rows, count - f, acc);
   }
 
   void multiply_strip(int matrix, int feature, int count) const {
     const int m = p_.m;
     const int64_t row = int64_t{matrix} * m, n = p_.n;
-    Simd<Real> sums[kMaxSums / kWidth];  // [vector of features][token]
-    std::memset(sums, 0, ceil_div(count, kWidth) * m * sizeof sums[0]);
+    Simd<Real> acc[kMaxAcc / kWidth];  // [vector of features][token]
+    std::memset(acc, 0, ceil_div(count, kWidth) * m * sizeof acc[0]);
     for (int word = 0; word < p_.words(); ++word) {
       const T* values = static_cast<const T*>(p_.values) + p_.values_offset(matrix) + 8 * word * n + feature;
       const uint16_t* meta = p_.meta + p_.meta_offset(matrix) + word * n + feature;
@@ -77,12 +77,12 @@ class FewTokens {
         static constexpr decltype(&FewTokens::multiply_word<1>) kByTokens[kTogether] = {
             &FewTokens::multiply_word<1>, &FewTokens::multiply_word<2>, &FewTokens::multiply_word<3>,
             &FewTokens::multiply_word<4>};
-        (this->*kByTokens[least(m - t, kTogether) - 1])(values, meta, x, rows, count, sums + t);
+        (this->*kByTokens[least(m - t, kTogether) - 1])(values, meta, x, rows, count, acc + t);
       }
     }
     for (int t = 0; t < m; ++t) {
       for (int f = 0; f < count; f += kWidth)
-        finish<Real>(p_.out, {m, p_.n}, {matrix, t, feature + f}, count - f, sums[f / kWidth * m + t]);
+        finish<Real>(p_.out, {m, p_.n}, {matrix, t, feature + f}, count - f, acc[f / kWidth * m + t]);
     }
   }
 
@@ -99,7 +99,7 @@ template <typename T, typename Real>
 class ManyTokens {
   static constexpr int kWidth = kLanes<Real>, kVectors = kVectorBytes == 64 ? 4 : 8,
                        kPanel = kVectors * kWidth;
-  static constexpr int kDepth = 64, kStored = kDepth / 2, kFeatures = 128, kPanels = 4;
+  static constexpr int kBlockK = 64, kStored = kBlockK / 2, kFeatures = 128, kPanels = 4;
   static constexpr int kPitch =
       (kFeatures + 16) / kWidth;  // padded, or a column would fall into few cache sets
   static_assert(64 % kPanel == 0, "cpu_scratch_bytes rounds to 64");
@@ -113,11 +113,11 @@ class ManyTokens {
 
  public:
   ManyTokens(const Matmul& p, void* scratch)
-      : p_(p), x_(aligned<Row>(scratch)), panels_(ceil_div(p.m, kPanel)), chunks_(ceil_div(p.k, kDepth)) {}
+      : p_(p), x_(aligned<Row>(scratch)), panels_(ceil_div(p.m, kPanel)), chunks_(ceil_div(p.k, kBlockK)) {}
 
   void run(Workers& workers) const {
     const double inputs = double(p_.matrices) * p_.m * p_.k;
-    copy_panels(reinterpret_cast<Real*>(x_), chunks_ * kDepth, kPanel, input(p_), workers);
+    copy_panels(reinterpret_cast<Real*>(x_), chunks_ * kBlockK, kPanel, input(p_), workers);
     const int64_t across = ceil_div(p_.n, kFeatures), down = ceil_div(panels_, kPanels);
     workers.for_each(p_.matrices * down * across, inputs * p_.n / kWidth, [&](int64_t task) {
       multiply_tile(task / across / down, task / across % down * kPanels, task % across * kFeatures);
@@ -142,7 +142,7 @@ class ManyTokens {
   // Takes enough features at once to hide the latency of the additions. Meanwhile it prefetches `next`, the
   // same features' values in the next chunk, whose short and distant rows the hardware would not foresee.
   template <int Vectors>
-  void multiply_panel(const Chunk& chunk, const Row* x, int rows, int count, Row* sums, const T* next) const {
+  void multiply_panel(const Chunk& chunk, const Row* x, int rows, int count, Row* acc, const T* next) const {
     constexpr int kTogether = Vectors == 1 ? 8 : Vectors <= 3 ? 4 : Vectors <= 6 ? 2 : 1;
     constexpr int kLine = 64 / sizeof(T), kLines = kFeatures / kLine;
     const auto* values = reinterpret_cast<const Real*>(chunk.values);
@@ -156,7 +156,7 @@ class ManyTokens {
       }
       Simd<Real> held[kTogether * Vectors];
 #pragma GCC unroll 16
-      for (int j = 0; j < kTogether * Vectors; ++j) held[j] = sums[f + j / Vectors][j % Vectors];
+      for (int j = 0; j < kTogether * Vectors; ++j) held[j] = acc[f + j / Vectors][j % Vectors];
       for (int at = f; at < rows * kPitch * kWidth; at += kPitch * kWidth) {
 #pragma GCC unroll 8
         for (int j = 0; j < kTogether; ++j) {
@@ -167,14 +167,14 @@ class ManyTokens {
         }
       }
 #pragma GCC unroll 16
-      for (int j = 0; j < kTogether * Vectors; ++j) sums[f + j / Vectors][j % Vectors] = held[j];
+      for (int j = 0; j < kTogether * Vectors; ++j) acc[f + j / Vectors][j % Vectors] = held[j];
     }
   }
 
   void multiply_tile(int matrix, int first_panel, int feature) const {
     const int count = least(kFeatures, p_.n - feature), panels = least(kPanels, panels_ - first_panel);
-    Row sums[kPanels][kFeatures];
-    std::memset(sums, 0, panels * sizeof sums[0]);
+    Row acc[kPanels][kFeatures];
+    std::memset(acc, 0, panels * sizeof acc[0]);
     Chunk chunk;
     for (int c = 0; c < chunks_; ++c) {
       const int rows = least(kStored, p_.live_rows() - c * kStored);
@@ -182,9 +182,9 @@ class ManyTokens {
       const T* next = static_cast<const T*>(p_.values) + p_.values_offset(matrix) +
                       int64_t{c + 1} * kStored * p_.n + feature;
       for (int i = 0; i < panels; ++i) {
-        const Row* x = x_ + ((int64_t{matrix} * panels_ + first_panel + i) * chunks_ + c) * kDepth;
+        const Row* x = x_ + ((int64_t{matrix} * panels_ + first_panel + i) * chunks_ + c) * kBlockK;
         with_count<kVectors>(ceil_div(p_.m - (first_panel + i) * kPanel, kWidth), [&](auto vectors) {
-          multiply_panel<vectors>(chunk, x, rows, count, sums[i], i == 0 && c + 1 < chunks_ ? next : nullptr);
+          multiply_panel<vectors>(chunk, x, rows, count, acc[i], i == 0 && c + 1 < chunks_ ? next : nullptr);
         });
       }
     }
@@ -192,14 +192,14 @@ class ManyTokens {
     for (int t = 0; t < least(panels * kPanel, p_.m - first); t += kWidth) {
       for (int f = 0; f < count; f += kWidth) {
         Square<Real> square;
-        for (int i = 0; i < kWidth; ++i) square[i] = sums[t / kPanel][f + i][t % kPanel / kWidth];
+        for (int i = 0; i < kWidth; ++i) square[i] = acc[t / kPanel][f + i][t % kPanel / kWidth];
         finish_square<Real>(p_.out, {p_.m, p_.n}, {matrix, first + t, feature + f}, count - f, square);
       }
     }
   }
 
   const Matmul& p_;
-  Row* const x_;  // [matrix][panel][chunk][kDepth]
+  Row* const x_;  // [matrix][panel][chunk][kBlockK]
   const int panels_, chunks_;
 };
 

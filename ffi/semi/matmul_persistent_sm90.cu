@@ -4,70 +4,74 @@
 #include <algorithm>
 #include <climits>
 
-#include "common/epilogue.cuh"
+#include "gemm/epilogue.cuh"
 #include "semi/pipeline_sm90.cuh"
 
 namespace jaxsparse::semi {
 namespace {
 
 // Two warpgroups, and what the stages leave of shared memory as a ring of store buffers for each.
-// A buffer holds 16 tokens of each of the group's slabs.
-template <int Slabs, int Tokens, int Stages>
-struct PersistentTile : HopperTile<2, Slabs, Tokens, 1> {
-  static constexpr int kStages = Stages, kRing = Stages * HopperTile<2, Slabs, Tokens, 1>::kStage;
-  static constexpr int kBuffer = Slabs * 16 * 128,
-                       kBuffers = (kHopperShared - kBarrierBytes - kRing) / (2 * kBuffer);
-  static constexpr int kBarriers = kRing + 2 * kBuffers * kBuffer;
+// A buffer holds 16 tokens of each of the group's M tiles.
+template <int MTiles, int Tokens, int Stages>
+struct PersistentTile : HopperTile<2, MTiles, Tokens, 1> {
+  static constexpr int kStages = Stages, kAllStages = Stages * HopperTile<2, MTiles, Tokens, 1>::kStage;
+  static constexpr int kBuffer = MTiles * 16 * 128,
+                       kBuffers = (kHopperShared - kBarrierBytes - kAllStages) / (2 * kBuffer);
+  static constexpr int kBarriers = kAllStages + 2 * kBuffers * kBuffer;
   static_assert(Tokens % 16 == 0 && kBuffers >= 2);
 };
 
-using Tiles = TileList<PersistentTile<1, 128, 8>, PersistentTile<1, 192, 6>, PersistentTile<1, 256, 5>,
-                       PersistentTile<2, 128, 5>, PersistentTile<2, 144, 5>, PersistentTile<2, 160, 5>,
-                       PersistentTile<2, 176, 5>, PersistentTile<2, 192, 5>>;
+using Tiles = TileList<PersistentTile<1, 128, 8>, PersistentTile<1, 160, 7>, PersistentTile<1, 192, 6>,
+                       PersistentTile<1, 256, 5>, PersistentTile<2, 128, 5>, PersistentTile<2, 144, 5>,
+                       PersistentTile<2, 160, 5>, PersistentTile<2, 176, 5>, PersistentTile<2, 192, 5>>;
 
 struct PersistentMatmul : HopperMatmul {
   CUtensorMap y_map;
   int tiles;
 };
 
-// Below, `at` is the corner of the warpgroup's part of the tile. Of each slab a lane holds features
-// lane_feature() and 8 more; sum i belongs to token 8 * (i / 4) + 2 * (lane % 4) + i % 2.
+// Below, `at` is the corner of the warpgroup's part of the tile. Of each M tile a lane holds features
+// lane_feature() and 8 more; accumulator i belongs to token 8 * (i / 4) + 2 * (lane % 4) + i % 2.
 DEVICE int lane_feature() { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4; }
 
 template <typename T, typename Tile>
-DEVICE void bias_and_activate(const Matmul& p, Place at, typename Tile::Sums& sums) {
+DEVICE void bias_and_activate(const Matmul& p, TileCoord at, typename Tile::Acc& acc,
+                              const FragmentSample (&samples)[Tile::kMTiles]) {
 #pragma unroll
-  for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-    if (p.out.bias) {
-      const int feature = at.feature + slab * 64 + lane_feature();
-      const float bias[] = {load_bias<T>(p.out, feature, p.n), load_bias<T>(p.out, feature + 8, p.n)};
+  for (int m_tile = 0; m_tile < Tile::kMTiles; ++m_tile) {
+    const unsigned broken = samples[m_tile].broken();
+    if (p.out.bias || broken) {
+      const int feature = at.feature + m_tile * 64 + lane_feature();
+      const unsigned own = broken >> threadIdx.x % 32 / 4;
+      const float bias[] = {own & 1 ? NAN : load_bias<T>(p.out, feature, p.n),
+                            own >> 8 & 1 ? NAN : load_bias<T>(p.out, feature + 8, p.n)};
 #pragma unroll
-      for (int i = 0; i < Tile::kTokens / 2; ++i) sums[slab][i] += bias[i / 2 % 2];
+      for (int i = 0; i < Tile::kTokens / 2; ++i) acc[m_tile][i] += bias[i / 2 % 2];
     }
-    activate(p.out.activation, sums[slab]);
+    activate(p.out.activation, acc[m_tile]);
   }
 }
 
 // Eight lanes hold a whole 32-byte sector of a float32 row, so these need no detour through shared memory.
 template <typename Tile>
-DEVICE void store_float(const Matmul& p, Place at, const typename Tile::Sums& sums) {
+DEVICE void store_float(const Matmul& p, TileCoord at, const typename Tile::Acc& acc) {
   const int feature = at.feature + lane_feature(), token = threadIdx.x % 4 * 2,
             tokens = p.m - at.token - token;
   float* row = static_cast<float*>(p.out.y) + (at.row(p) + token) * p.n + feature;
 #pragma unroll
   for (int i = 0; i < Tile::kTokens / 4; ++i) {
 #pragma unroll
-    for (int j = 0; j < 2 * Tile::kSlabs; ++j) {
+    for (int j = 0; j < 2 * Tile::kMTiles; ++j) {
       const int offset = j / 2 * 64 + j % 2 * 8;
       if (i / 2 * 8 + i % 2 < tokens && feature + offset < p.n)
-        row[offset] = sums[j / 2][i / 2 * 4 + j % 2 * 2 + i % 2];
+        row[offset] = acc[j / 2][i / 2 * 4 + j % 2 * 2 + i % 2];
     }
     row += int64_t{p.n} * (i % 2 ? 7 : 1);
   }
 }
 
 template <typename T, typename Tile>
-DEVICE void store_half(const PersistentMatmul& p, Place at, const typename Tile::Sums& sums, int group,
+DEVICE void store_half(const PersistentMatmul& p, TileCoord at, const typename Tile::Acc& acc, int group,
                        uint32_t buffers, int& buffer) {
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32 % 4, 0);
   const uint32_t row = ptx::swizzle((lane / 16 * 8 + lane % 8) * 128 + warp * 32 + lane / 8 % 2 * 16);
@@ -76,12 +80,12 @@ DEVICE void store_half(const PersistentMatmul& p, Place at, const typename Tile:
     const uint32_t to = buffers + buffer * Tile::kBuffer;
     if (++buffer == Tile::kBuffers) buffer = 0;
 #pragma unroll
-    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+    for (int m_tile = 0; m_tile < Tile::kMTiles; ++m_tile) {
       uint32_t pairs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        pairs[i] = round_pair<T>(sums[slab][token / 2 + 2 * i], sums[slab][token / 2 + 2 * i + 1]);
-      ptx::store_matrices</*Transposed=*/true>(to + slab * 16 * 128 + row, pairs);
+        pairs[i] = round_pair<T>(acc[m_tile][token / 2 + 2 * i], acc[m_tile][token / 2 + 2 * i + 1]);
+      ptx::store_matrices</*Transposed=*/true>(to + m_tile * 16 * 128 + row, pairs);
     }
     ptx::async_fence();
     if (warp == 0 && ptx::elect_one())
@@ -89,8 +93,9 @@ DEVICE void store_half(const PersistentMatmul& p, Place at, const typename Tile:
     ptx::named_sync(1 + group, 128);
     if (warp == 0 && ptx::elect_one()) {
 #pragma unroll
-      for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-        ptx::store_box(p.y_map, {at.feature + slab * 64, at.token + token, at.matrix}, to + slab * 16 * 128);
+      for (int m_tile = 0; m_tile < Tile::kMTiles; ++m_tile) {
+        ptx::store_box(p.y_map, {at.feature + m_tile * 64, at.token + token, at.matrix},
+                       to + m_tile * 16 * 128);
       }
       ptx::store_commit();
     }
@@ -101,32 +106,37 @@ template <typename T, typename Tile>
 __global__ void __launch_bounds__(384, 1) semi_matmul_persistent(const __grid_constant__ PersistentMatmul p) {
   char* const shared = ptx::shared_memory();
   const uint32_t base = ptx::shared_address(shared);
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4, shift = p.pair - 1;
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4, shift = p.cluster_size - 1;
   const int first = blockIdx.x >> shift, stride = gridDim.x >> shift,
-            steps = 2 * ceil_div(p.k, 2 * Tile::kDepth);
-  Pipeline<T, Tile, /*MayPair=*/true> pipeline(p, base, base + Tile::kBarriers);
+            steps = 2 * ceil_div(p.k, 2 * Tile::kBlockK);
+  Pipeline<T, Tile, /*MayMulticast=*/true> pipeline(p, base, base + Tile::kBarriers);
 
   pipeline.start(warp);
   if (group == Tile::kGroups) {
     ptx::shrink_registers<40>();
     if (warp % 4 == 0 && ptx::elect_one()) {
-      for (int tile = first; tile < p.tiles; tile += stride) pipeline.produce(pipeline.place(tile), 0, steps);
-      if (p.pair > 1) pipeline.drain();
+      for (int tile = first; tile < p.tiles; tile += stride)
+        pipeline.produce(pipeline.tile_coord(tile), 0, steps);
+      if (p.cluster_size > 1) pipeline.drain();
     }
   } else {
     ptx::grow_registers<232>();
     int buffer = 0;
     for (int tile = first; tile < p.tiles; tile += stride) {
-      typename Tile::Sums sums;
-      pipeline.consume_overlapped(sums, group, steps);
-      Place at = pipeline.place(tile);
-      at.feature += group * Tile::kSlabs * 64;
-      bias_and_activate<T, Tile>(p, at, sums);
+      TileCoord at = pipeline.tile_coord(tile);
+      at.feature += group * Tile::kMTiles * 64;
+      FragmentSample samples[Tile::kMTiles];
+#pragma unroll
+      for (int m_tile = 0; m_tile < Tile::kMTiles; ++m_tile)
+        samples[m_tile] = {p, at.matrix, at.feature + m_tile * 64 + warp % 4 * 16};
+      typename Tile::Acc acc;
+      pipeline.consume_overlapped(acc, group, steps);
+      bias_and_activate<T, Tile>(p, at, acc, samples);
       if (p.out.dtype == DType::kF32) {
-        store_float<Tile>(p, at, sums);
+        store_float<Tile>(p, at, acc);
       } else {
-        store_half<T, Tile>(p, at, sums, group, base + Tile::kRing + group * Tile::kBuffers * Tile::kBuffer,
-                            buffer);
+        store_half<T, Tile>(p, at, acc, group,
+                            base + Tile::kAllStages + group * Tile::kBuffers * Tile::kBuffer, buffer);
       }
     }
     if (warp % 4 == 0 && ptx::elect_one()) ptx::store_wait<0>();
@@ -136,13 +146,13 @@ __global__ void __launch_bounds__(384, 1) semi_matmul_persistent(const __grid_co
 template <typename T, typename Tile>
 cudaError_t run(const Matmul& matmul, const Plan& plan, const Device& device, cudaStream_t stream) {
   PersistentMatmul p;
-  JAXSPARSE_TRY(p.prepare<Tile>(matmul, plan.paired, Tile::kStages));
+  JAXSPARSE_TRY(p.prepare<Tile>(matmul, plan.multicast, Tile::kStages));
   JAXSPARSE_TRY(make_map(&p.y_map, {p.out.y, 2, p.matrices, p.m, p.n, p.m, p.n}, 16));
   if (p.grid.count() > kMaxDimension) return cudaErrorInvalidConfiguration;
   p.tiles = p.grid.count();
-  const int blocks = std::min(p.tiles, device.clusters[p.pair]) * p.pair;
+  const int blocks = std::min(p.tiles, device.clusters[p.cluster_size]) * p.cluster_size;
   return launch(semi_matmul_persistent<T, Tile>,
-                {stream, blocks, 384, Tile::kBarriers + kBarrierBytes, kHopperShared, p.pair}, p);
+                {stream, blocks, 384, Tile::kBarriers + kBarrierBytes, kHopperShared, p.cluster_size}, p);
 }
 
 }  // namespace

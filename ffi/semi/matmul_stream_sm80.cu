@@ -9,8 +9,9 @@
 #include <algorithm>
 
 #include "common/copy.cuh"
-#include "common/epilogue.cuh"
+#include "gemm/epilogue.cuh"
 #include "semi/cuda_kernels.h"
+#include "semi/sample.cuh"
 
 namespace jaxsparse::semi {
 namespace {
@@ -19,8 +20,8 @@ namespace {
 template <int Width, int Tokens, int Chunks>
 struct StreamTile {
   static constexpr int kWidth = Width, kChunks = Chunks, kFeatures = 8 * Width, kTokens = Tokens,
-                       kDepth = 64 * Chunks;
-  static constexpr int kXPitch = 2 * kDepth + 16, kX = Tokens * kXPitch;  // padded against bank conflicts
+                       kBlockK = 64 * Chunks;
+  static constexpr int kXPitch = 2 * kBlockK + 16, kX = Tokens * kXPitch;  // padded against bank conflicts
 };
 
 using Tiles = TileList<StreamTile<4, 8, 2>, StreamTile<8, 8, 1>, StreamTile<8, 16, 1>>;
@@ -33,7 +34,7 @@ struct Chunk {
   Vector<uint16_t, Tile::kWidth> values[2][4], meta;
 
   template <bool Aligned>
-  DEVICE void read(const Matmul& p, Place at, int chunk) {
+  DEVICE void read(const Matmul& p, TileCoord at, int chunk) {
     const int q = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     const int feature = at.feature + Tile::kWidth * q, features = p.n - feature;
     const uint16_t* strip = static_cast<const uint16_t*>(p.values) + p.values_offset(at.matrix) + feature;
@@ -49,7 +50,7 @@ struct Chunk {
   }
 
   template <typename T>
-  DEVICE void multiply(float (&sums)[Tile::kWidth / 2][Tile::kTokens / 8][4], uint32_t inputs) const {
+  DEVICE void multiply(float (&acc)[Tile::kWidth / 2][Tile::kTokens / 8][4], uint32_t inputs) const {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -67,7 +68,7 @@ struct Chunk {
         }
 #pragma unroll
         for (int i = 0; i < Tile::kTokens / 8; ++i) {
-          ptx::mma_sparse<T>(sums[j][i], a, x[i], ptx::mend_codes(meta.words[j]), half);
+          ptx::mma_sparse<T>(acc[j][i], a, x[i], ptx::sanitize_codes(meta.words[j]), half);
         }
       }
     }
@@ -77,29 +78,30 @@ struct Chunk {
 template <typename T, typename Tile, bool Aligned>
 __global__ void __launch_bounds__(32 * kMaxWarps) semi_matmul_stream(const TiledMatmul p) {
   char* const shared = ptx::shared_memory();
-  const Place at = p.grid.place(blockIdx.x);
+  const TileCoord at = p.grid.tile_coord(blockIdx.x);
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32, q = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 
   char* inputs = shared + warp * Tile::kX;
-  float sums[Tile::kWidth / 2][Tile::kTokens / 8][4] = {};
-  for (int step = warp; step < ceil_div(p.k, Tile::kDepth); step += warps) {
+  float acc[Tile::kWidth / 2][Tile::kTokens / 8][4] = {};
+  for (int step = warp; step < ceil_div(p.k, Tile::kBlockK); step += warps) {
     Chunk<Tile> chunks[Tile::kChunks];
 #pragma unroll
     for (int i = 0; i < Tile::kChunks; ++i) chunks[i].template read<Aligned>(p, at, step * Tile::kChunks + i);
-    const uint16_t* x = static_cast<const uint16_t*>(p.x) + at.row(p) * p.k + step * Tile::kDepth;
-    copy_box<Tile::kTokens, Tile::kDepth, Tile::kXPitch, 32, Aligned>(inputs, x, p.k, p.m - at.token,
-                                                                      p.k - step * Tile::kDepth);
+    const uint16_t* x = static_cast<const uint16_t*>(p.x) + at.row(p) * p.k + step * Tile::kBlockK;
+    copy_box<Tile::kTokens, Tile::kBlockK, Tile::kXPitch, 32, Aligned>(inputs, x, p.k, p.m - at.token,
+                                                                       p.k - step * Tile::kBlockK);
     ptx::copy_commit();
     ptx::copy_wait<0>();
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < Tile::kChunks; ++i)
-      chunks[i].template multiply<T>(sums, ptx::shared_address(inputs) + 128 * i);
+      chunks[i].template multiply<T>(acc, ptx::shared_address(inputs) + 128 * i);
     __syncwarp();
   }
 
+  const AccTile<float, Tile::kFeatures> tile = {reinterpret_cast<float*>(shared)};
+  const ColumnSample<4, Aligned> sample(p, at.matrix, at.feature + tile.own_feature());
   __syncthreads();  // the sums go over the buffers of x
-  const SumTile<float, Tile::kFeatures> tile = {reinterpret_cast<float*>(shared)};
   const int tokens = min(Tile::kTokens, p.m - at.token);
 #pragma unroll
   for (int i = 0; i < Tile::kTokens / 4; ++i) {
@@ -107,21 +109,21 @@ __global__ void __launch_bounds__(32 * kMaxWarps) semi_matmul_stream(const Tiled
     if (token >= tokens) break;
 #pragma unroll
     for (int j = 0; j < Tile::kWidth; ++j) {
-      tile.at(warp * tokens + token, Tile::kWidth * q + j) = sums[j / 2][i / 2][j % 2 * 2 + i % 2];
+      tile.at(warp * tokens + token, Tile::kWidth * q + j) = acc[j / 2][i / 2][j % 2 * 2 + i % 2];
     }
   }
   __syncthreads();
-  tile.template finish_all<T>(p.out, at.row(p), at.feature, p.n, tokens, warps);
+  tile.template finish_all<T>(p.out, at.row(p), at.feature, p.n, tokens, warps, sample.broken());
 }
 
 template <typename T, typename Tile>
 cudaError_t run(const Matmul& matmul, const Plan& plan, cudaStream_t stream) {
-  using Sums = SumTile<float, Tile::kFeatures>;
-  static_assert(kMaxWarps * std::max(Tile::kX, Sums::bytes(Tile::kTokens)) <= kPortableShared);
+  using Acc = AccTile<float, Tile::kFeatures>;
+  static_assert(kMaxWarps * std::max(Tile::kX, Acc::bytes(Tile::kTokens)) <= kPortableShared);
   const TiledMatmul p = {matmul, Grid(matmul, Tile::kFeatures, Tile::kTokens)};
   return launch(rows_aligned(p) ? semi_matmul_stream<T, Tile, true> : semi_matmul_stream<T, Tile, false>,
-                {stream, p.grid.count(), 32 * plan.split,
-                 plan.split * std::max(Tile::kX, Sums::bytes(std::min(p.m, Tile::kTokens)))},
+                {stream, p.grid.count(), 32 * plan.split_k,
+                 plan.split_k * std::max(Tile::kX, Acc::bytes(std::min(p.m, Tile::kTokens)))},
                 p);
 }
 

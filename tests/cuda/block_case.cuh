@@ -68,17 +68,17 @@ inline Pattern corrupted(const Walk& walk, int patterns) {
   return pattern;
 }
 
-// With junk in spare blocks and in overhang.
+// Makes random values, with junk in spare blocks and in overhang.
 inline Buffer random_values(const Matmul& p) {
-  const int64_t count = p.block_offset(p.matrices, 0), size = p.depth * p.width;
+  const int64_t count = p.block_offset(p.matrices, 0), size = p.block_k * p.width;
   Buffer values = allocate(count * size_of(p.values_dtype));
   for_each(count, [=, data = values.get(), seed = new_seed()] __device__(int64_t e) {
     const int matrix = e / size / p.walk.blocks, i = e / size % p.walk.blocks,
               column = p.walk.line_of(matrix, i), within = e % size;
-    const int d = p.depth_last ? within % p.depth : within / p.width,
-              f = p.depth_last ? within / p.depth : within % p.width;
+    const int d = p.k_last ? within % p.block_k : within / p.width,
+              f = p.k_last ? within / p.block_k : within % p.width;
     const bool live =
-        column < p.walk.lines && d < p.live_depth(p.walk.crossing(matrix, i)) && f < p.live_width(column);
+        column < p.walk.lines && d < p.live_k(p.walk.crossing(matrix, i)) && f < p.live_width(column);
     write_random(data, p.values_dtype, p.block_offset(matrix, p.walk.stored(matrix, i)) + within, seed,
                  !live);
   });
@@ -88,15 +88,15 @@ inline Buffer random_values(const Matmul& p) {
 // Among every stride-th result.
 inline unsigned wrong_results(const Matmul& p, int64_t stride = 1) {
   return count_wrong(int64_t{p.matrices} * p.m * p.n, stride, [=] __device__(int64_t e) -> bool {
-    const Place at = {int(e / p.n / p.m), int(e / p.n % p.m), int(e % p.n)};
+    const TileCoord at = {int(e / p.n / p.m), int(e / p.n % p.m), int(e % p.n)};
     const int column = at.feature / p.width, f = at.feature % p.width;
     Exact exact;
     for (int i = p.walk.start(at.matrix, column); i < p.walk.start(at.matrix, column + 1); ++i) {
       const int row = p.walk.crossing(at.matrix, i);
       const int64_t block = p.block_offset(at.matrix, p.walk.stored(at.matrix, i));
-      for (int d = 0; d < p.live_depth(row); ++d) {
-        exact.add(read(p.x, p.dtype, p.x_extent().offset({at.matrix, at.token, row * p.depth + d})) *
-                  read(p.values, p.values_dtype, block + (p.depth_last ? f * p.depth + d : d * p.width + f)));
+      for (int d = 0; d < p.live_k(row); ++d) {
+        exact.add(read(p.x, p.dtype, p.x_extent().offset({at.matrix, at.token, row * p.block_k + d})) *
+                  read(p.values, p.values_dtype, block + (p.k_last ? f * p.block_k + d : d * p.width + f)));
       }
     }
     return exact.differs(p.out, p.y_extent(), at);
@@ -118,9 +118,9 @@ inline unsigned wrong_results(const Sampled& p, int64_t stride = 1) {
 }
 
 inline std::string describe(const Plan& plan) {
-  constexpr const char* kKernels[] = {"persistent", "split", "runs", "tiled", "general"};
+  constexpr const char* kKernels[] = {"persistent", "split-k", "segments", "tiled", "general"};
   return format("%s,%d,%d,%d,%d,%d,%d", kKernels[int(plan.kernel)], plan.tile.features, plan.tile.tokens,
-                plan.tile.depth, plan.split, plan.stages, plan.paired);
+                plan.tile.block_k, plan.split_k, plan.stages, plan.multicast);
 }
 
 }  // namespace jaxsparse::block

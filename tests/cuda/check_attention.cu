@@ -1,4 +1,4 @@
-// Runs every pass of attention on masks with empty, full and partial tiles, whole and cut into pieces, and
+// Runs every pass of attention on masks with empty, full and partial tiles, with and without splits, and
 // compares each element with float64. Each runs on a corrupt mask first, which must stay inside its buffers.
 #include "attention/cuda_kernels.h"
 #include "support.cuh"
@@ -20,11 +20,11 @@ DEVICE void unravel(const Attention& p, int64_t i, Fn fn) {
 }
 
 DEVICE int64_t query_at(const Attention& p, int item, int head, int query) {
-  return ((int64_t{item} * p.queries + query) * p.heads + head) * p.depth;
+  return ((int64_t{item} * p.queries + query) * p.heads + head) * p.head_dim;
 }
 
 DEVICE int64_t key_at(const Attention& p, int item, int head, int key) {
-  return ((int64_t{item} * p.keys + key) * p.kv_heads + head / (p.heads / p.kv_heads)) * p.depth;
+  return ((int64_t{item} * p.keys + key) * p.kv_heads + head / (p.heads / p.kv_heads)) * p.head_dim;
 }
 
 DEVICE bool allowed(const Attention& p, int item, int head, int query, int key) {
@@ -38,7 +38,7 @@ DEVICE bool allowed(const Attention& p, int item, int head, int query, int key) 
 
 DEVICE double product(const Attention& p, const void* a, int64_t i, const void* b, int64_t j) {
   double sum = 0;
-  for (int d = 0; d < p.depth; ++d) sum += read(a, p.dtype, i + d) * read(b, p.dtype, j + d);
+  for (int d = 0; d < p.head_dim; ++d) sum += read(a, p.dtype, i + d) * read(b, p.dtype, j + d);
   return sum;
 }
 
@@ -63,7 +63,7 @@ void fill_mask(const Attention& p, int one_in) {
 // The weights and the gradients of the scores, [batch, heads, queries, keys]; and each query's statistics.
 struct Reference {
   double *weights, *gradients;
-  float *log_sums, *deltas;
+  float *lse, *deltas;
 
   void fill(const Attention& p) const {
     const int64_t rows = int64_t{p.batch} * p.heads * p.queries;
@@ -83,20 +83,20 @@ struct Reference {
       for (int i = 0; i < p.keys && sum; ++i) delta += (weights[i] /= sum) * gradients[i];
       for (int i = 0; i < p.keys; ++i) gradients[i] = p.scale * weights[i] * (gradients[i] - delta);
       const int64_t at = p.statistic(0, row / p.queries, row % p.queries);
-      r.log_sums[at] = sum ? log2(sum) : INFINITY, r.deltas[at] = delta;
+      r.lse[at] = sum ? log2(sum) : INFINITY, r.deltas[at] = delta;
     });
   }
 
   // Allows a rounding of each weight or gradient, and one of their sum.
   unsigned wrong(const Attention& p) const {
-    const int64_t each = int64_t{p.batch} * p.own_tokens() * p.own_heads() * p.depth;
+    const int64_t each = int64_t{p.batch} * p.own_tokens() * p.own_heads() * p.head_dim;
     const Reference r = *this;
     return count_wrong(p.outputs() * each, 1, [=] __device__(int64_t index) -> bool {
       const int64_t i = index % each;
-      const int output = index / each, d = i % p.depth, own = i / p.depth % p.own_heads();
-      const int token = i / p.depth / p.own_heads() % p.own_tokens(),
+      const int output = index / each, d = i % p.head_dim, own = i / p.head_dim % p.own_heads();
+      const int token = i / p.head_dim / p.own_heads() % p.own_tokens(),
                 group = p.by_key() ? p.heads / p.kv_heads : 1;
-      const int item = i / p.depth / p.own_heads() / p.own_tokens(),
+      const int item = i / p.head_dim / p.own_heads() / p.own_tokens(),
                 which = p.pass == Pass::kForward || output;
       double sum = 0, size = 0;
       for (int j = 0; j < group * p.other_tokens(); ++j) {
@@ -112,7 +112,7 @@ struct Reference {
       }
       if (p.pass == Pass::kForward && d == 0) {
         const int64_t at = p.statistic(item, own, token);
-        if (p.log_sums[at] != r.log_sums[at] && !(fabs(p.log_sums[at] - r.log_sums[at]) < 1e-4)) return true;
+        if (p.lse[at] != r.lse[at] && !(fabs(p.lse[at] - r.lse[at]) < 1e-4)) return true;
       }
       const double rounding = p.dtype == DType::kBF16 ? 0x1p-8 : 0x1p-11;
       return !(fabs(read(p.results[output], p.dtype, i) - sum) <= rounding * (size + fabs(sum)) + 1e-4);
@@ -120,8 +120,9 @@ struct Reference {
   }
 };
 
-void check(const Shape& s, DType dtype, int depth, Splitting splitting, const Device& device, Tally& tally) {
-  Attention p = {s.batch,      s.queries,    s.keys, s.heads, s.kv_heads, depth,
+void check(const Shape& s, DType dtype, int head_dim, Splitting splitting, const Device& device,
+           Tally& tally) {
+  Attention p = {s.batch,      s.queries,    s.keys, s.heads, s.kv_heads, head_dim,
                  s.mask_batch, s.mask_heads, 5,      dtype,   0.15f};
   const int64_t queries = int64_t{s.batch} * s.queries * s.heads,
                 keys = int64_t{s.batch} * s.keys * s.kv_heads;
@@ -129,16 +130,17 @@ void check(const Shape& s, DType dtype, int depth, Splitting splitting, const De
   const int64_t statistics = 4 * p.statistic(s.batch, 0, 0);
   std::vector<Buffer> held;
   const auto hold = [&](Buffer buffer) { return held.emplace_back(buffer).get(); };
-  const auto dense = [&](int64_t tokens) { return hold(random_numbers(dtype, tokens * depth)); };
-  const auto room = [&](auto*& array, int64_t bytes) {
+  const auto dense = [&](int64_t tokens) { return hold(random_numbers(dtype, tokens * head_dim)); };
+  const auto reserve = [&](auto*& array, int64_t bytes) {
     array = static_cast<decltype(+array)>(hold(allocate(bytes)));
   };
   p.q = dense(queries), p.cotangent = dense(queries), p.k = dense(keys), p.v = dense(keys);
-  room(p.tiles, 4 * tiles), room(p.bits, 4 * masks * p.capacity * kTileWords), room(p.log_sums, statistics);
+  reserve(p.tiles, 4 * tiles), reserve(p.bits, 4 * masks * p.capacity * kTileWords),
+      reserve(p.lse, statistics);
   fill_mask(p, s.one_in);
   Reference reference;
-  room(reference.weights, 8 * queries * s.keys), room(reference.gradients, 8 * queries * s.keys);
-  room(reference.log_sums, statistics), room(reference.deltas, statistics);
+  reserve(reference.weights, 8 * queries * s.keys), reserve(reference.gradients, 8 * queries * s.keys);
+  reserve(reference.lse, statistics), reserve(reference.deltas, statistics);
   MUST(cudaMemset(reference.deltas, 0, statistics));
   reference.fill(p);
   p.deltas = reference.deltas;
@@ -148,16 +150,16 @@ void check(const Shape& s, DType dtype, int depth, Splitting splitting, const De
   const Buffer corrupt = upload(codes);
   for (const Pass pass : {Pass::kForward, Pass::kQueries, Pass::kKeys}) {
     p.pass = pass;
-    const int64_t bytes = 2 * (p.by_key() ? keys : queries) * depth;
-    for (int i = 0; i < p.outputs(); ++i) room(p.results[i], bytes);
+    const int64_t bytes = 2 * (p.by_key() ? keys : queries) * head_dim;
+    for (int i = 0; i < p.outputs(); ++i) reserve(p.results[i], bytes);
     const Buffer scratch = allocate(Scheduled(p, splitting, nullptr).scratch_bytes);
     Attention spoiled = p;
     spoiled.tiles = static_cast<const int32_t*>(corrupt.get());
     MUST(run({spoiled, splitting, scratch.get()}, device, nullptr));
     for (int i = 0; i < p.outputs(); ++i) MUST(cudaMemset(p.results[i], 0xFF, bytes));
     MUST(run({p, splitting, scratch.get()}, device, nullptr));
-    tally.record(reference.wrong(p), format("pass %d, dtype %d, depth %d, pieces of %d, Hopper %d", int(pass),
-                                            int(dtype), depth, splitting.least, device.hopper));
+    tally.record(reference.wrong(p), format("pass %d, dtype %d, head_dim %d, splits of %d, Hopper %d",
+                                            int(pass), int(dtype), head_dim, splitting.least, device.hopper));
   }
 }
 
@@ -177,8 +179,9 @@ int main(int argc, char** argv) {
     if (kEmulated && int64_t{s.batch} * s.heads * s.queries * s.keys > 200000) continue;
     for (int i = 0; i < 16; ++i) {
       if (!tally.wants_next()) continue;
-      check(s, i & 1 ? DType::kF16 : DType::kBF16, i & 2 ? 64 : 128, i & 4 ? Splitting{528, 1} : Splitting{},
-            i & 8 ? portable : device, tally);
+      check(s, i & 1 ? DType::kF16 : DType::kBF16, i & 2 ? 64 : 128,
+            i & 4 ? Splitting{528, 1} : Splitting::over(device.multiprocessors), i & 8 ? portable : device,
+            tally);
     }
     tally.report(format("%d x %d heads of %d by %d", s.batch, s.heads, s.queries, s.keys));
   }

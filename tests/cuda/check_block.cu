@@ -1,20 +1,29 @@
 // Runs every block plan, not only the one that would be chosen, on shapes at the seams, in every orientation,
-// with junk in all padding. Each runs on a corrupt pattern first, which may give anything inside its buffers.
+// with junk in all padding. Each runs on a corrupt pattern first, which may give anything inside its buffers,
+// but must give NaN if the ends of its indptr show the fault.
 #include "block_case.cuh"
 
 using namespace jaxsparse;
 using namespace jaxsparse::block;
 
 struct Problem {
-  int matrices, sharers, m, k, n, depth, width;
+  int matrices, sharers, m, k, n, block_k, width;
   double density = 0.4;
 };
 
+// Counts the NaNs that a result lacks. It has `count` elements for each matrix.
+unsigned missing_nans(const Walk& walk, int matrices, const void* result, DType dtype, int64_t count) {
+  return count_misplaced_nans(result, dtype, matrices * count, [=] __device__(int64_t i) -> bool {
+    return walk.broken(i / count) || read(result, dtype, i) != read(result, dtype, i);
+  });
+}
+
 // The bits of `flags` choose the orientations.
 void check_matmul(const Problem& s, const Kind& kind, int flags, const Device& device, Tally& tally) {
-  Matmul p = {s.matrices, s.m, s.k, s.n, s.depth, s.width, bool(flags & 1), bool(flags & 2), bool(flags & 4)};
+  Matmul p = {s.matrices,     s.m, s.k, s.n, s.block_k, s.width, bool(flags & 1), bool(flags & 2),
+              bool(flags & 4)};
   const Pattern pattern = random_pattern(s.matrices / s.sharers, s.sharers, ceil_div(s.n, s.width),
-                                         ceil_div(s.k, s.depth), s.density, /*ordered=*/flags != 1);
+                                         ceil_div(s.k, s.block_k), s.density, /*ordered=*/flags != 1);
   const Operands operands(p, kind);
   p.walk = pattern.walk;
   const Buffer values = random_values(p), scratch = allocate(cuda_scratch_bytes(p));
@@ -24,35 +33,41 @@ void check_matmul(const Problem& s, const Kind& kind, int flags, const Device& d
     const Pattern corrupt = corrupted(p.walk, s.matrices / s.sharers);
     Matmul spoiled = p;
     spoiled.walk = corrupt.walk;
+    operands.clear_results();
     MUST(matmul(spoiled, plan, device, scratch.get(), nullptr));
+    const unsigned missing = missing_nans(spoiled.walk, p.matrices, p.out.y, p.out.dtype, int64_t{p.m} * p.n);
     operands.spoil_results();
     MUST(matmul(p, plan, device, scratch.get(), nullptr));
-    tally.record(wrong_results(p), describe(plan) + " on " + kind.describe() + format(", flags %d", flags));
+    tally.record(missing + wrong_results(p),
+                 describe(plan) + " on " + kind.describe() + format(", flags %d", flags));
   }
 }
 
 void check_sampled(const Problem& s, DType dtype, int flags, const Device& device, Tally& tally) {
   const bool by_column = flags % 3 == 0, wide = flags % 2 || dtype == DType::kI8;
-  const int rows = ceil_div(s.k, s.depth), columns = ceil_div(s.n, s.width);
+  const int rows = ceil_div(s.k, s.block_k), columns = ceil_div(s.n, s.width);
   const Pattern pattern = random_pattern(s.matrices / s.sharers, s.sharers, by_column ? columns : rows,
                                          by_column ? rows : columns, 0.3, by_column);
-  const DType result = wide ? sum_dtype(dtype) : dtype;
+  const DType result = wide ? acc_dtype(dtype) : dtype;
   const int64_t tokens = int64_t{s.matrices} * s.m,
-                bytes = int64_t{s.matrices} * pattern.walk.blocks * s.depth * s.width * size_of(result);
+                bytes = int64_t{s.matrices} * pattern.walk.blocks * s.block_k * s.width * size_of(result);
   const Buffer a = random_numbers(dtype, tokens * s.k), b = random_numbers(dtype, tokens * s.n),
                values = allocate(bytes);
   const Sampled p = {
-      s.matrices,      s.m,   s.k,    s.n,     s.depth, s.width,      by_column,   bool(flags & 1),
-      bool(flags & 2), dtype, result, a.get(), b.get(), values.get(), pattern.walk};
+      s.matrices,      s.m,   s.k,    s.n,     s.block_k, s.width,      by_column,   bool(flags & 1),
+      bool(flags & 2), dtype, result, a.get(), b.get(),   values.get(), pattern.walk};
   for (const Plan& plan : every_plan(p, device)) {
     if (!tally.wants_next()) continue;
     const Pattern corrupt = corrupted(p.walk, s.matrices / s.sharers);
     Sampled spoiled = p;
     spoiled.walk = corrupt.walk;
+    MUST(cudaMemset(values.get(), 0, bytes));
     MUST(sampled(spoiled, plan, nullptr));
+    const unsigned missing =
+        missing_nans(spoiled.walk, p.matrices, p.values, result, bytes / size_of(result) / p.matrices);
     MUST(cudaMemset(values.get(), 0xFF, bytes));
     MUST(sampled(p, plan, nullptr));
-    tally.record(wrong_results(p),
+    tally.record(missing + wrong_results(p),
                  "sampled " + describe(plan) + format(" on dtype %d, flags %d", int(dtype), flags));
   }
 }
@@ -93,7 +108,7 @@ int main(int argc, char** argv) {
         check_sampled(s, dtype, flags, device, tally);
     }
     tally.report(format("%d x [%d, %d] @ [%d, %d] in blocks of %d x %d", s.matrices, s.m, s.k, s.k, s.n,
-                        s.depth, s.width));
+                        s.block_k, s.width));
   }
   return tally.status();
 }

@@ -1,12 +1,22 @@
-// Runs the compressed-row kernels under many plans, on even and very uneven rows, with junk in the padding.
-// Each runs on a corrupt pattern first, which may give anything inside its buffers. A second argument
-// leaves those out, for racecheck: where indices are out of order, threads may write the same place.
+// Runs the CSR kernels under many plans, on even and very uneven rows, with junk in the padding.
+// Each runs on a corrupt pattern first, which may give anything inside its buffers, but must give NaN if the
+// ends of its indptr show the fault. A second argument leaves those out, for racecheck: where indices are out
+// of order, threads may write the same place.
 #include "csr_case.cuh"
 
 using namespace jaxsparse;
 using namespace jaxsparse::csr;
 
 namespace {
+
+// Counts the NaNs that a result lacks. It has `count` elements for each matrix.
+unsigned missing_nans(const Job& p, int64_t count) {
+  return count_misplaced_nans(p.result, p.result_dtype, p.matrices * count,
+                              [=] __device__(int64_t i) -> bool {
+                                const double result = read(p.result, p.result_dtype, i);
+                                return p.pattern(i / count).broken() || result != result;
+                              });
+}
 
 struct Checker {
   const Shape& s;
@@ -23,11 +33,16 @@ struct Checker {
     const Buffer result = allocate(bytes);
     p.result = result.get();
     Work spoiled = p;
-    if (corrupt) spoiled.first = corrupt->job.first;
-    if (corrupt) MUST(run(spoiled));
+    unsigned missing = 0;
+    if (corrupt) {
+      spoiled.first = corrupt->job.first;
+      MUST(cudaMemset(result.get(), 0, bytes));
+      MUST(run(spoiled));
+      missing = missing_nans(spoiled, elements);
+    }
     MUST(cudaMemset(result.get(), 0xFF, bytes));
     MUST(run(p));
-    tally.record(count(p), what + format(" on dtype %d -> %d", int(dtype), int(p.result_dtype)));
+    tally.record(missing + count(p), what + format(" on dtype %d -> %d", int(dtype), int(p.result_dtype)));
   }
 
   Buffer dense(int64_t rows, int64_t columns) const {
@@ -37,35 +52,35 @@ struct Checker {
   void product(int m, Plan plan, bool relu) const {
     const int sharers = m % 2 ? 1 : s.sharers;
     const Buffer x = dense(s.columns, m), values = random_values(pattern.job, dtype, sharers);
-    const Matmul p = {pattern.in(dtype, plan.run % 3 ? dtype : sum_dtype(dtype), {}),
-                      m,
-                      x.get(),
-                      values.get(),
-                      Divisor(sharers),
-                      relu};
-    const Buffer scratch = allocate(scratch_bytes(p, plan.span()));
+    const Spmm p = {pattern.in(dtype, plan.items_per_thread % 3 ? dtype : acc_dtype(dtype), {}),
+                    m,
+                    x.get(),
+                    values.get(),
+                    Divisor(sharers),
+                    relu};
+    const Buffer scratch = allocate(scratch_bytes(p, plan.path_tile()));
     check(
         p, int64_t{s.rows} * m, format("%d tokens, ReLU %d, ", m, relu) + describe(plan),
-        [&](const Matmul& job) { return matmul(job, plan, device, scratch.get(), nullptr); },
-        [](const Matmul& job) { return wrong_results(job); });
+        [&](const Spmm& job) { return spmm(job, plan, device, scratch.get(), nullptr); },
+        [](const Spmm& job) { return wrong_results(job); });
   }
 
   void sampled_product(int m, Plan plan) const {
-    const int planes = 1 + plan.run % 3;
+    const int planes = 1 + plan.items_per_thread % 3;
     const Buffer a = dense(s.rows, m), b = dense(s.columns, m);
-    const Sampled p = {pattern.in(dtype, planes == 1 ? dtype : sum_dtype(dtype), {}), m, planes, a.get(),
-                       b.get()};
+    const Sddmm p = {pattern.in(dtype, planes == 1 ? dtype : acc_dtype(dtype), {}), m, planes, a.get(),
+                     b.get()};
     check(
         p, int64_t{planes} * p.first.nse, format("sampled, %d tokens, ", m) + describe(plan),
-        [&](const Sampled& job) { return sampled(job, plan, nullptr); },
-        [](const Sampled& job) { return wrong_results(job); });
+        [&](const Sddmm& job) { return sddmm(job, plan, nullptr); },
+        [](const Sddmm& job) { return wrong_results(job); });
   }
 
   void rowwise(bool totals, Plan plan) const {
     const Buffer values = random_values(pattern.job, dtype);
     if (!totals) mask_some(values.get(), dtype, int64_t{s.matrices} * pattern.job.first.nse);
     const Softmax p = {pattern.in(dtype, dtype, {}), totals, values.get()};
-    const Buffer scratch = allocate(scratch_bytes(p, plan.span()));
+    const Buffer scratch = allocate(scratch_bytes(p, plan.path_tile()));
     check(
         p, p.first.nse, (totals ? "totals, " : "softmax, ") + describe(plan),
         [&](const Softmax& job) { return softmax(job, plan, device, scratch.get(), nullptr); },
@@ -83,7 +98,7 @@ struct Checker {
         });
   }
 
-  // Makes stretches of values -inf, some as long as a whole span.
+  // Makes stretches of values -inf, some as long as a whole tile.
   static void mask_some(void* values, DType dtype, int64_t count) {
     for_each(count, [=] __device__(int64_t i) {
       if (i % 37 < 9 || i % 3000 >= 2300) write(values, dtype, i, -INFINITY);
@@ -112,7 +127,7 @@ int main(int argc, char** argv) {
                                            {2, {1, 5}},    {3, {4, 9}},   {8, {1, 16}}, {8, {2, 3}},
                                            {24, {4, 7}},   {47, {8, 15}}, {47, {2, 1}}, {64, {8, 63}},
                                            {72, {16, 11}}, {40, {32, 6}}, {9, {32, 1}}, {264, {32, 512}}};
-  const std::pair<int, Plan> in_teams[] = {
+  const std::pair<int, Plan> in_subwarps[] = {
       {1, {1, 4, 1}},  {1, {1, 6, 8}},   {1, {1, 16, 4}},   {1, {1, 16, 32}},   {1, {1, 32, 32}},
       {2, {8, 32, 8}}, {24, {8, 7, 16}}, {47, {8, 15, 32}}, {64, {8, 128, 32}}, {136, {8, 12, 8}}};
   for (const Shape& s : shapes) {
@@ -131,7 +146,7 @@ int main(int argc, char** argv) {
           if (m == 1 && tally.wants_next()) checker.rowwise(totals, plan);
         }
       }
-      for (const auto& [m, plan] : in_teams) {
+      for (const auto& [m, plan] : in_subwarps) {
         for (const bool relu : {false, true}) {
           if (s.entries < 100000 && tally.wants_next()) checker.product(m, plan, relu);
         }

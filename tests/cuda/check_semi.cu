@@ -9,13 +9,13 @@ std::vector<Plan> every_plan(const Matmul& p, const Device& device) {
   std::vector<Plan> plans = portable_plans(p);
   if (size_of(p.dtype) > 2 || !device.hopper || !rows_aligned(p)) return plans;
   const bool bytes = size_of(p.values_dtype) == 1;
-  for (const TileShape& tile : bytes ? byte_split_tiles() : split_tiles()) {
-    for (const int split : {1, 2, 3, 8})
-      plans.push_back({bytes ? Kernel::kByteSplit : Kernel::kSplit, tile, split, 3 + split % 2});
+  for (const TileShape& tile : bytes ? split_k_tiles_8bit() : split_k_tiles()) {
+    for (const int split_k : {1, 2, 3, 5, 8})
+      plans.push_back({bytes ? Kernel::kSplitK8Bit : Kernel::kSplitK, tile, split_k, 3 + split_k % 2});
   }
-  for (const TileShape& tile : bytes ? byte_persistent_tiles() : persistent_tiles()) {
-    for (const bool paired : {false, true})
-      plans.push_back({bytes ? Kernel::kBytePersistent : Kernel::kPersistent, tile, 1, 0, paired});
+  for (const TileShape& tile : bytes ? persistent_tiles_8bit() : persistent_tiles()) {
+    for (const bool multicast : {false, true})
+      plans.push_back({bytes ? Kernel::kPersistent8Bit : Kernel::kPersistent, tile, 1, 0, multicast});
   }
   return plans;
 }
@@ -71,10 +71,12 @@ int main(int argc, char** argv) {
                        "conversions of " + kind.describe());
         for (const Plan& plan : every_plan(weight.in(p), device)) {
           if (!tally.wants_next()) continue;
-          MUST(matmul(corrupt.in(p), plan, device, nullptr));  // may give anything, inside its buffers
+          operands.clear_results();
+          MUST(matmul(corrupt.in(p), plan, device, nullptr));
+          const unsigned misplaced = misplaced_nans(p, p.out.y, p.out.dtype, m);
           operands.spoil_results();
           MUST(matmul(weight.in(p), plan, device, nullptr));
-          tally.record(wrong_results(p), describe(plan) + " on " + kind.describe());
+          tally.record(misplaced + wrong_results(p), describe(plan) + " on " + kind.describe());
         }
       }
     }

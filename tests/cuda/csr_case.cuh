@@ -1,4 +1,4 @@
-// Random compressed-row matrices in device memory, and plain checks of what each kernel makes of them.
+// Random CSR matrices in device memory, and plain checks of what each kernel makes of them.
 #pragma once
 
 #include <algorithm>
@@ -63,7 +63,7 @@ inline Pattern random_pattern(const Shape& s) {
   return {s, indptr, indices};
 }
 
-// Its numbers lie anywhere, or else about their ranges.
+// Makes a pattern whose numbers lie anywhere, or else about their ranges.
 inline Pattern corrupt_pattern(const Shape& s, bool wild) {
   const int patterns = s.matrices / s.sharers, nse = s.entries + s.padding;
   const auto noise = [&, seed = new_seed()](int count, int range) {
@@ -86,7 +86,7 @@ inline Buffer random_values(const Job& p, DType dtype, int sharers = 1) {
   return buffer;
 }
 
-// Or the row after the last, for padding.
+// Returns an entry's row, or the row after the last for padding.
 DEVICE int row_of(const Rows& rows, int entry) {
   int low = 0, high = rows.rows;
   while (low < high) {
@@ -101,7 +101,7 @@ DEVICE bool differs(const Exact& exact, const Job& p, int64_t i) {
                        {1, 1}, {});
 }
 
-inline unsigned wrong_results(const Matmul& p, int64_t stride = 1) {
+inline unsigned wrong_results(const Spmm& p, int64_t stride = 1) {
   return count_wrong(int64_t{p.matrices} * p.first.rows * p.m, stride, [=] __device__(int64_t i) {
     const int matrix = i / p.m / p.first.rows, row = i / p.m % p.first.rows;
     const Rows rows = p.pattern(matrix);
@@ -115,7 +115,7 @@ inline unsigned wrong_results(const Matmul& p, int64_t stride = 1) {
   });
 }
 
-inline unsigned wrong_results(const Sampled& p, int64_t stride = 1) {
+inline unsigned wrong_results(const Sddmm& p, int64_t stride = 1) {
   return count_wrong(int64_t{p.matrices} * p.first.nse, stride, [=] __device__(int64_t i) {
     const int64_t matrix = i / p.first.nse, entry = i % p.first.nse,
                   first = matrix * p.planes * p.first.nse + entry;
@@ -178,8 +178,8 @@ inline unsigned wrong_entries(const Conversion& p, bool expanded, int64_t stride
 }
 
 inline std::string describe(Plan plan) {
-  return format("%d lanes x %d", plan.lanes, plan.run) +
-         (plan.team ? format(" in teams of %d", plan.team) : "");
+  return format("%d lanes x %d", plan.lanes, plan.items_per_thread) +
+         (plan.subwarp ? format(" in subwarps of %d", plan.subwarp) : "");
 }
 
 }  // namespace jaxsparse::csr

@@ -25,7 +25,7 @@ inline Weight random_weight(const Shape& shape, DType dtype, bool corrupt = fals
              uint32_t r = scramble(seed + i), word = 0;
              for (int group = 0; group < 4; ++group, r /= 6)
                word |= (0xEDC984 >> r % 6 * 4 & 15) << 4 * group;
-             meta[i] = corrupt ? r : word;
+             meta[i] = corrupt && r % 2 ? r / 2 : word;
            });
   return weight;
 }
@@ -33,7 +33,7 @@ inline Weight random_weight(const Shape& shape, DType dtype, bool corrupt = fals
 // Among every stride-th result.
 inline unsigned wrong_results(const Matmul& p, int64_t stride = 1) {
   return count_wrong(int64_t{p.matrices} * p.m * p.n, stride, [=] __device__(int64_t i) -> bool {
-    const Place at = {int(i / p.n / p.m), int(i / p.n % p.m), int(i % p.n)};
+    const TileCoord at = {int(i / p.n / p.m), int(i / p.n % p.m), int(i % p.n)};
     Exact exact;
     for (int64_t j = 0; j < p.live_rows(); ++j) {
       const int column =
@@ -46,11 +46,20 @@ inline unsigned wrong_results(const Matmul& p, int64_t stride = 1) {
   });
 }
 
+// Counts the faults of a result [matrices, rows, n], which must be NaN in just the columns whose sample is
+// not valid.
+inline unsigned misplaced_nans(const Matmul& p, const void* result, DType dtype, int64_t rows) {
+  return count_misplaced_nans(result, dtype, p.matrices * rows * p.n, [=] __device__(int64_t i) -> bool {
+    const auto word = [&](int row) { return p.meta[p.sample_offset(i / p.n / rows, row) + i % p.n]; };
+    return !is_valid(word(0)) || !is_valid(word(1));
+  });
+}
+
 inline std::vector<Plan> portable_plans(const Matmul& p) {
   std::vector<Plan> plans;
   if (size_of(p.values_dtype) == 1) {
-    for (const TileShape& tile : byte_tiled_tiles()) {
-      if (p.dtype != DType::kF8) plans.push_back({Kernel::kByteTiled, tile});
+    for (const TileShape& tile : tiled_tiles_8bit()) {
+      if (p.dtype != DType::kF8) plans.push_back({Kernel::kTiled8Bit, tile});
     }
     return plans;
   }
@@ -66,10 +75,10 @@ inline std::vector<Plan> portable_plans(const Matmul& p) {
 }
 
 inline std::string describe(const Plan& plan) {
-  constexpr const char* kKernels[] = {"split",  "persistent", "stream",          "tiled",
-                                      "scalar", "byte split", "byte persistent", "byte tiled"};
+  constexpr const char* kKernels[] = {"split-k", "persistent",    "stream",           "tiled",
+                                      "scalar",  "8-bit split-k", "8-bit persistent", "8-bit tiled"};
   return format("%s,%d,%d,%d,%d,%d,%d", kKernels[int(plan.kernel)], plan.tile.features, plan.tile.tokens,
-                plan.tile.depth, plan.split, plan.stages, plan.paired);
+                plan.tile.block_k, plan.split_k, plan.stages, plan.multicast);
 }
 
 }  // namespace jaxsparse::semi

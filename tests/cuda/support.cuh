@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "common/device.h"
-#include "common/epilogue.cuh"
+#include "gemm/epilogue.cuh"
 
 #define MUST(call)                                                               \
   do {                                                                           \
@@ -59,7 +59,7 @@ DEVICE double read(const void* data, DType dtype, int64_t i) {
   return dtype == DType::kF64 ? load_as<double>(data, dtype, i) : load_as<float>(data, dtype, i);
 }
 
-// For floats of 16 bits or more.
+// Writes one float of 16 bits or more.
 DEVICE void write(void* data, DType dtype, int64_t i, float x) {
   if (dtype == DType::kBF16) static_cast<bf16*>(data)[i] = x;
   if (dtype == DType::kF16) static_cast<f16*>(data)[i] = x;
@@ -121,6 +121,17 @@ unsigned count_wrong(int64_t count, int64_t stride, IsWrong is_wrong) {
   return wrong;
 }
 
+// How many of `count` results are NaN where is_broken(i) is false, or are not where it is true. Integers have
+// no NaN, and so always pass.
+template <typename IsBroken>
+unsigned count_misplaced_nans(const void* data, DType dtype, int64_t count, IsBroken is_broken) {
+  if (dtype == DType::kI32) return 0;
+  return count_wrong(count, 1, [=] __device__(int64_t i) -> bool {
+    const double result = read(data, dtype, i);
+    return (result != result) != is_broken(i);
+  });
+}
+
 // A sum in float64, to which a result is compared.
 struct Exact {
   double sum = 0, size = 1;
@@ -128,7 +139,7 @@ struct Exact {
   DEVICE void add(double term) { sum += term, size += fabs(term); }
 
   // Allows one rounding to the result's dtype, and the error of a sum in float32.
-  DEVICE bool differs(const Output& out, const Extent& y, Place at) const {
+  DEVICE bool differs(const Output& out, const Extent& y, TileCoord at) const {
     const int64_t matrix = at.matrix;
     const double scale = (out.scale ? out.scale[matrix * y.features + at.feature] : 1.0) *
                          (out.x_scale ? out.x_scale[matrix * y.tokens + at.token] : 1.0);
@@ -158,7 +169,7 @@ struct Kind {
 
 // A plain product and two with an epilogue. `variety` picks the activations.
 inline std::vector<Kind> kinds_of(DType dtype, DType values_dtype, int variety) {
-  const DType wide = sum_dtype(dtype);
+  const DType wide = acc_dtype(dtype);
   const Activation first = Activation(1 + variety % 4), second = Activation(1 + (variety + 2) % 4),
                    none = Activation::kNone;
   const int scales = size_of(values_dtype) == 1;
@@ -196,6 +207,7 @@ struct Operands {
   }
 
   void spoil_results() const { MUST(cudaMemset(y.get(), 0xFF, y_bytes)); }
+  void clear_results() const { MUST(cudaMemset(y.get(), 0, y_bytes)); }
 };
 
 // Counts checks. A program's argument N makes it run every N-th, which suits the slower tools.

@@ -12,9 +12,9 @@ from jaxsparse._src.attention import fused
 from jaxsparse._src.attention.mask import AttentionMask, broadcasts
 from jaxsparse._src.core.diagnostics import describe, eagerly
 from jaxsparse._src.core.dot import check_backend
-from jaxsparse._src.core.dtypes import magnitudes, sum_dtype
+from jaxsparse._src.core.dtypes import acc_dtype, magnitudes
 from jaxsparse._src.core.matrix import DENSE, SparseMatrix
-from jaxsparse._src.core.sharding import if_explicit, whole
+from jaxsparse._src.core.sharding import if_explicit, replicate
 from jaxsparse._src.ops.convert import asarray
 from jaxsparse._src.ops.matmul import matmul, sampled_matmul
 from jaxsparse._src.ops.softmax import softmax
@@ -32,20 +32,20 @@ def attention(
     precision: Any = None,
     backend: str | None = None,
 ) -> jax.Array:
-    """`jax.nn.dot_product_attention` with this mask, at a cost that follows the entries that it allows.
+    """Computes `jax.nn.dot_product_attention` with this mask, at a cost that follows the entries that it allows.
 
     A query that may see nothing gives zeros, and zero gradients.
 
     Args:
-        q: `[..., queries, heads, depth]`.
-        k: `[..., keys, key_heads, depth]`. Each key head serves a run of `heads // key_heads` heads.
-        v: Like `k`, but for its depth.
+        q: `[..., queries, heads, head_dim]`.
+        k: `[..., keys, key_heads, head_dim]`. Each key head serves `heads // key_heads` consecutive heads.
+        v: Shaped like `k`, but its `head_dim` may differ.
         mask: `[..., queries, keys]`, whose other dimensions broadcast to `[..., heads]`. An `AttentionMask` runs fused,
             under `jit`, `vmap` and `grad`. A sparse matrix allows its nonzeros, and takes every transform.
-        scale: Of the scores. By default `1 / sqrt(depth)`.
+        scale: Multiplies the scores. The default is `1 / sqrt(head_dim)`.
         precision: As in `matmul`, like `backend`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxsparse
         >>> q = k = jnp.zeros((3, 1, 1))
         >>> v = jnp.array([2.0, 4.0, 9.0]).reshape(3, 1, 1)
@@ -65,7 +65,7 @@ def attend(
     precision: Any,
     backend: str | None,
 ) -> jax.Array:
-    """`also` is a second, dense mask, which broadcasts to `[..., heads, queries, keys]`."""
+    """Computes attention. `also` is a second, dense mask, which broadcasts to `[..., heads, queries, keys]`."""
     q, k, v = _checked(q, k, v, mask)
     check_backend(backend)
     if scale is None:
@@ -86,7 +86,7 @@ def attend(
         with eagerly(also):
             mask &= AttentionMask.from_dense(jnp.broadcast_to(also, also.shape[:-2] + mask.sides))
     if not (isinstance(scale, numbers.Real) and 1e-30 < float(scale) < 1e30):
-        wide = sum_dtype(q.dtype)
+        wide = acc_dtype(q.dtype)
         q, scale = (q.astype(wide) * jnp.asarray(scale, wide)).astype(q.dtype), 1
     return _by_tiles(q, k, v, mask, fused.Options(float(scale), precision, backend))
 
@@ -105,8 +105,8 @@ def _checked(q: Any, k: Any, v: Any, mask: Any) -> list[jax.Array]:
         v.shape[:-1],
     ):
         raise ValueError(
-            "attention: q, k and v must be [..., tokens, heads, depth] with one batch shape, q and k of one depth, "
-            f"and k and v of the same tokens and heads. {got}"
+            "attention: q, k and v must be [..., tokens, heads, head_dim] with one batch shape, q and k of one "
+            f"head_dim, and k and v of the same tokens and heads. {got}"
         )
     if q.shape[-2] and (k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]):
         raise ValueError(f"attention: the heads of q must be a multiple of those of k. {got}")
@@ -145,8 +145,8 @@ def _by_entries(
     precision: Any,
     backend: str | None,
 ) -> jax.Array:
-    dtype, wide = q.dtype, sum_dtype(q.dtype)
-    by_head = if_explicit(whole(q, -3, -1))
+    dtype, wide = q.dtype, acc_dtype(q.dtype)
+    by_head = if_explicit(replicate(q, -3, -1))
     q, k, v = (
         jnp.repeat(array, q.shape[-2] // array.shape[-2], -2, out_sharding=by_head)
         .swapaxes(-2, -3)

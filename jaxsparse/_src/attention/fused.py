@@ -1,6 +1,6 @@
 """Attention under an `AttentionMask`: its two primitives, which run our kernels or the reference, and its gradient.
 
-Dense arrays are `[*batch, tokens, heads, depth]`. A mask's leaves start with `[*batch, heads]`, any of which may be 1.
+Dense arrays are `[*batch, tokens, heads, head_dim]`. A mask's leaves start with `[*batch, heads]`, each maybe 1.
 """
 
 import functools
@@ -20,7 +20,7 @@ from jaxsparse._src.core.diagnostics import describe, warn_slow
 from jaxsparse._src.core.primitive import Aval, Dims, Operation, result_like, to_front
 from jaxsparse._src.core.sharding import Axes, Rule, leading
 
-_DEPTHS = (64, 128)
+_HEAD_DIMS = (64, 128)
 _MASK = (3, 4)  # among the operands
 
 
@@ -42,25 +42,25 @@ def _attend(options: Options, *operands: jax.Array) -> jax.Array:
 
 
 def _attend_forward(options: Options, *operands: jax.Array) -> tuple[jax.Array, Any]:
-    result, log_sums = _forward(*operands, options=options)
-    return result, (operands, result, log_sums)
+    result, lse = _forward(*operands, options=options)
+    return result, (operands, result, lse)
 
 
 def _attend_backward(options: Options, saved: Any, cotangent: jax.Array) -> tuple[Any, ...]:
-    operands, result, log_sums = saved
-    deltas = (result.astype(log_sums.dtype) * cotangent.astype(log_sums.dtype)).sum(-1).mT
+    operands, result, lse = saved
+    deltas = (result.astype(lse.dtype) * cotangent.astype(lse.dtype)).sum(-1).mT
     deltas = jnp.pad(deltas, [*[(0, 0)] * (deltas.ndim - 1), (0, -result.shape[-3] % TILE)])
-    return *_backward(*operands, cotangent, log_sums, deltas, options=options), None, None
+    return *_backward(*operands, cotangent, lse, deltas, options=options), None, None
 
 
 _attend.defvjp(_attend_forward, _attend_backward)
 
 
 def _forward_results(q: Aval, k: Aval, v: Aval, *_: Aval, **params: Any) -> list[Aval]:
-    *batch, queries, heads, _depth = q.shape
+    *batch, queries, heads, _head_dim = q.shape
     return [
         result_like(q, (*batch, queries, heads, v.shape[-1]), q.dtype),
-        result_like(q, (*batch, heads, queries + -queries % TILE), dtypes.sum_dtype(q.dtype)),
+        result_like(q, (*batch, heads, queries + -queries % TILE), dtypes.acc_dtype(q.dtype)),
     ]
 
 
@@ -69,20 +69,18 @@ def _backward_results(*operands: Aval, **params: Any) -> list[Aval]:
 
 
 def _names(backward: bool, q: Aval, k: Aval, v: Aval, codes: Aval, *_: Aval, options: Options) -> Rule:
-    """Heads are cut between those of the keys; or anywhere, if all share one."""
+    """Names the dimensions for sharding. Heads are sharded between key heads, or anywhere if all share one."""
     batch = leading(q, 3)
     queries, keys = ((*batch, None, "heads" if x.shape[-2] > 1 else None, None) for x in (q, k))
     mask = (*leading(codes, 3), "heads" if codes.shape[-3] > 1 else None, None, None)
-    operands, sums = [queries, keys, keys, mask, (*mask, None)], (*batch, queries[-2], None)
-    return (
-        Rule([*operands, queries, sums, sums], operands[:3]) if backward else Rule(operands, [queries, sums])
-    )
+    operands, acc = [queries, keys, keys, mask, (*mask, None)], (*batch, queries[-2], None)
+    return Rule([*operands, queries, acc, acc], operands[:3]) if backward else Rule(operands, [queries, acc])
 
 
 def _has_kernels(platform: str | None, q: jax.Array, v: jax.Array, backend: str | None) -> bool:
     if backend == "xla":
         return False
-    if platform == "cuda" and q.dtype in dtypes.HALVES and q.shape[-1] == v.shape[-1] in _DEPTHS:
+    if platform == "cuda" and q.dtype in dtypes.HALVES and q.shape[-1] == v.shape[-1] in _HEAD_DIMS:
         return native.serves(platform, backend)
     need = "the fused attention kernels need a CUDA GPU, bfloat16 or float16, and heads of 64 or 128"
     if backend is not None:
@@ -105,7 +103,7 @@ def _lower(
 
     results = _run(backward, platform, list(map(flat, range(len(operands)), operands)), options)
     if summed:
-        wide = dtypes.sum_dtype(results[1].dtype)
+        wide = dtypes.acc_dtype(results[1].dtype)
         results[1:] = (jax.lax.psum(share.astype(wide), summed).astype(share.dtype) for share in results[1:])
     return [result.reshape(*batch, *result.shape[1:]) for result in results]
 
@@ -113,14 +111,14 @@ def _lower(
 def _run(
     backward: bool, platform: str | None, operands: list[jax.Array], options: Options
 ) -> list[jax.Array]:
-    """With one batch dimension."""
+    """Runs the kernels or the reference on operands that have one batch dimension."""
     q, k, v, codes = operands[:4]
     if not _has_kernels(platform, q, v, options.backend):
         run: Any = reference.backward if backward else reference.forward
         return list(run(*operands, options.scale, options.precision))
     assert not isinstance(native.cuda, str)
     sizes = *q.shape[:2], k.shape[1], q.shape[2], *k.shape[2:], *codes.shape[:2]
-    if not (scratch := native.cuda.attention_scratch_bytes(backward, *sizes)):
+    if not (scratch := native.cuda.attention_scratch_bytes(backward, *sizes, native.multiprocessors())):
         raise ValueError(f"attention of {describe(q)} to {describe(k)} has 2^31 tiles or more")
     types = (_backward_results if backward else _forward_results)(*map(jax.typeof, operands))
     *results, _ = call(

@@ -11,15 +11,16 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxsparse._src.attention import sources, tiles
+from jaxsparse._src.attention.programs import program_of
 from jaxsparse._src.attention.tiles import TILE, WORDS, Sides
 from jaxsparse._src.core.arguments import as_count, as_index, as_sizes
 from jaxsparse._src.core.diagnostics import describe, eagerly, first_true, in_matrix, is_traced
 from jaxsparse._src.core.matrix import DENSE
-from jaxsparse._src.core.sharding import whole
+from jaxsparse._src.core.sharding import replicate
 
 _MOST_TOKENS = 1 << 30
 _MOST_TILES = 1 << 28  # in all masks of a batch
-_TRACED_PARTIAL = 1 << 16  # the room for a function's partial tiles, when they cannot be counted
+_TRACED_PARTIAL = 1 << 16  # the capacity for a function's partial tiles, when they cannot be counted
 
 
 @jax.tree_util.register_dataclass
@@ -30,10 +31,10 @@ class AttentionMask:
     It is a pytree, and can be built under `jit` and `vmap`. Masks combine with `&`, `|` and `~`. The dimensions
     before `[queries, keys]` broadcast to `[batch, heads]`.
 
-    `max_partial` is the room for partial tiles in each mask, at 2 KB each. If it is too little, building raises;
+    `max_partial` is each mask's capacity for partial tiles, at 2 KB each. If it is too small, building raises;
     or if the mask is traced, attention gives NaN.
 
-    Example:
+    Examples:
         >>> from jaxsparse import AttentionMask
         >>> mask = AttentionMask.window((4, 4), 1, 0) | AttentionMask.global_tokens((4, 4), 1)
         >>> mask.to_dense().astype(int).tolist()
@@ -74,9 +75,15 @@ class AttentionMask:
             raise TypeError(
                 f"from_function: fn must give bools that broadcast to {batch}, not {describe(sample)}"
             )
-        with eagerly(traced.consts):
+        program, constants = program_of(fn, traced.jaxpr), list(traced.consts)
+        with eagerly(constants):
             return _build(
-                lambda: sources.function(fn, batch, sides), batch, sides, 0, max_partial, _TRACED_PARTIAL
+                lambda: sources.function(program, constants, batch, sides),
+                batch,
+                sides,
+                0,
+                max_partial,
+                _TRACED_PARTIAL,
             )
 
     @staticmethod
@@ -89,7 +96,7 @@ class AttentionMask:
             raise TypeError(f"from_dense needs an array, not a {type(mask).__name__}")
         with eagerly(mask):
             batch, sides = _read_shape(np.shape(mask), "from_dense")
-            dense = whole(jnp.asarray(mask))
+            dense = replicate(jnp.asarray(mask))
             if dense.dtype != bool and not is_traced(dense) and not (dense >= 0).all():
                 at = first_true(~(dense >= 0))
                 raise ValueError(
@@ -101,26 +108,26 @@ class AttentionMask:
 
     @staticmethod
     def causal(shape: Sequence[int]) -> "AttentionMask":
-        """Query `i` sees the keys up to `i`. `shape` is `(queries, keys)`."""
+        """Makes a mask in which query `i` sees the keys up to `i`. `shape` is `(queries, keys)`."""
         return _ready_made(sources.band, shape, "causal", _MOST_TOKENS, 0)
 
     @staticmethod
     def window(shape: Sequence[int], left: int, right: int) -> "AttentionMask":
-        """Query `i` sees the keys from `i - left` to `i + right`, both included."""
+        """Makes a mask in which query `i` sees the keys from `i - left` to `i + right`, both included."""
         reach = as_count(left, "left", "window"), as_count(right, "right", "window")
         return _ready_made(sources.band, shape, "window", *reach)
 
     @staticmethod
     def global_tokens(shape: Sequence[int], n: int) -> "AttentionMask":
-        """The first `n` queries see every key, and every query sees the first `n` keys."""
+        """Makes a mask in which the first `n` queries see every key, and every query sees the first `n` keys."""
         return _ready_made(sources.border, shape, "global_tokens", as_count(n, "n", "global_tokens"))
 
     @staticmethod
     def documents(segment_ids: ArrayLike, *, max_partial: int | None = None) -> "AttentionMask":
-        """Tokens see those with the same id. `[tokens]` gives a square, and `[batch, tokens]` one for each item.
+        """Makes a mask in which tokens see those with the same id. The ids are `[tokens]` or `[batch, tokens]`.
 
-        The default `max_partial` has room for any ids up to 8192 tokens, and beyond that for documents that are each
-        in one piece.
+        The default `max_partial` is enough for any ids up to 8192 tokens, and beyond that for documents that are each
+        contiguous.
         """
         ids = as_index(segment_ids, "segment_ids", "documents")
         if ids.ndim == 0:
@@ -128,9 +135,13 @@ class AttentionMask:
         *items, count = ids.shape
         batch, sides = _read_shape((*items, *[1] * bool(items), count, count), "documents")
         with eagerly(ids):
-            ids = whole(ids) if is_traced(ids) else np.unique(ids, return_inverse=True)[1].astype(np.int32)
-            room = max(4096, 8 * tiles.grid(sides)[0])
-            return _build(lambda: sources.documents(ids.reshape(-1, count)), batch, sides, room, max_partial)
+            ids = (
+                replicate(ids) if is_traced(ids) else np.unique(ids, return_inverse=True)[1].astype(np.int32)
+            )
+            capacity = max(4096, 8 * tiles.grid(sides)[0])
+            return _build(
+                lambda: sources.documents(ids.reshape(-1, count)), batch, sides, capacity, max_partial
+            )
 
     def __and__(self, other: "AttentionMask") -> "AttentionMask":
         return self._combine(other, "&")
@@ -177,7 +188,7 @@ class AttentionMask:
                 )
 
     def to_dense(self) -> jax.Array:
-        """The array of bools. Works outside `jit` and `vmap`."""
+        """Returns the mask as an array of bools. Works only outside `jit` and `vmap`."""
         self.validate()
         with eagerly():
             return _expand(*self._flat(self.shape[:-2]), self.sides).reshape(self.shape)
@@ -198,7 +209,7 @@ class AttentionMask:
 
     def _flat(self, batch: tuple[int, ...]) -> sources.Leaves:
         codes, bits = (
-            jnp.broadcast_to(whole(leaf), batch + leaf.shape[-ndim:]).reshape(
+            jnp.broadcast_to(replicate(leaf), batch + leaf.shape[-ndim:]).reshape(
                 math.prod(batch), *leaf.shape[-ndim:]
             )
             for leaf, ndim in zip(self.leaves(), (2, 3), strict=True)
@@ -238,14 +249,14 @@ def _build(
     make: Callable[[], sources.Source],
     batch: tuple[int, ...],
     sides: Sides,
-    room: int,
+    capacity: int,
     max_partial: Any = None,
     if_traced: int = 0,
 ) -> AttentionMask:
-    """With `max_partial`. Or else with `room`, and more if that is needed, or `if_traced` if it may be."""
+    """Builds a mask of capacity `max_partial`. By default `capacity` grows as needed, or to `if_traced` under `jit`."""
     grid = tiles.grid(sides)
     if max_partial is not None:
-        room = as_count(max_partial, "max_partial", "AttentionMask")
+        capacity = as_count(max_partial, "max_partial", "AttentionMask")
     if 0 in (*batch, *sides):
         return AttentionMask(
             jnp.zeros(batch + grid, jnp.int32), jnp.zeros((*batch, 1, TILE, WORDS), jnp.uint32), sides
@@ -253,13 +264,15 @@ def _build(
     source = make()
     if not is_traced(source.kinds):
         needed = int((np.asarray(source.kinds) == tiles.PARTIAL).sum((1, 2)).max())
-        if max_partial is not None and needed > room:
-            raise ValueError(f"AttentionMask: max_partial is {room}, but this mask needs {needed}")
-        room = max(room, needed)
+        if max_partial is not None and needed > capacity:
+            raise ValueError(f"AttentionMask: max_partial is {capacity}, but this mask needs {needed}")
+        capacity = max(capacity, needed)
     elif max_partial is None:
-        room = max(room, if_traced)
-    capacity, copies = max(1, min(room, math.prod(grid))), math.prod(batch) * source.work
-    codes, bits = tiles.assemble(source.kinds, source.operands, source.bits_of, sides, capacity, copies)
+        capacity = max(capacity, if_traced)
+    capacity, copies = max(1, min(capacity, math.prod(grid))), math.prod(batch) * source.work
+    codes, bits = tiles.assemble(
+        source.kinds, source.operands, source.shared, source.bits_of, sides, capacity, copies
+    )
     return AttentionMask(codes.reshape(batch + grid), bits.reshape(*batch, *bits.shape[1:]), sides)
 
 

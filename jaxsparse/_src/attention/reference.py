@@ -1,6 +1,6 @@
 """Attention in XLA, one tile at a time. It skips the empty ones, and holds the scores of no other than the current.
 
-The operands and results are those of ffi/attention/layout.h, in any float dtype and at any depth.
+The operands and results are those of ffi/attention/layout.h, in any float dtype and with any head_dim.
 """
 
 import math
@@ -12,13 +12,13 @@ import jax.numpy as jnp
 
 from jaxsparse._src.attention import tiles
 from jaxsparse._src.attention.tiles import TILE
-from jaxsparse._src.core.dtypes import sum_dtype
+from jaxsparse._src.core.dtypes import acc_dtype
 
 
 class _Tile:
     """A tile of one mask, in all the heads and batch items that have that mask.
 
-    Arrays are `[batch, key heads, heads in a group or 1, tokens, depth]`.
+    Arrays are `[batch, key heads, heads in a group or 1, tokens, head_dim]`.
     """
 
     def __init__(self, place: jax.Array, codes: jax.Array, bits: jax.Array, group: int, keys: int) -> None:
@@ -40,13 +40,13 @@ class _Tile:
     def read(self, array: jax.Array, line: jax.Array) -> jax.Array:
         sizes = [size if shared else 1 for size, shared in zip(array.shape, self.shared, strict=False)]
         part = jax.lax.dynamic_slice(array, self._start(array, line), (*sizes, TILE, array.shape[-1]))
-        return part.astype(sum_dtype(array.dtype))
+        return part.astype(acc_dtype(array.dtype))
 
     def write(self, array: jax.Array, line: jax.Array, part: jax.Array) -> jax.Array:
         return jax.lax.dynamic_update_slice(array, part, self._start(array, line))
 
     def scores(self, q: jax.Array, k: jax.Array, scale: float, precision: Any) -> jax.Array:
-        """To base 2."""
+        """Computes the scaled scores, as logarithms to base 2."""
         scores = jnp.einsum("bhgqd,bhxkd->bhgqk", q, k, precision=precision) * (scale / math.log(2))
         return jnp.where(self.allowed[None, None, None], scores, -jnp.inf)
 
@@ -64,9 +64,9 @@ def _walk(step: Callable[[_Tile, Any], Any], state: Any, codes: jax.Array, *rest
 
 
 def _by_head(array: jax.Array, key_heads: int) -> jax.Array:
-    batch, tokens, _, depth = array.shape
+    batch, tokens, _, head_dim = array.shape
     array = jnp.pad(array.swapaxes(1, 2), [(0, 0), (0, 0), (0, -tokens % TILE), (0, 0)])
-    return array.reshape(batch, key_heads, -1, array.shape[2], depth)
+    return array.reshape(batch, key_heads, -1, array.shape[2], head_dim)
 
 
 def _by_token(array: jax.Array, like: jax.Array) -> jax.Array:
@@ -79,21 +79,21 @@ def forward(
     queries, keys, values = (_by_head(array, k.shape[2]) for array in (q, k, v))
 
     def step(tile: _Tile, state: list[jax.Array]) -> list[jax.Array]:
-        old, total, sums = (tile.read(array, tile.row) for array in state)
+        old, total, acc = (tile.read(array, tile.row) for array in state)
         scores = tile.scores(tile.read(queries, tile.row), tile.read(keys, tile.column), scale, precision)
         top = jnp.maximum(old, scores.max(-1, keepdims=True))
         base = jnp.where(top == -jnp.inf, 0, top)
         weights, factor = jnp.exp2(scores - base), jnp.exp2(old - base)
         more = jnp.einsum("bhgqk,bhxkd->bhgqd", weights, tile.read(values, tile.column), precision=precision)
         total = factor * total + weights.sum(-1, keepdims=True)
-        parts = top, jnp.where(tile.lost, jnp.nan, total), factor * sums + more
+        parts = top, jnp.where(tile.lost, jnp.nan, total), factor * acc + more
         return [tile.write(array, tile.row, part) for array, part in zip(state, parts, strict=True)]
 
     starts = (1, -jnp.inf), (1, 0), (v.shape[-1], 0)
-    state = [jnp.full_like(queries, fill, sum_dtype(q.dtype), (*queries.shape[:-1], n)) for n, fill in starts]
-    top, total, sums = _walk(step, state, codes, bits, queries.shape[2], k.shape[1])
-    log_sums = jnp.where(total == 0, jnp.inf, top + jnp.log2(total))
-    return [_by_token(jnp.where(total == 0, 0, sums / total), q), jax.lax.collapse(log_sums, 1, 3)[..., 0]]
+    state = [jnp.full_like(queries, fill, acc_dtype(q.dtype), (*queries.shape[:-1], n)) for n, fill in starts]
+    top, total, acc = _walk(step, state, codes, bits, queries.shape[2], k.shape[1])
+    lse = jnp.where(total == 0, jnp.inf, top + jnp.log2(total))
+    return [_by_token(jnp.where(total == 0, 0, acc / total), q), jax.lax.collapse(lse, 1, 3)[..., 0]]
 
 
 def backward(
@@ -103,18 +103,18 @@ def backward(
     codes: jax.Array,
     bits: jax.Array,
     cotangent: jax.Array,
-    log_sums: jax.Array,
+    lse: jax.Array,
     deltas: jax.Array,
     scale: float,
     precision: Any,
 ) -> list[jax.Array]:
     queries, keys, values, cotangent = (_by_head(array, k.shape[2]) for array in (q, k, v, cotangent))
-    by_query = queries, cotangent, *(array.reshape(*queries.shape[:-1], 1) for array in (log_sums, deltas))
+    by_query = queries, cotangent, *(array.reshape(*queries.shape[:-1], 1) for array in (lse, deltas))
 
     def step(tile: _Tile, state: list[jax.Array]) -> list[jax.Array]:
-        q, of_result, log_sum, delta = (tile.read(array, tile.row) for array in by_query)
+        q, of_result, row_lse, delta = (tile.read(array, tile.row) for array in by_query)
         k, v = tile.read(keys, tile.column), tile.read(values, tile.column)
-        weights = jnp.exp2(tile.scores(q, k, scale, precision) - log_sum)
+        weights = jnp.exp2(tile.scores(q, k, scale, precision) - row_lse)
         of_weights = jnp.einsum("bhgqd,bhxkd->bhgqk", of_result, v, precision=precision)
         of_scores = scale * weights * (of_weights - delta)
         parts = (
@@ -127,5 +127,5 @@ def backward(
             for array, line, part in zip(state, (tile.row, tile.column, tile.column), parts, strict=True)
         ]
 
-    state = [jnp.zeros_like(array, sum_dtype(q.dtype)) for array in (queries, keys, values)]
+    state = [jnp.zeros_like(array, acc_dtype(q.dtype)) for array in (queries, keys, values)]
     return list(map(_by_token, _walk(step, state, codes, bits, queries.shape[2], k.shape[1]), (q, k, v)))

@@ -1,8 +1,8 @@
 """What masks are built from. Each source gives the kind of every tile, and can work out the bits of any one."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse._src.attention import tiles
+from jaxsparse._src.attention.programs import Program
 from jaxsparse._src.attention.tiles import EMPTY, FULL, LOST, TILE, WORDS, Sides
-from jaxsparse._src.core.sharding import whole
+from jaxsparse._src.core.sharding import replicate
 
 
 class Source(NamedTuple):
@@ -21,10 +22,11 @@ class Source(NamedTuple):
     operands: Any
     bits_of: tiles.BitsOf
     work: int = 1  # the tiles that `bits_of` works out to give one
+    shared: tuple[Any, ...] = ()  # further arguments of `bits_of`, which are the same for every mask
 
 
 def _ends(count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The first and last token of each tile."""
+    """Returns the first and last token of each tile."""
     first = np.arange(0, count, TILE)
     return first, np.minimum(first + TILE, count) - 1
 
@@ -74,31 +76,50 @@ def _document_bits(labels: jax.Array, row: jax.Array, column: jax.Array) -> jax.
     return tiles.pack(labels[row][:, None] == labels[column][None])
 
 
-def function(fn: Callable[[Any, Any], Any], batch: tuple[int, ...], sides: Sides) -> Source:
-    masks, (rows, columns) = math.prod(batch), tiles.grid(sides)
+def function(program: Program, constants: list[jax.Array], batch: tuple[int, ...], sides: Sides) -> Source:
+    masks, tile = math.prod(batch), _FunctionTiles(program, batch, sides)
+    operands = np.arange(masks, dtype=np.int32)
+    return Source(_function_kinds(tile, constants), operands, tile, masks, (constants,))
 
-    def tile(row: jax.Array, column: jax.Array) -> jax.Array:
-        """Past the edge, the last query and key repeat."""
+
+@dataclasses.dataclass(frozen=True)
+class _FunctionTiles:
+    """Evaluates a mask's function on whole tiles. Equal ones share their compiled programs."""
+
+    program: Program
+    batch: tuple[int, ...]
+    sides: Sides
+
+    def allowed(self, row: jax.Array, column: jax.Array, constants: list[jax.Array]) -> jax.Array:
+        """Returns `[masks, queries, keys]`. Past the edge, the last query and key repeat."""
         queries, keys = (
-            jnp.minimum(tiles.tokens(at), size - 1) for at, size in zip((row, column), sides, strict=True)
+            jnp.minimum(tiles.tokens(at), size - 1)
+            for at, size in zip((row, column), self.sides, strict=True)
         )
-        one = jax.vmap(
-            lambda query, key: jnp.broadcast_to(whole(jnp.asarray(fn(query, key))), batch).ravel(),
-            (None, 0),
-            1,
-        )
-        return jax.vmap(one, (0, None), 1)(queries, keys)
+
+        def one(query: jax.Array, key: jax.Array) -> jax.Array:
+            return jnp.broadcast_to(
+                replicate(jnp.asarray(self.program(constants, query, key))), self.batch
+            ).ravel()
+
+        return jax.vmap(jax.vmap(one, (None, 0), 1), (0, None), 1)(queries, keys)
+
+    def __call__(
+        self, mask: jax.Array, row: jax.Array, column: jax.Array, constants: list[jax.Array]
+    ) -> jax.Array:
+        return tiles.pack(self.allowed(row, column, constants)[mask])
+
+
+@jax.jit(static_argnums=0)
+def _function_kinds(tile: _FunctionTiles, constants: list[jax.Array]) -> jax.Array:
+    masks, (rows, columns) = math.prod(tile.batch), tiles.grid(tile.sides)
 
     def kind(row: jax.Array, column: jax.Array) -> jax.Array:
-        count = tile(row, column).sum((1, 2), jnp.int32)
+        count = tile.allowed(row, column, constants).sum((1, 2), jnp.int32)
         return tiles.kinds(count > 0, count == TILE * TILE)
 
-    @jax.jit
-    def kinds() -> jax.Array:
-        places = jnp.arange(rows * columns, dtype=jnp.int32)
-        return tiles.over(kind, places, columns, masks).T.reshape(masks, rows, columns)
-
-    return Source(kinds(), np.arange(masks, dtype=np.int32), lambda i, *at: tiles.pack(tile(*at)[i]), masks)
+    places = jnp.arange(rows * columns, dtype=jnp.int32)
+    return tiles.over(kind, places, columns, masks).T.reshape(masks, rows, columns)
 
 
 def dense(allowed: jax.Array) -> Source:

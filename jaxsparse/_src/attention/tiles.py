@@ -10,17 +10,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxsparse._src.core.indexing import scatter, take_or_fill
+
 TILE = 128
 WORDS = TILE // 32
 
 FULL, EMPTY = -1, -2
-LOST = -3  # a partial tile that found no room for its bits. Attention gives NaN in its rows.
+LOST = -3  # a partial tile that did not fit in the table of bits. Attention gives NaN in its rows.
 PARTIAL = 0  # among kinds, which say only that a tile may be partial
 
 _AT_ONCE = 1024  # tiles, while building
 
 Sides = tuple[int, int]
-BitsOf = Callable[[Any, jax.Array, jax.Array], jax.Array]
+BitsOf = Callable[..., jax.Array]
 
 
 def grid(sides: tuple[int, ...]) -> Sides:
@@ -42,18 +44,18 @@ def tokens(line: jax.Array) -> jax.Array:
 
 
 def inside(sides: Sides, row: jax.Array, column: jax.Array) -> jax.Array:
-    """The bits of a full tile."""
+    """Returns the bits of a full tile."""
     return jnp.where((tokens(row) < sides[0])[:, None], pack(tokens(column) < sides[1])[None], 0)
 
 
 def bits_at(code: jax.Array, bits: jax.Array) -> jax.Array:
-    """Of a tile of any kind. A full one has them all, past the edge too."""
+    """Returns the bits of a tile of any kind. A full tile has them all, past the edge too."""
     stored = jax.lax.dynamic_index_in_dim(bits, jnp.maximum(code, 0), keepdims=False)
     return jnp.where(code >= 0, stored, jnp.where(code == FULL, ~jnp.uint32(0), 0))
 
 
 def kinds(some: Any, every: Any) -> Any:
-    """Of tiles in which some or every entry may be allowed. NumPy's arrays stay so, and can be counted under `jit`."""
+    """Classifies tiles by whether some or all entries may be allowed. NumPy input stays NumPy, even under `jit`."""
     xp = every.__array_namespace__()
     return xp.where(every, FULL, xp.where(some, PARTIAL, EMPTY)).astype("int32")
 
@@ -63,7 +65,7 @@ def is_lost(codes: jax.Array, bits: jax.Array) -> jax.Array:
 
 
 def over(fn: Callable[[jax.Array, jax.Array], Any], places: jax.Array, columns: int, copies: int) -> Any:
-    """`fn(row, column)` of the tiles at these flat places, in bounded memory if it works on so many `copies`."""
+    """Maps `fn(row, column)` over the tiles at these flat places, in bounded memory if it works on so many `copies`."""
     return jax.lax.map(
         lambda place: fn(*divmod(place, columns)), places, batch_size=max(1, _AT_ONCE // copies)
     )
@@ -71,26 +73,22 @@ def over(fn: Callable[[jax.Array, jax.Array], Any], places: jax.Array, columns: 
 
 @jax.jit(static_argnames=("bits_of", "sides", "capacity", "copies"))
 def assemble(
-    found: jax.Array, operands: Any, bits_of: BitsOf, sides: Sides, capacity: int, copies: int
+    found: jax.Array, operands: Any, shared: Any, bits_of: BitsOf, sides: Sides, capacity: int, copies: int
 ) -> tuple[jax.Array, jax.Array]:
-    """The tiles and bits of masks with these kinds. Mask `i` has the bits `bits_of(operands[i], row, column)`."""
+    """Builds masks whose tiles have these kinds. Mask `i` has the bits `bits_of(operands[i], row, column, *shared)`."""
 
     def one(found: jax.Array, operand: Any) -> tuple[jax.Array, jax.Array]:
         def tile(row: jax.Array, column: jax.Array) -> tuple[jax.Array, jax.Array]:
             every = inside(sides, row, column)
-            bits = bits_of(operand, row, column) & every
+            bits = bits_of(operand, row, column, *shared) & every
             return kinds((bits != 0).any(), (bits == every).all()), bits
 
         wanted = (found == PARTIAL).ravel()
         numbers = jnp.where(wanted, jnp.cumsum(wanted, dtype=jnp.int32) - 1, capacity)
-        places = (
-            jnp.zeros(capacity, jnp.int32)
-            .at[numbers]
-            .set(jnp.arange(found.size, dtype=jnp.int32), mode="drop")
-        )
+        places = scatter(jnp.zeros(capacity, jnp.int32), numbers, jnp.arange(found.size, dtype=jnp.int32))
         exact, bits = over(tile, places, found.shape[1], copies)
         codes = jnp.where(exact == PARTIAL, jnp.arange(capacity, dtype=jnp.int32), exact)
-        codes = codes.at[numbers].get(mode="fill", fill_value=LOST)
+        codes = take_or_fill(codes, numbers, LOST)
         return jnp.where(found == PARTIAL, codes.reshape(found.shape), found), bits
 
     return jax.vmap(one)(found, operands)

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxsparse._src.cli.timing import JitLoop, check, enough, measure
-from jaxsparse._src.host.text import table
-from jaxsparse._src.ops.quantized import quantize
+from jaxsparse._src.core.text import table
 from jaxsparse._src.pruning.prune import prune
+from jaxsparse._src.quant.quantized import quantize
 
 _MOST_ENTRIES = 2**31 - 1  # of any operand
 _LAUNCH_SECONDS = 0.02
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
     dtype = args.dtype or ("float32" if device.platform == "cpu" else "bfloat16")
     amount = (0.5 if args.pattern == "2:4" else 0.9) if args.amount is None else args.amount
     w = prune(jax.random.normal(jax.random.key(0), (k, n), dtype), args.pattern, amount)
-    if not w.nse:
+    if not w.values.any():
         raise ValueError(f"with --amount {amount}, nothing of the weight is left")
     w = quantize(w, args.quantize) if args.quantize else w
     weights = {"sparse": _copies(w), "dense": _copies(w.to_dense())}
@@ -116,7 +116,7 @@ def _compare(x: jax.Array, weights: dict[str, list[Any]]) -> dict[str, Any]:
 
 
 def _program(x: jax.Array, weights: list[Any]) -> JitLoop:
-    """With enough rounds for a launch to outlast its dispatch many times over."""
+    """Builds a timed program with enough rounds for a launch to outlast its dispatch many times over."""
     rounds = 1
     while True:
         program = JitLoop(lambda x, w: x @ w, x, weights, rounds)

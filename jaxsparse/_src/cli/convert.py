@@ -4,11 +4,11 @@ import argparse
 from pathlib import Path
 
 from jaxsparse._src.core.matrix import SparseMatrix
-from jaxsparse._src.host.text import plain
-from jaxsparse._src.interop import store
-from jaxsparse._src.interop.checkpoints import Checkpoint
-from jaxsparse._src.interop.load_torch import Reader
-from jaxsparse._src.interop.safetensors_files import check_writable
+from jaxsparse._src.core.text import plain
+from jaxsparse._src.io import store
+from jaxsparse._src.io.safetensors_files import check_writable
+from jaxsparse._src.torch.checkpoints import Checkpoint
+from jaxsparse._src.torch.load_torch import Reader
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxsparse._src.core.format import format_name
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
-from jaxsparse._src.host.picture import occupancy, one_matrix
-from jaxsparse._src.host.text import format_name, plain, table
-from jaxsparse._src.interop import store
-from jaxsparse._src.interop.checkpoints import Checkpoint, entry_of
-from jaxsparse._src.interop.load_torch import Reader
-from jaxsparse._src.interop.safetensors_files import check_writable
-from jaxsparse._src.interop.tree_codec import name_of
-from jaxsparse._src.ops.quantized import Quantized
+from jaxsparse._src.core.text import plain, table
+from jaxsparse._src.io import store
+from jaxsparse._src.io.safetensors_files import check_writable
+from jaxsparse._src.io.tree_codec import name_of
+from jaxsparse._src.ops.trees import one_matrix
+from jaxsparse._src.pruning.picture import occupancy
+from jaxsparse._src.quant.scheme import scheme_of
+from jaxsparse._src.torch.checkpoints import Checkpoint, entry_of
+from jaxsparse._src.torch.load_torch import Reader
 
 _CELLS, _MOST_PANELS = 128, 100
 
@@ -67,7 +69,7 @@ def _facts(leaf: Any) -> dict[str, Any]:
     return {
         "shape": list(leaf.shape),
         "dtype": dtype and dtype.name,
-        "quantized": isinstance(leaf, Quantized),
+        "quantized": scheme_of(leaf) is not None,
         "pattern": "dense" if pattern is None else format_name(pattern).split()[0],
         "block_shape": pattern and pattern.arguments().get("block_shape"),
         "density": 1.0 if pattern is None else pattern.density,
@@ -102,7 +104,7 @@ def _print(weights: list[tuple[str, _Weight]]) -> None:
 
 
 def _first_matrix(leaf: Any) -> Any:
-    """Of a sparse batch. A dense array is drawn with its first axis against all others."""
+    """Returns the matrix to draw: the first of a sparse batch, or a dense array's first axis against all others."""
     if isinstance(leaf, np.ndarray):
         return leaf.reshape(len(leaf), -1)
     return one_matrix(leaf, (0,) * (leaf.ndim - 2))

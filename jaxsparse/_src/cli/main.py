@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from jaxsparse._src.cli import bench, convert, inspect
-from jaxsparse._src.host.text import plain
+from jaxsparse._src.core.text import plain
 
 _COMMANDS = {"inspect": inspect, "convert": convert, "bench": bench}
 

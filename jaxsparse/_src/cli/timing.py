@@ -20,7 +20,7 @@ class Program(Protocol):
     def wait(self) -> None: ...
 
     def result(self) -> jax.Array:
-        """Of the first call."""
+        """Returns the result of the first call."""
 
 
 Function = Callable[[Any, Any], Any]
@@ -37,7 +37,7 @@ def _behind_barriers(fn: Function, rounds: int, x: Any, weights: list[Any], resu
 
 
 def _in_branches(fn: Function, rounds: int, x: Any, weights: list[Any], results: list[Any]) -> list[Any]:
-    """For a CPU, where XLA drops barriers.
+    """Puts each call in a branch of its own, because XLA drops barriers on a CPU.
 
     The first weight comes last, to leave its result. A spare branch stops XLA from inlining a lone one.
     """
@@ -116,6 +116,6 @@ def _relative_error(result: jax.Array, expected: jax.Array) -> jax.Array:
 
 
 def enough(make: Callable[[int], Any]) -> list[Any]:
-    """`make(0)`, `make(1)` and so on, until they outgrow the caches."""
+    """Returns `make(0)`, `make(1)` and so on, until together they outgrow the caches."""
     first = make(0)
     return [first, *map(make, range(1, min(64, max(4, round(_ROTATED_BYTES / max(1, first.nbytes))))))]

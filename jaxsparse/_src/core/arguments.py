@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxsparse._src.core.diagnostics import describe, first_true, is_traced
-from jaxsparse._src.core.sharding import whole
+from jaxsparse._src.core.sharding import replicate
 
 
 def as_sizes(sizes: Any, name: str, caller: str, least: int) -> tuple[int, int]:
@@ -23,7 +23,7 @@ def as_sizes(sizes: Any, name: str, caller: str, least: int) -> tuple[int, int]:
 
 
 def as_shape(shape: Any, batch: tuple[int, ...], caller: str) -> tuple[int, int]:
-    """That of one matrix, which may be given after the batch dimensions."""
+    """Reads the shape of one matrix, which may be given after the batch dimensions."""
     if isinstance(shape, tuple | list) and tuple(shape[:-2]) == batch:
         shape = shape[-2:]
     return as_sizes(shape, "shape", caller, least=0)
@@ -38,15 +38,15 @@ def as_count(count: Any, name: str, caller: str) -> int:
 
 
 def as_index(index: Any, name: str, caller: str) -> Any:
-    """A tracer, or else a NumPy array, so that 64-bit indices are checked before JAX would narrow them."""
-    index = whole(jnp.asarray(index), -1) if is_traced(*jax.tree.leaves(index)) else np.asarray(index)
+    """Reads indices as a tracer or a NumPy array, so that 64-bit ones are checked before JAX would narrow them."""
+    index = replicate(jnp.asarray(index), -1) if is_traced(*jax.tree.leaves(index)) else np.asarray(index)
     if index.size and not jnp.issubdtype(index.dtype, jnp.integer):
         raise TypeError(f"{caller}: {name} must be integers, not {describe(index)}")
     return index
 
 
 def as_values(values: Any, caller: str) -> jax.Array:
-    """As a JAX array. Without `jax_enable_x64`, JAX would wrap NumPy's large integers round in silence."""
+    """Converts values to a JAX array, and raises where JAX would silently wrap NumPy's 64-bit integers round."""
     if isinstance(values, np.ndarray) and values.dtype.kind in "iu":
         dtype = jax.dtypes.canonicalize_dtype(values.dtype.newbyteorder("="))
         if dtype.itemsize < values.dtype.itemsize and (lost := values.astype(dtype) != values).any():
@@ -63,3 +63,9 @@ def as_mask(mask: ArrayLike, w: jax.Array, caller: str) -> jax.Array:
     if mask.ndim < 2 or mask.shape != w.shape[-mask.ndim :]:
         raise ValueError(f"{caller}: the mask {describe(mask)} must have the shape of {describe(w)}")
     return jnp.broadcast_to(mask.astype(bool), w.shape)
+
+
+def is_transposed(axis: int, w: Any, caller: str) -> bool:
+    if axis not in (-2, -1, w.ndim - 2, w.ndim - 1):
+        raise ValueError(f"{caller}: axis must be one of the last two of {describe(w)}, not {axis}")
+    return axis in (-1, w.ndim - 1)

@@ -1,5 +1,6 @@
-"""Lists of indices cut into lines by an `indptr`, as block and compressed-row formats keep them."""
+"""Lists of indices that an `indptr` divides into lines (rows or columns), as the block and CSR formats keep them."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -8,17 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse._src.core.diagnostics import describe, first_true, in_matrix
+from jaxsparse._src.core.grid import grid_of
+from jaxsparse._src.core.indexing import clipped, scatter, unfolded
+
+Lists = tuple[Any, Any, Any]  # NumPy's values, indices and indptr
 
 # References go through a list in chunks. What one gathers of the dense arrays is no larger than this, or than they.
 CHUNK_ELEMENTS = 1 << 20
 
+_MARK = -1  # at the start of an indptr, says that the matrix was built from bad traced input
+
 
 def lines_of(indptr: jax.Array, count: int) -> jax.Array:
-    """The line of each of `count` entries. Padding gets the line after the last."""
+    """Returns the line of each of `count` entries. Padding gets the line after the last."""
     if indptr.ndim > 1:
         return jax.vmap(lambda indptr: lines_of(indptr, count))(indptr)
-    ends = jnp.zeros(count, jnp.int32)
-    return ends.at[jnp.maximum(indptr[1:], 0)].add(1, mode="drop").cumsum(dtype=jnp.int32) if count else ends
+    ends = scatter(jnp.zeros(count, jnp.int32), jnp.maximum(unfolded(indptr)[1:], 0), 1, "add")
+    return ends.cumsum(dtype=jnp.int32)
 
 
 def spread_over(index: jax.Array, ndim: int) -> jax.Array:
@@ -27,14 +34,15 @@ def spread_over(index: jax.Array, ndim: int) -> jax.Array:
 
 
 def is_live(indptr: jax.Array, count: int, ndim: int) -> jax.Array:
-    """False at the padding of a list of `count` entries with `ndim` dimensions."""
+    """Returns a mask that is False at the padding of a list of `count` entries with `ndim` dimensions."""
     position = jax.lax.broadcasted_iota(jnp.int32, (*[1] * (ndim - 1), count), ndim - 1)
-    return position < spread_over(indptr[..., -1:], ndim)
+    return position < spread_over(unfolded(indptr)[..., -1:], ndim)
 
 
 def take(entries: jax.Array, at: jax.Array) -> jax.Array:
     if not entries.shape[-1]:
         return jnp.zeros((*entries.shape[:-1], at.shape[-1]), entries.dtype)
+    at = clipped(unfolded(at), entries.shape[-1])
     return jnp.take_along_axis(entries, spread_over(at, entries.ndim), axis=-1, mode="clip")
 
 
@@ -42,26 +50,26 @@ def inverse(order: jax.Array) -> jax.Array:
     if order.ndim > 1:
         return jax.vmap(inverse)(order)
     return (
-        jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
+        jnp.zeros_like(order).at[unfolded(order)].set(jnp.arange(len(order), dtype=order.dtype))
         if len(order)
         else order
     )
 
 
 def resized(entries: jax.Array, count: int) -> jax.Array:
-    """Cut, or filled up with zeros."""
+    """Truncates each list to `count` entries, or fills it up with zeros."""
     return jnp.pad(
         entries[..., :count], [*[(0, 0)] * (entries.ndim - 1), (0, max(0, count - entries.shape[-1]))]
     )
 
 
-def add_at(sums: jax.Array, at: Any, terms: jax.Array) -> jax.Array:
+def add_at(acc: jax.Array, at: Any, terms: jax.Array) -> jax.Array:
     """Drops the terms whose place is past the end."""
-    return (sums.at[at].max if sums.dtype == bool else sums.at[at].add)(terms, mode="drop")
+    return (acc.at[at].max if acc.dtype == bool else acc.at[at].add)(terms, mode="drop")
 
 
 def in_chunks(most: int, places: Any, past_the_end: int, *values: jax.Array) -> list[jax.Array]:
-    """Cuts lists into `[chunks, at most that many, ...]`. The last is filled up with padding."""
+    """Divides lists into `[chunks, at most that many, ...]`. The last is filled up with padding."""
     length = len(places[0])
     count = -(-length // max(1, most))
     size = -(-length // count)
@@ -75,24 +83,49 @@ def in_chunks(most: int, places: Any, past_the_end: int, *values: jax.Array) -> 
 
 
 def narrow(index: Any) -> jax.Array:
-    """As int32. What does not fit stays out of range."""
+    """Converts indices to int32. An index that does not fit stays out of range."""
     if index.dtype.itemsize > 4 or index.dtype == np.uint32:
         index = index.clip(-1 if jnp.issubdtype(index.dtype, jnp.signedinteger) else 0, 2**31 - 1)
     return jnp.asarray(index.astype(np.int32))
 
 
 def listed(indptr: np.ndarray, indices: np.ndarray) -> list[tuple[int, ...]]:
-    """The line and the index of each entry of one matrix."""
+    """Returns the line and the index of each entry of one matrix."""
     lines = np.searchsorted(indptr[1:], np.arange(min(indptr[-1], len(indices))), side="right")
     return list(zip(lines.tolist(), indices.tolist(), strict=False))
 
 
 def is_broken(indptr: jax.Array, indices: jax.Array, bound: int) -> jax.Array:
     """Whether `check_lines` would raise for each matrix, order aside."""
-    count = indices.shape[-1]
+    count, indptr, indices = indices.shape[-1], unfolded(indptr), unfolded(indices)
     outside = is_live(indptr, count, indices.ndim) & ((indices < 0) | (indices >= bound))
     falls = indptr[..., 1:] < indptr[..., :-1]
     return (indptr[..., 0] != 0) | falls.any(-1) | (indptr[..., -1] > count) | outside.any(-1)
+
+
+def marked_indptr(indptr: jax.Array, bad: jax.Array) -> jax.Array:
+    """Starts with the mark in each list that is `bad`."""
+    first = jax.lax.broadcasted_iota(jnp.int32, (*[1] * bad.ndim, indptr.shape[-1]), bad.ndim) == 0
+    return jnp.where(first & bad[..., None], _MARK, indptr)
+
+
+def marked(pattern: Any, bad: jax.Array) -> Any:
+    """Implements `Pattern.marked` for a format of lists."""
+    names = [name for name in pattern.index_names if name.startswith("indptr")]
+    return dataclasses.replace(
+        pattern, **{name: marked_indptr(getattr(pattern, name), bad) for name in names}
+    )
+
+
+def unmarked(pattern: Any) -> Any:
+    """Implements `Pattern.unmarked` for a format of lists."""
+    cleared = {}
+    for name in pattern.index_names:
+        if name.startswith("indptr"):
+            indptr = np.asarray(getattr(pattern, name))
+            if (indptr[..., 0] == _MARK).any():
+                cleared[name] = np.where((np.arange(indptr.shape[-1]) == 0) & (indptr == _MARK), 0, indptr)
+    return dataclasses.replace(pattern, **cleared) if cleared else pattern
 
 
 def check_count(nse: int) -> None:
@@ -101,7 +134,7 @@ def check_count(nse: int) -> None:
 
 
 def leaf_problem(pattern: Any) -> str | None:
-    """What is wrong with the dtypes and shapes of a pattern's lists, if anything."""
+    """Says what is wrong with the dtypes and shapes of a pattern's lists, or returns None."""
     leaves = {name: getattr(pattern, name) for name in pattern.index_names}
     for name, leaf in leaves.items():
         if getattr(leaf, "dtype", None) != jnp.int32:
@@ -118,10 +151,10 @@ def leaf_problem(pattern: Any) -> str | None:
 
 
 def by_column_on_host(indptr: np.ndarray, indices: np.ndarray, width: int) -> dict[str, np.ndarray]:
-    """`indptr_t`, `indices_t` and `order_t` of valid lists, in NumPy."""
+    """Computes `indptr_t`, `indices_t` and `order_t` of valid lists, in NumPy."""
 
     def running_counts(numbers: np.ndarray, count: int) -> np.ndarray:
-        """How many of each list's numbers are at most 0, 1 and so on. None exceeds `count`."""
+        """Counts how many of each list's numbers are at most 0, 1 and so on. None exceeds `count`."""
         batch = numbers.shape[:-1]
         offsets = np.arange(math.prod(batch)).reshape(*batch, 1) * (count + 1)
         counts = np.bincount((numbers + offsets).ravel(), minlength=offsets.size * (count + 1))
@@ -192,3 +225,68 @@ def check_lines(
                 f"{context}: indices[{at}], in {names[0]} {line}{in_matrix(batch)}, "
                 f"is {indices[index]}, but {rule}"
             )
+
+
+def find(values: jax.Array, lists: Any, rows: jax.Array, columns: jax.Array) -> jax.Array:
+    """Looks up the values at these rows and columns, by bisecting each row's rising indices. Missing ones are zero."""
+
+    def take(array: jax.Array, at: jax.Array) -> jax.Array:
+        return jnp.take(array, clipped(at, len(array)), 0, mode="clip")
+
+    def halve(_: jax.Array, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        low, high = bounds
+        middle = low + (high - low) // 2
+        beyond = (low < high) & (take(lists.indices, middle) < columns)
+        return jnp.where(beyond, middle + 1, low), jnp.where(beyond, high, middle)
+
+    ends = take(lists.indptr, rows + 1)
+    steps = math.ceil(math.log2(1 + min(len(values), lists.stored_shape[1])))
+    place, _ = jax.lax.fori_loop(0, steps, halve, (take(lists.indptr, rows), ends))
+    found = (place < ends) & (take(lists.indices, place) == columns)
+    return jnp.where(
+        jnp.expand_dims(found, range(1, values.ndim)), take(values, place), jnp.zeros((), values.dtype)
+    )
+
+
+def split_lists(
+    values: jax.Array, pattern: Any, unit: tuple[int, int], count: int, axis: int
+) -> tuple[jax.Array, np.ndarray, np.ndarray, tuple[int, ...]]:
+    """Splits one concrete matrix along a stored axis into `count` equally wide parts, between blocks of `unit`.
+
+    Returns each part's values, the rows and columns of its blocks in their old order, and the shape of a part.
+    Padding has the row after the last.
+    """
+    live = int(pattern.indptr[-1])
+    places = np.stack(pattern.places())[:, :live]
+    width = -(-grid_of(pattern.stored_shape, unit)[axis] // count)
+    shape = list(pattern.stored_shape)
+    shape[axis] = width * unit[axis]
+    height = grid_of(tuple(shape), unit)[0]
+
+    part, places[axis] = np.divmod(places[axis], max(1, width))
+    order, sizes = np.argsort(part, kind="stable"), np.bincount(part, minlength=count)
+    slots = part[order], np.arange(live) - np.repeat(sizes.cumsum() - sizes, sizes)
+    rows, columns = (np.full((count, max(1, sizes.max())), fill, np.int32) for fill in (height, 0))
+    sources = np.full(rows.shape, len(values), np.int32)
+    rows[slots], columns[slots], sources[slots] = *places[:, order], order
+    values = jnp.take(pattern.cleared(jnp.asarray(values)), sources, axis=0, fill_value=0)
+    values = values.reshape(
+        *sources.shape, *pattern.values_shape[1:]
+    )  # `take` loses the shape if there are none
+    return values, rows, columns, tuple(shape)
+
+
+def with_some_capacity(lists: Lists, columns: int) -> Lists:
+    """Gives empty lists one place of padding, as the constructors do."""
+    values, indices, indptr = lists
+    if indices.shape[-1] or not columns or indptr.shape[-1] == 1:
+        return lists
+    axis = values.ndim - 1 if values.shape[-1] == 0 else values.ndim - 3  # a block's sides are never 0
+    values = np.zeros((*values.shape[:axis], 1, *values.shape[axis + 1 :]), values.dtype)
+    return values, np.zeros((*indices.shape[:-1], 1), indices.dtype), indptr
+
+
+def host_lists(pattern: Any, part: slice) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the line and the index of each entry in a part of one matrix's lists, in NumPy."""
+    at = np.arange(part.start, part.stop, dtype=np.int32)
+    return np.searchsorted(pattern.indptr[1:], at, side="right"), pattern.indices[part]

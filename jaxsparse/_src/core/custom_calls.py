@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse._src.core.epilogue import ACTIVATIONS, Extras
-from jaxsparse._src.core.pattern import Product
+from jaxsparse._src.core.epilogue import ACTIVATIONS, EpilogueArgs
+from jaxsparse._src.core.kernels import Product
 
 
 def call(
@@ -18,18 +18,18 @@ def call(
     return jax.ffi.ffi_call(f"jaxsparse_{name}", types)(*operands, **attributes)
 
 
-def in_runs(leaf: jax.Array, core_ndim: int, batch: tuple[int, ...]) -> jax.Array:
-    """Handlers let a run of consecutive matrices share a pattern. Any other sharing is spelled out."""
+def broadcast_for_handlers(leaf: jax.Array, core_ndim: int, batch: tuple[int, ...]) -> jax.Array:
+    """Broadcasts a pattern's leaf as far as handlers need: they let only consecutive matrices share a pattern."""
     own = list(leaf.shape[:-core_ndim])
     while own and own[-1] == 1:
         own.pop()
     return jnp.broadcast_to(leaf, (*batch[: len(own)], *leaf.shape[len(own) :]))
 
 
-def options(product: Product, extras: Extras) -> dict[str, Any]:
-    """`Options` in ffi/common/xla.h."""
+def options(product: Product, epilogue_args: EpilogueArgs) -> dict[str, Any]:
+    """Builds the attribute that `Options` in ffi/common/xla.h decodes."""
     return {
         "activation": np.int32(list(ACTIVATIONS).index(product.activation)),
-        "scales": np.int32((extras.scale is not None) + (extras.x_scale is not None)),
+        "scales": np.int32((epilogue_args.scale is not None) + (epilogue_args.x_scale is not None)),
         "portable": product.backend == "portable",
     }

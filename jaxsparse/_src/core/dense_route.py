@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsparse._src.core import dtypes
-from jaxsparse._src.core.pattern import Product
+from jaxsparse._src.core.kernels import Product
 
 # XLA runs a dense product as a GEMM if both sides of its result are at least this long.
 _GEMM_SIDE = 64
@@ -21,11 +21,11 @@ def dot(
     platform: str | None,
     exact: bool,
 ) -> jax.Array:
-    """As `dot_general`, with sums in at least float32, and left unrounded if `exact`."""
-    sums = dtypes.sum_dtype(a.dtype)
+    """Computes a `dot_general` that accumulates in at least float32, and leaves the result unrounded if `exact`."""
+    acc = dtypes.acc_dtype(a.dtype)
     # XLA's int8 GPU product has given wrong answers on small shapes.
-    if jnp.issubdtype(sums, jnp.integer):
-        a, b = a.astype(sums), b.astype(sums)
+    if jnp.issubdtype(acc, jnp.integer):
+        a, b = a.astype(acc), b.astype(acc)
     # A GPU's GEMM sums in float32 unasked, and rounds for free. A thin product is no GEMM: XLA rounds each term.
     sides = [
         math.prod(size for i, size in enumerate(array.shape) if i >= batch_ndim and i not in summed)
@@ -38,5 +38,5 @@ def dot(
         b,
         (contracted, (batch, batch)),
         precision=product.precision,
-        preferred_element_type=a.dtype if rounded else sums,
+        preferred_element_type=a.dtype if rounded else acc,
     )

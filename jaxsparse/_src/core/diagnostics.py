@@ -22,7 +22,7 @@ def warn_slow(message: str) -> None:
 
 
 def describe(array: Any) -> str:
-    """`float32[3,4]` for anything with a shape and a dtype."""
+    """Describes anything with a shape and a dtype as in `float32[3,4]`, and anything else by its class."""
     if not hasattr(array, "shape") or not hasattr(array, "dtype"):
         return type(array).__name__
     return f"{array.dtype}[{','.join(map(str, array.shape))}]"
@@ -33,7 +33,7 @@ def first_true(flags: jax.Array | np.ndarray) -> tuple[int, ...]:
 
 
 def in_matrix(batch_index: Sequence[int]) -> str:
-    """The words that place a fault in one matrix of a stack."""
+    """Returns the words that place a fault in one matrix of a stack."""
     return f" of matrix {list(batch_index)}" if batch_index else ""
 
 
@@ -42,9 +42,9 @@ def is_traced(*arrays: Any) -> bool:
 
 
 def eagerly(*trees: Any) -> contextlib.AbstractContextManager[None]:
-    """A context in which work on these trees runs at once, even inside `jit`, unless a leaf is traced.
+    """Returns a context in which work on these trees runs at once, even inside `jit`, unless a leaf is traced.
 
-    Unlike `jax.ensure_compile_time_eval`, it leaves the jitted functions that it calls in one piece. Nothing runs at
+    Unlike `jax.ensure_compile_time_eval`, it does not break up the jitted functions that it calls. Nothing runs at
     once inside `shard_map`, which could not take the results in.
     """
     staged = is_traced(*jax.tree.leaves(trees)) or jax.sharding.get_abstract_mesh().manual_axes
@@ -64,6 +64,14 @@ def poison(values: jax.Array, bad: jax.Array, unchecked: str) -> jax.Array:
     return values * jnp.where(bad, jnp.nan, 1).astype(values.dtype)
 
 
+def spoil(array: jax.Array, bad: jax.Array) -> jax.Array:
+    """Makes a float array NaN where `bad`, whose dimensions start its own. The other elements keep their bits."""
+    if not jnp.issubdtype(array.dtype, jnp.inexact):
+        return array
+    bad = jnp.expand_dims(bad, range(bad.ndim, array.ndim))
+    return jnp.where(bad, poison(array, bad, ""), array)
+
+
 def poison_matrices(values: jax.Array, bad: jax.Array, unchecked: str) -> jax.Array:
-    """The same for whole matrices. The dimensions of `bad` start those of `values`."""
+    """Makes NaN of each matrix in which a check failed. The dimensions of `bad` start those of `values`."""
     return poison(values, jnp.expand_dims(bad, range(bad.ndim, values.ndim)), unchecked)

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 
 HALVES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
 FLOATS = (*HALVES, jnp.dtype(jnp.float32), jnp.dtype(jnp.float64))
-BYTES = (jnp.dtype(jnp.int8), jnp.dtype(jnp.float8_e4m3fn))
-NATIVE = FLOATS + BYTES
+EIGHT_BIT = (jnp.dtype(jnp.int8), jnp.dtype(jnp.float8_e4m3fn))
+NATIVE = FLOATS + EIGHT_BIT
 
 
-def sum_dtype(dtype: Any) -> jnp.dtype:
-    """The dtype that sums of `dtype` are kept in."""
+def acc_dtype(dtype: Any) -> jnp.dtype:
+    """Returns the dtype in which sums of `dtype` are accumulated."""
     dtype = jnp.dtype(dtype)
     if dtype.itemsize >= 4 or dtype == jnp.bool_:
         return dtype
@@ -23,16 +23,16 @@ def sum_dtype(dtype: Any) -> jnp.dtype:
 
 def weight_only(x: jnp.dtype, values: jnp.dtype) -> bool:
     """Whether kernels read these values as they are, and widen them on chip to meet x."""
-    return values in BYTES and x in FLOATS[:3]
+    return values in EIGHT_BIT and x in FLOATS[:3]
 
 
 def written(x: jnp.dtype, wanted: jnp.dtype) -> jnp.dtype:
-    """The dtype in which a kernel writes a product of `x` that is wanted in another. Sums need no rounding."""
-    return wanted if (wanted in FLOATS[:3] if x in BYTES else wanted == x) else sum_dtype(x)
+    """Returns the dtype in which a kernel writes a product of `x` that is wanted in another. Sums need no rounding."""
+    return wanted if (wanted in FLOATS[:3] if x in EIGHT_BIT else wanted == x) else acc_dtype(x)
 
 
 def magnitudes(dense: jax.Array) -> jax.Array:
-    """Keys that order entries by size, with NaN largest, and are 0 only for zeros.
+    """Returns keys that order entries by size, with NaN largest, and that are 0 only for zeros.
 
     Floats are compared by their bits, because XLA's comparisons may take a subnormal for zero.
     """

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxsparse._src.core.dtypes import sum_dtype
+from jaxsparse._src.core.dtypes import acc_dtype
 from jaxsparse._src.core.sharding import broadcast
 
 # In the order of Activation in ffi/common/types.h.
@@ -26,36 +26,45 @@ def spread(bias: jax.Array, y: jax.Array, axis: int) -> jax.Array:
 
 
 def bias_tangent(bias_dot: jax.Array, y: jax.Array, axis: int) -> jax.Array:
-    """What a bias's tangent adds to that of `y`. It is spread in the dtype of sums, since its transpose is one."""
-    return spread(bias_dot.astype(sum_dtype(y.dtype)), y, axis).astype(y.dtype)
+    """Returns what a bias's tangent adds to that of `y`.
+
+    It is broadcast in the wide dtype, as its transpose is a sum.
+    """
+    return spread(bias_dot.astype(acc_dtype(y.dtype)), y, axis).astype(y.dtype)
 
 
 def finish(y: jax.Array, bias: jax.Array | None, activation: str | None, dtype: Any) -> jax.Array:
-    """`activation(y + bias)` in the dtype of sums, rounded to `dtype`."""
+    """Computes `activation(y + bias)` in the accumulators' dtype, and rounds it to `dtype`."""
     if bias is not None or activation is not None:
-        y = y.astype(sum_dtype(y.dtype))
+        y = y.astype(acc_dtype(y.dtype))
     if bias is not None:
         y = y + broadcast(bias.astype(y.dtype), y.shape, range(y.ndim - bias.ndim, y.ndim), y, range(y.ndim))
     return ACTIVATIONS[activation](y).astype(dtype)
 
 
-class Extras(NamedTuple):
+class EpilogueArgs(NamedTuple):
     """What a kernel applies to its sums before the activation: `sums * x_scale * scale + bias`."""
 
     scale: Any = None  # float32 [*batch, features], with the batch dimensions of the values
     x_scale: Any = None  # float32, shaped like x but with one feature; never without `scale`
     bias: Any = None  # [features]
+    unrounded: Any = None  # the floats that x and `x_scale` were rounded from, which only derivatives read
 
     def present(self) -> list[Any]:
         return [extra for extra in self if extra is not None]
 
-    def finish(self, sums: jax.Array, axis: int, activation: str | None, dtype: Any) -> jax.Array:
-        """`axis` holds the features."""
-        if jnp.issubdtype(dtype, jnp.floating) and jnp.issubdtype(sums.dtype, jnp.integer):
-            sums = sums.astype(jnp.float32)
+    @staticmethod
+    def as_floats(acc: jax.Array, dtype: Any) -> jax.Array:
+        """Converts integer sums to float32 if the result is to be a float."""
+        widen = jnp.issubdtype(dtype, jnp.floating) and jnp.issubdtype(acc.dtype, jnp.integer)
+        return acc.astype(jnp.float32) if widen else acc
+
+    def finish(self, acc: jax.Array, axis: int, activation: str | None, dtype: Any) -> jax.Array:
+        """Applies the scales, the bias and the activation to accumulators whose features lie along `axis`."""
+        acc = self.as_floats(acc, dtype)
         if self.x_scale is not None:
-            sums = sums * self.x_scale
+            acc = acc * self.x_scale
         if self.scale is not None:
-            dimensions = (*range(self.scale.ndim - 1), sums.ndim + axis)
-            sums = sums * jax.lax.broadcast_in_dim(self.scale, sums.shape, dimensions)
-        return finish(sums, None if self.bias is None else spread(self.bias, sums, axis), activation, dtype)
+            dimensions = (*range(self.scale.ndim - 1), acc.ndim + axis)
+            acc = acc * jax.lax.broadcast_in_dim(self.scale, acc.shape, dimensions)
+        return finish(acc, None if self.bias is None else spread(self.bias, acc, axis), activation, dtype)

@@ -1,28 +1,32 @@
 """The class that every sparse matrix derives from."""
 
 import dataclasses
+import functools
+import itertools
 import math
 import numbers
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NoReturn, Self, cast
+from typing import Any, ClassVar, NoReturn, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
-from flax import serialization
-from flax.core import meta
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxsparse._src.core.arguments import as_values
 from jaxsparse._src.core.diagnostics import describe, first_true, is_traced, poison_matrices
 from jaxsparse._src.core.dot import dot
-from jaxsparse._src.core.dtypes import sum_dtype
+from jaxsparse._src.core.dtypes import acc_dtype
+from jaxsparse._src.core.format import wrap
 from jaxsparse._src.core.pattern import Pattern
-from jaxsparse._src.core.sharding import whole
+from jaxsparse._src.core.sharding import replicate
+from jaxsparse._src.core.validity import ensure_valid, trust
 
 DENSE = (jax.Array, np.ndarray, np.generic, numbers.Number)
+
+Matrix = TypeVar("Matrix", bound="SparseMatrix")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -37,11 +41,12 @@ class SparseMatrix:
 
     _children: ClassVar[tuple[str, ...]] = ("values", "pattern")  # in the order of _flatten
 
+    _trains: ClassVar[bool] = True  # `values` may be trained, so `split` puts them among the parameters
+
     __array_ufunc__ = None  # makes NumPy's operators defer to ours
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten_with_keys, cls._unflatten, cls._flatten)
-        serialization.register_serialization_state(cls, cls._state, cls._restore)
 
     def __post_init__(self) -> None:
         name = type(self).__name__
@@ -57,7 +62,8 @@ class SparseMatrix:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.values.shape[: -self.pattern.values_ndim], *self.pattern.shape)
+        """The shape of the dense matrix, with any batch dimensions."""
+        return self.pattern.matrix_shape(self.values)
 
     @property
     def ndim(self) -> int:
@@ -74,6 +80,7 @@ class SparseMatrix:
 
     @property
     def density(self) -> float:
+        """The share of entries that are stored."""
         return self.pattern.density
 
     @property
@@ -88,7 +95,7 @@ class SparseMatrix:
 
     @property
     def mT(self) -> Self:
-        """Each matrix transposed: a view of the same leaves."""
+        """A view of the same leaves in which each matrix is transposed."""
         return self._with(self.values, self.pattern.flipped())
 
     @property
@@ -99,31 +106,32 @@ class SparseMatrix:
         return self.mT
 
     def to_dense(self) -> jax.Array:
-        self.__post_init__()
+        """Returns the dense array, with zeros wherever no entry is stored."""
+        self._check()
         dense = self.pattern.expand(jnp.asarray(self.values))
         return dense.mT if self.pattern.transposed else dense
 
     def mask(self) -> jax.Array:
-        """True at every stored position, whatever the value."""
+        """Returns a dense array that is True at every stored position, whatever the value."""
         return self._ones().to_dense()
 
     def to_coo(self) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The rows, columns and values of the stored entries, each `[..., nse]`, in the order of storage.
+        """Returns the rows, columns and values of the stored entries, each `[..., nse]`, in the order of storage.
 
         Where padding counts towards `nse`, it appears as zeros that repeat a position.
         """
-        self.__post_init__()
+        self._check()
         rows, columns, values = self.pattern.entries(jnp.asarray(self.values))
         return (columns, rows, values) if self.pattern.transposed else (rows, columns, values)
 
     def to_scipy(self) -> scipy.sparse.csr_array:
-        """A single matrix, stored zeros included. Floats narrower than 32 bits, which SciPy lacks, become float32."""
+        """Converts a single matrix to SciPy, stored zeros included. Floats narrower than 32 bits become float32."""
         if self.ndim > 2:
             raise ValueError(f"to_scipy takes a single matrix, not the batch {self}")
         live = np.asarray(self._ones().to_coo()[2])
         rows, columns, values = (np.asarray(array)[live] for array in self.to_coo())
         if jnp.issubdtype(self.dtype, jnp.floating):
-            values = values.astype(sum_dtype(self.dtype))
+            values = values.astype(acc_dtype(self.dtype))
         return scipy.sparse.csr_array((values, (rows, columns)), shape=self.shape)
 
     def validate(self) -> None:
@@ -131,14 +139,17 @@ class SparseMatrix:
         self.__post_init__()
         if is_traced(*jax.tree.leaves(self.pattern)):
             raise TypeError(f"validate reads the pattern of {self}, so call it outside jit and vmap")
-        self.pattern.validate()
+        # A matrix whose values show its bad input already is as sound as any other that holds NaN.
+        unmarked = self.pattern.unmarked()
+        shows_it = unmarked is not self.pattern and jnp.isnan(self.values).any()
+        (unmarked if shows_it else self.pattern).validate()
 
     def astype(self, dtype: DTypeLike) -> Self:
         """Casts the values and leaves the pattern alone."""
         return self.with_values(jnp.asarray(self.values).astype(dtype))
 
     def with_values(self, values: ArrayLike) -> Self:
-        """Other values, shaped like `self.values`, at the same pattern."""
+        """Returns a matrix with the same pattern and other values, which are shaped like `self.values`."""
         return self._with(as_values(values, "with_values"), self.pattern)
 
     def map(self, fn: Callable[..., jax.Array], *others: "SparseMatrix") -> Self:
@@ -146,7 +157,7 @@ class SparseMatrix:
 
         Entries that are not stored stay zero, whatever `fn(0)` is.
 
-        Example:
+        Examples:
             >>> import jax.numpy as jnp, jaxsparse
             >>> w = jaxsparse.prune(jnp.array([[1.0], [-4.0], [2.0], [3.0]]))
             >>> w.map(jnp.abs).to_dense().ravel().tolist()
@@ -171,17 +182,26 @@ class SparseMatrix:
         row, column = self.ndim - 2, self.ndim - 1
         if not axes & {row, column}:
             return self.to_dense().sum(tuple(axes))
+        self._check()
         dtype = jax.eval_shape(jnp.sum, self.values).dtype
         matrix = self if jnp.issubdtype(dtype, jnp.inexact) else self.astype(dtype)
         first = row if row in axes else column
         ones = jnp.ones(self.shape[first], dtype)
-        wide = sum_dtype(dtype)
-        sums = dot(
-            matrix, ones, sparse_first=first == column, precision="highest", result_dtype=wide, quiet=True
+        wide = acc_dtype(dtype)
+        acc = dot(
+            matrix.values,
+            matrix.pattern,
+            ones,
+            sparse_first=first == column,
+            precision="highest",
+            result_dtype=wide,
+            quiet=True,
         )
-        return sums.sum(tuple(min(a, row) for a in axes - {first})).astype(dtype)
+        return acc.sum(tuple(min(a, row) for a in axes - {first})).astype(dtype)
 
     def __matmul__(self, other: ArrayLike) -> jax.Array:
+        if answers_for_itself(other, "__rmatmul__"):
+            return NotImplemented
         return self._dot(dense_operand(self, other), sparse_first=True)
 
     def __rmatmul__(self, other: ArrayLike) -> jax.Array:
@@ -191,30 +211,37 @@ class SparseMatrix:
         return self.map(operator.neg)
 
     def __add__(self, other: "SparseMatrix") -> Self:
+        if answers_for_itself(other, "__radd__"):
+            return NotImplemented
         return self.map(operator.add, self._sparse_operand(other, "+"))
 
     def __sub__(self, other: "SparseMatrix") -> Self:
+        if answers_for_itself(other, "__rsub__"):
+            return NotImplemented
         return self.map(operator.sub, self._sparse_operand(other, "-"))
 
     def __radd__(self, other: "SparseMatrix") -> Self:
-        return self + other
+        return self + self._sparse_operand(other, "+")
 
     def __rsub__(self, other: "SparseMatrix") -> Self:
-        return -(self - other)
+        return -(self - self._sparse_operand(other, "-"))
 
     def __mul__(self, other: "SparseMatrix | ArrayLike") -> Self:
+        return NotImplemented if answers_for_itself(other, "__rmul__") else self._scale(operator.mul, other)
+
+    def __rmul__(self, other: Any) -> Self:
         return self._scale(operator.mul, other)
 
-    __rmul__ = __mul__
-
     def __truediv__(self, other: "SparseMatrix | ArrayLike") -> Self:
+        if answers_for_itself(other, "__rtruediv__"):
+            return NotImplemented
         return self._scale(operator.truediv, other)
 
     def __rtruediv__(self, other: Any) -> NoReturn:
         raise TypeError(f"{describe(other)} / {self} would divide by its zeros. Use to_dense() first.")
 
     def __eq__(self, other: object) -> bool:
-        """Left to Python, `w != 0` would be True, and would pass for a mask."""
+        """Refuses to compare with an array. Left to Python, `w != 0` would be True, and would pass for a mask."""
         if isinstance(other, DENSE) and hasattr(self.values, "dtype"):  # and not a tree of axes or specs
             raise TypeError(
                 f"{self} cannot be compared with {describe(other)}. Use mask(), map or to_dense()."
@@ -237,10 +264,57 @@ class SparseMatrix:
         return f"nse={self.nse}"
 
     def _dot(self, x: jax.Array, bias: jax.Array | None = None, **options: Any) -> jax.Array:
-        return dot(self, x, bias, **options)
+        ensure_valid(self.pattern, self.dtype)
+        return dot(self.values, self.pattern, x, bias, **options)
+
+    def _check(self) -> None:
+        """Raises if the leaves do not fit together, or if the pattern is concrete and corrupt."""
+        self.__post_init__()
+        ensure_valid(self.pattern, self.dtype)
+
+    def _failed(self, bad: jax.Array, unchecked: str) -> Self:
+        """Makes NaN of the values, and marks the pattern, of each matrix in which a check on traced data failed."""
+        values = poison_matrices(self.values, bad, unchecked) if self.values.size else self.values
+        pattern = (
+            self.pattern if self.pattern.batch_shape == bad.shape else self.pattern.broadcast_to(bad.shape)
+        )
+        return self._with(values, pattern.marked(bad))
 
     def _plain(self) -> "SparseMatrix":
-        """The same matrix with `values` that are its entries."""
+        """Returns a matrix whose `values` are its entries. A quantised matrix is dequantised."""
+        return self
+
+    @property
+    def _scheme(self) -> Any:
+        """The quantisation scheme, if any. `quant.scheme.scheme_of` reads it."""
+        return None
+
+    def _map_storage(self, fn: Callable[["SparseMatrix"], "SparseMatrix"]) -> "SparseMatrix":
+        """Applies a function that changes how the entries are stored. A quantised matrix keeps its scales."""
+        return fn(self)
+
+    def _split_storage(self, fn: Callable[["SparseMatrix"], "SparseMatrix"], axis: int) -> "SparseMatrix":
+        """Applies a function that splits the matrix along `axis` into a stack. Any scales are split to match."""
+        return fn(self)
+
+    def _slice_storage(self, fn: Callable[["SparseMatrix"], "SparseMatrix"], rows: slice) -> "SparseMatrix":
+        """Applies a function that takes these rows of a single matrix. Any scales are sliced to match."""
+        return fn(self)
+
+    def _stack(self, matrices: Sequence[Any], stack: Callable[[Any], Any]) -> "SparseMatrix":
+        """Stacks matrices that are like this one. `stack` is the public function, for matrices inside these."""
+        largest = max(matrix.pattern.values_shape for matrix in matrices)
+        values, patterns = zip(
+            *(matrix.pattern.padded(matrix.values, largest) for matrix in matrices), strict=True
+        )
+        if len(set(map(type, patterns))) > 1:
+            patterns = tuple(pattern.bare() for pattern in patterns)
+        if len({pattern.batch_shape for pattern in patterns}) > 1:
+            patterns = tuple(pattern.broadcast_to(self.shape[:-2]) for pattern in patterns)
+        return wrap(jnp.stack(values), jax.tree.map(lambda *leaves: jnp.stack(leaves), *patterns))
+
+    def _as_saved(self) -> "SparseMatrix":
+        """Returns the matrix without any second packing, which files do not hold."""
         return self
 
     def _in_step(self, matrix: "SparseMatrix") -> "SparseMatrix":
@@ -248,11 +322,11 @@ class SparseMatrix:
         return matrix
 
     def _leaf_sides(self) -> list[tuple[str | None, ...]]:
-        """As the pattern's `leaf_sides`, for each leaf of this matrix."""
+        """Returns the side along which each dimension of each leaf runs, as `Pattern.leaf_sides` does."""
         return self.pattern.leaf_sides
 
     def _ones(self) -> "SparseMatrix":
-        return self.pattern.holding(jnp.ones(self.values.shape, bool))
+        return wrap(jnp.ones(self.values.shape, bool), self.pattern)
 
     def _sparse_operand(self, other: Any, symbol: str) -> "SparseMatrix":
         if not isinstance(other, SparseMatrix):
@@ -273,6 +347,7 @@ class SparseMatrix:
             shape = ()
         if shape[-2:] != self.pattern.shape:
             raise ValueError(f"{describe(other)} does not broadcast to {self}")
+        ensure_valid(self.pattern, self.dtype)
         matrix = self._broadcast(shape[:-2])
         dense = jnp.broadcast_to(dense, (*shape[:-2], *dense.shape[-2:]))
         return matrix._map_live(fn, matrix.pattern.gather(dense.mT if self.pattern.transposed else dense))
@@ -285,7 +360,9 @@ class SparseMatrix:
             # So padding borrows its matrix's first value, if it has one.
             first = (..., *[slice(1)] * self.pattern.values_ndim)
             core = range(-self.pattern.values_ndim, 0)
-            spares = [jnp.where(live[first], whole(a, *core)[first], jnp.ones((), a.dtype)) for a in arrays]
+            spares = [
+                jnp.where(live[first], replicate(a, *core)[first], jnp.ones((), a.dtype)) for a in arrays
+            ]
             arrays = [
                 jnp.where(live, a, jax.lax.stop_gradient(b)) for a, b in zip(arrays, spares, strict=True)
             ]
@@ -310,22 +387,26 @@ class SparseMatrix:
 
     def _at_same_pattern(self, other: "SparseMatrix") -> Self:
         """Raises if the patterns differ or, when they are traced, gives NaN for each matrix in which they do."""
-        batch, values = self.shape[:-2], self.values
+        own, their = self.pattern.batch_shape, other.pattern.batch_shape
+        batch = tuple(max(sizes) for sizes in itertools.zip_longest(own, their, fillvalue=1))
+        if 0 in self.shape[:-2]:
+            return self
         with jax.ensure_compile_time_eval():
             mine, theirs = (matrix.pattern.bare().broadcast_to(batch) for matrix in (self, other))
             differences = {name: getattr(mine, name) != getattr(theirs, name) for name in mine.index_names}
+        traced = []
         for name, differs in differences.items():
             if is_traced(differs):
-                bad = differs.any(range(len(batch), differs.ndim))
-                values = poison_matrices(
-                    values, bad, f"the patterns of {self} and {other} cannot be compared"
-                )
+                traced.append(differs.any(range(len(batch), differs.ndim)))
             elif np.asarray(differs).any():
                 place = mine.locate(name, first_true(differs), theirs)
                 raise ValueError(
                     f"{self} and {other} need one pattern, but differ at {place}. Use to_dense()."
                 )
-        return self.with_values(values)
+        if not traced:
+            return self
+        bad = functools.reduce(jnp.logical_or, traced)
+        return self._failed(bad, f"the patterns of {self} and {other} cannot be compared")
 
     def _broadcast(self, batch: tuple[int, ...]) -> Self:
         if self.shape[:-2] == batch:
@@ -337,7 +418,7 @@ class SparseMatrix:
         return self._with(values, pattern)
 
     def _with(self, values: jax.Array, pattern: Pattern) -> Self:
-        return cast(Self, pattern.holding(values))
+        return cast(Self, wrap(values, pattern))
 
     def _flatten(self) -> tuple[tuple[Any, Any], None]:
         return (self.values, self.pattern), None
@@ -352,19 +433,28 @@ class SparseMatrix:
         matrix.__dict__.update(zip(cls._children, children, strict=True))
         return matrix
 
-    def _state(self) -> dict[str, Any]:
-        return serialization.to_state_dict({"values": self.values, "pattern": self.pattern})
-
-    def _restore(self, state: dict[str, Any]) -> Self:
-        parts = [
-            serialization.from_state_dict(getattr(self, name), state[name]) for name in ("values", "pattern")
-        ]
-        checked = self._with(*meta.unbox(parts))
-        return checked._unflatten(None, parts)
-
 
 def pattern_leaf(name: str) -> property:
     return property(lambda self: getattr(self.pattern, name))
+
+
+def constructed(matrix: Matrix, fixed_capacity: bool) -> Matrix:
+    """Finishes a matrix that a constructor has built, and records that its pattern is valid.
+
+    Unless the caller chose its capacity, a matrix with no entries gets one place of padding, because Orbax cannot
+    save an empty array.
+    """
+    first, *rest = matrix.pattern.values_shape
+    if not fixed_capacity and first == 0 and 0 not in matrix.pattern.shape:
+        matrix = cast(Matrix, wrap(*matrix.pattern.padded(matrix.values, (1, *rest))))
+    trust(matrix.pattern)
+    return matrix
+
+
+def answers_for_itself(other: Any, reflected: str) -> bool:
+    """Whether `other` is of a class that we do not know, and has its own form of an operator."""
+    known = isinstance(other, (SparseMatrix, *DENSE, list, tuple, str)) or hasattr(other, "todense")
+    return not known and hasattr(type(other), reflected)
 
 
 def dense_operand(matrix: SparseMatrix, other: Any) -> Any:
@@ -379,7 +469,7 @@ def dense_operand(matrix: SparseMatrix, other: Any) -> Any:
 
 
 def as_matrices(w: Any, caller: str) -> jax.Array:
-    """A dense `[..., rows, columns]` argument as a JAX array."""
+    """Converts a dense `[..., rows, columns]` argument to a JAX array, or raises an error that names `caller`."""
     if isinstance(w, SparseMatrix) or hasattr(w, "todense"):
         expand = "to_dense" if isinstance(w, SparseMatrix) else "todense"
         raise TypeError(

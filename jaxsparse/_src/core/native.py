@@ -31,7 +31,7 @@ def _load(name: str, platform: str) -> ModuleType:
 
 
 def _load_cuda() -> ModuleType | str:
-    """The CUDA module, or why there is none."""
+    """Returns the CUDA module, or why there is none."""
     if importlib.util.find_spec("jaxsparse._src._cuda") is None:
         return "it was built without its CUDA module (reinstall it with JAXSPARSE_CUDA=1)"
     try:
@@ -56,13 +56,18 @@ def outruns_portable_kernels() -> bool:
     return any(gpu.compute_capability.startswith("10.") for gpu in _local_gpus())
 
 
+def multiprocessors() -> int:
+    """Returns how many each local GPU has. A program that is lowered for a GPU elsewhere is planned for an H100."""
+    return min((gpu.core_count for gpu in _local_gpus()), default=132)
+
+
 def on_hopper() -> bool:
     return {gpu.compute_capability for gpu in _local_gpus()} == {"9.0"}
 
 
 @functools.cache
 def cuda_problem() -> str:
-    """Why this process's GPUs cannot run our kernels, or "" if they can."""
+    """Says why this process's GPUs cannot run our kernels, or returns "" if they can."""
     if isinstance(cuda, str):
         return cuda
     return next(filter(None, (cuda.device_problem(gpu.local_hardware_id) for gpu in _local_gpus())), "")
@@ -81,5 +86,5 @@ def available(platform: str | None, required: bool = False) -> bool:
 
 
 def serves(platform: str | None, backend: str | None) -> bool:
-    """The same for an operation with the user's `backend`."""
+    """Whether to lower an operation to our kernels, given the user's `backend`."""
     return backend != "xla" and available(platform, required=backend is not None)

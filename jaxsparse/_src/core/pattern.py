@@ -5,62 +5,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-from flax import serialization
 
-from jaxsparse._src.core.diagnostics import describe, warn_slow
-from jaxsparse._src.core.epilogue import Extras
-from jaxsparse._src.core.sharding import cut_by_batch, whole
-
-if TYPE_CHECKING:
-    from jaxsparse._src.core.matrix import SparseMatrix
-
-
-@dataclasses.dataclass(frozen=True)
-class Product:
-    """The static description of a product with a stored matrix `w[k, n]`.
-
-    All three products relate `w`, a dense array with a `k` axis and one with an `n` axis. These have the
-    matrix's batch dimensions first; their other dimensions, any number, count tokens.
-    """
-
-    layout: Any  # the pattern's tree structure
-    axes: tuple[int, int]  # where `k` and `n` lie in the two dense arrays: -1 or -2
-    dtype: jnp.dtype  # of the result
-    precision: Any = None
-    backend: str | None = None
-    activation: str | None = None
-    quiet: bool = False  # the user did not ask for this product, so has nothing to change if it is slow
-
-    def replace(self, **changes: Any) -> "Product":
-        return dataclasses.replace(self, **changes)
-
-    @property
-    def allows_fp8_sums(self) -> bool:
-        """Whether fp8 tensor cores may run it, though they keep fewer bits of a sum than float32 does."""
-        return self.precision in (None, "default", "fastest", "bfloat16", jax.lax.Precision.DEFAULT)
-
-    def warn(self, platform: str | None, message: str) -> None:
-        """Says that this product is slow on a GPU, and what would make it fast."""
-        if platform == "cuda" and not self.quiet:
-            warn_slow(f"jaxsparse: {message}")
-
-    def sides(self, transposed: bool) -> tuple[int, int]:
-        """The feature axes of the operand and the result of `x @ w`, or of `x @ w.T`."""
-        return (self.axes[1], self.axes[0]) if transposed else self.axes
-
-
-class Kernels(Protocol):
-    """A format's products on one platform. Operands have one dtype or are `weight_only`, and none is empty."""
-
-    def matmul(self, x: jax.Array, values: jax.Array, extras: Extras, transposed: bool) -> jax.Array:
-        """`x @ w` or `x @ w.T`, finished with the extras and the activation."""
-
-    def sampled(self, a: jax.Array, b: jax.Array, batch_ndim: int) -> jax.Array:
-        """The values of `a.T @ b` at the pattern, with zeros as padding."""
+from jaxsparse._src.core.diagnostics import describe
+from jaxsparse._src.core.sharding import replicate, shard_by_batch
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -79,7 +30,6 @@ class Pattern(abc.ABC):
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten_with_keys, cls._unflatten, cls._flatten)
-        serialization.register_serialization_state(cls, cls._state, cls._restore)
 
     @property
     @abc.abstractmethod
@@ -92,7 +42,7 @@ class Pattern(abc.ABC):
     @property
     @abc.abstractmethod
     def values_shape(self) -> tuple[int, ...]:
-        """Of one matrix, padding included."""
+        """The shape of one matrix's values, padding included."""
 
     @property
     @abc.abstractmethod
@@ -101,30 +51,45 @@ class Pattern(abc.ABC):
 
     @abc.abstractmethod
     def problem(self) -> str | None:
-        """What is wrong with the leaves' shapes or dtypes, if anything."""
+        """Says what is wrong with the leaves' shapes or dtypes, or returns None."""
 
     @abc.abstractmethod
-    def validate(self) -> None:
+    def validate_indices(self) -> None:
         """Raises `ValueError` at the first bad index."""
 
     @abc.abstractmethod
+    def broken(self) -> jax.Array:
+        """Whether each matrix is corrupt or marked, as far as a quick test can tell."""
+
+    @abc.abstractmethod
+    def marked(self, bad: jax.Array) -> Self:
+        """Marks the matrices that were built from bad traced input, so that whatever uses their pattern is NaN.
+
+        The mark is an invalid index where every kernel looks. `bad` has the pattern's batch shape.
+        """
+
+    @abc.abstractmethod
+    def unmarked(self) -> Self:
+        """Returns a concrete pattern with valid indices in place of its marks, or `self` if it has none."""
+
+    @abc.abstractmethod
     def live(self, ndim: int) -> jax.Array | None:
-        """False at the padding of values with `ndim` dimensions, or None if there is none."""
+        """Returns a mask that is False at the padding of values with `ndim` dimensions, or None if there is none."""
 
     @abc.abstractmethod
     def expand(self, values: jax.Array) -> jax.Array: ...
 
     @abc.abstractmethod
     def gather(self, dense: jax.Array) -> jax.Array:
-        """The values of `dense`, either of whose last two dimensions may be 1 and broadcast."""
+        """Picks the stored entries out of `dense`, either of whose last two dimensions may be 1 and broadcast."""
 
     @abc.abstractmethod
     def entries(self, values: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Rows, columns and values, each `[..., nse]`. Any padding among them is a zero inside the matrix."""
+        """Returns rows, columns and values, each `[..., nse]`. Any padding among them is a zero inside the matrix."""
 
     @abc.abstractmethod
     def largest(self, sizes: jax.Array, axis: int) -> jax.Array:
-        """The dense `max(axis, keepdims=True)`, for -2 or -1, of values that are zero or more, padding included."""
+        """Computes the dense `max(axis, keepdims=True)`, for -2 or -1, of values that are never negative."""
 
     @abc.abstractmethod
     def along_rows(self, fn: Callable[[jax.Array, jax.Array], jax.Array], values: jax.Array) -> jax.Array:
@@ -132,53 +97,45 @@ class Pattern(abc.ABC):
 
     @abc.abstractmethod
     def arguments(self) -> dict[str, Any]:
-        """What a layer of this format needs, beside the shape, to have leaves of these sizes."""
+        """Returns the keywords that a layer of this format needs to have leaves of these sizes."""
+
+    def padded(self, values: jax.Array, values_shape: tuple[int, ...]) -> tuple[jax.Array, "Pattern"]:
+        """Returns the same matrix's values and pattern with more padding, in formats that have a capacity."""
+        return values, self
 
     @abc.abstractmethod
-    def compress_like(self, dense: jax.Array) -> "SparseMatrix":
-        """`dense` in this format and with its settings, at a pattern of its own. Raises if that drops a value."""
+    def for_layers(self, values: jax.Array) -> tuple[jax.Array, "Pattern"]:
+        """Returns the same matrix's values and pattern, oriented as layers store them, or raises `ValueError`."""
 
-    def padded(self, values: jax.Array, values_shape: tuple[int, ...]) -> "SparseMatrix":
-        """The same matrix with more padding, in formats whose matrices of one shape differ in size."""
-        return self.holding(values)
-
-    @abc.abstractmethod
-    def for_layers(self, values: jax.Array) -> "SparseMatrix":
-        """The same matrix, stored the way round that layers hold it. Raises `ValueError` if it cannot be."""
+    def without_repeats(self, values: jax.Array) -> jax.Array:
+        """Zeroes each value whose position an earlier entry has too, in formats that allow such repeats."""
+        return values
 
     @property
     def leaf_sides(self) -> list[tuple[str | None, ...]]:
         """The side, "k" or "n", that each dimension of one matrix's values runs along, if any; then of each leaf."""
         return [(None,) * self.values_ndim, *[(None,)] * len(self.index_names)]
 
-    def cut(self, side: str | None) -> str | None:
-        """That side, if even pieces of the leaves along it are matrices of their own."""
+    def shardable(self, side: str | None) -> str | None:
+        """Returns `side` if even shards of the leaves along it are matrices of their own, and else None."""
         return None
 
     def bare(self) -> Self:
-        """Without any leaves that are only a cache."""
+        """Returns the pattern without any leaves that are only a cache."""
         return self
 
     def for_other_values(self) -> Self:
-        """Without any leaves that are a copy of the values, as a product's pattern may have."""
+        """Returns the pattern without any leaves that copy the values, as a product's pattern may have."""
         return self
 
     def cleared(self, values: jax.Array) -> jax.Array:
-        """With zeros as padding."""
+        """Returns the values with zeros in their padding."""
         live = self.live(values.ndim)
         return values if live is None else jnp.where(live, values, jnp.zeros((), values.dtype))
 
     @abc.abstractmethod
     def locate(self, leaf: str, index: tuple[int, ...], other: Self) -> str:
         """Names the place in the user's matrix where `other` differs at this element of a leaf."""
-
-    @abc.abstractmethod
-    def kernels(self, product: Product, platform: str | None) -> Kernels:
-        """Our kernels for "cpu" or "cuda"; the XLA reference for None."""
-
-    @abc.abstractmethod
-    def holding(self, values: jax.Array) -> "SparseMatrix":
-        """The matrix with this pattern and these values."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -189,9 +146,27 @@ class Pattern(abc.ABC):
     def density(self) -> float:
         return self.nse / max(1, math.prod(self.shape))
 
-    def ones(self) -> "SparseMatrix":
-        """The boolean matrix that is true wherever this pattern stores an entry."""
-        return self.holding(jnp.ones((*self.batch_shape, *self.values_shape), bool))
+    @property
+    def sizes(self) -> tuple[Any, ...]:
+        """The static fields that decide whether the leaves are valid."""
+        return tuple(pair for pair in self._flatten()[1] if pair[0] not in ("transposed", "kernel_shape"))
+
+    def validate(self) -> None:
+        """Raises `ValueError` if the pattern is marked, or at its first bad index."""
+        if self.unmarked() is not self:
+            raise ValueError(
+                f"{self} was built under jit or vmap from input that did not fit, such as an index out of range or "
+                "too small a capacity. Build it outside jit to learn which."
+            )
+        self.validate_indices()
+
+    def ones(self) -> jax.Array:
+        """Returns boolean values that are all true, which make a mask of the stored entries."""
+        return jnp.ones((*self.batch_shape, *self.values_shape), bool)
+
+    def matrix_shape(self, values: Any) -> tuple[int, ...]:
+        """Returns the shape of the matrix that has these values, with its batch dimensions."""
+        return (*values.shape[: -self.values_ndim], *self.shape)
 
     def is_like(self, other: "Pattern") -> bool:
         """Whether the two have one format, orientation and shape, whatever their batch dimensions and indices."""
@@ -216,15 +191,15 @@ class Pattern(abc.ABC):
     def over_batch(self, fn: Callable[..., Any], batch_ndim: int, *arrays: jax.Array) -> Any:
         """Maps `fn(pattern, *arrays)`, which takes one matrix, over the batch. Copies no shared pattern."""
         if batch_ndim == 0:
-            return fn(*jax.tree.map(whole, (self, *arrays)))
+            return fn(*jax.tree.map(replicate, (self, *arrays)))
         shared = self.batch_shape[:1] in ((), (1,))
         pattern = self.map_index(lambda leaf: leaf[0]) if self.batch_shape[:1] == (1,) else self
         return jax.vmap(lambda own, arrays: (own or pattern).over_batch(fn, batch_ndim - 1, *arrays))(
-            *cut_by_batch((None if shared else pattern, arrays), batch_ndim)
+            *shard_by_batch((None if shared else pattern, arrays), batch_ndim)
         )
 
     def mismatch(self, values: Any) -> str | None:
-        """Why these values do not go with this pattern, if they do not."""
+        """Says why these values do not go with this pattern, or returns None if they do."""
         if problem := self.problem():
             return problem
         batch = values.shape[: -self.values_ndim]
@@ -238,16 +213,10 @@ class Pattern(abc.ABC):
             )
         return None
 
-    def _state(self) -> dict[str, Any]:
-        """The leaves under names that give the format and orientation, so a wrong restore fails."""
+    def named_leaves(self) -> dict[str, Any]:
+        """Returns the leaves under names that give the format and orientation, so a wrong restore fails."""
         prefix = f"{self.format}_t" if self.transposed else self.format
         return {f"{prefix}_{name}": getattr(self, name) for name in self.index_names}
-
-    def _restore(self, state: dict[str, Any]) -> Self:
-        keys = list(self._state())
-        if sorted(state) != sorted(keys):
-            raise ValueError(f"the saved pattern has {sorted(state)}, but the target needs {keys}")
-        return dataclasses.replace(self, **{n: state[k] for n, k in zip(self.index_names, keys, strict=True)})
 
     @classmethod
     @functools.cache
@@ -262,12 +231,14 @@ class Pattern(abc.ABC):
         )
 
     def _flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
-        return [(jax.tree_util.DictKey(key), leaf) for key, leaf in self._state().items()], self._flatten()[1]
+        return [
+            (jax.tree_util.DictKey(key), leaf) for key, leaf in self.named_leaves().items()
+        ], self._flatten()[1]
 
     @classmethod
     def _unflatten(cls, static: tuple[tuple[str, Any], ...], leaves: Any) -> Self:
         return cls(**dict(zip(cls.index_names, leaves, strict=True)), **dict(static))
 
     def __repr__(self) -> str:
-        leaves = ", ".join(f"{key}={describe(leaf)}" for key, leaf in self._state().items())
+        leaves = ", ".join(f"{key}={describe(leaf)}" for key, leaf in self.named_leaves().items())
         return f"{type(self).__name__}({leaves})"

@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxsparse._src.core import lowering, sharding
+from jaxsparse._src.core import compat, lowering, sharding
 
 Aval = Any
 Dims = Sequence[int | None]
@@ -23,7 +23,7 @@ class Operation:
         abstract: From the operands' types to the result's, or to a list of them if `multiple_results`.
         names: From the same to its `sharding.Rule`.
         lower: `lower(platform, *arrays, **params)`, a JAX function. `platform` is "cpu", "cuda", or None for any other.
-            If the rule can cut a dimension that a result lacks, it may also get `summed=`, the axes that do.
+            If the rule can shard a dimension that a result lacks, it may also get `summed=`, the axes that do.
         batch: The rule for `vmap`. `jvp` and `transpose` are JAX's too.
     """
 
@@ -66,12 +66,14 @@ class Operation:
             )
 
     def __call__(self, *arrays: jax.Array, **params: Any) -> Any:
-        return self._primitive.bind(*self.prepared(*arrays, **params), marker=lowering.MARKER, **params)
+        return self._primitive.bind(
+            *self.prepared(*arrays, **params), marker=compat.PARTITIONING_MARKER, **params
+        )
 
     def prepared(self, *arrays: jax.Array, **params: Any) -> list[jax.Array]:
-        """Cut as the plan says, and varying over the same `shard_map` axes, as the transpose rules assume."""
+        """Shards the operands as planned, and makes them vary over the same `shard_map` axes, as transposing needs."""
         avals = list(map(jax.typeof, arrays))
-        if sharding.is_cut(avals):
+        if sharding.is_sharded(avals):
             specs, mesh = self._plan(avals, params).operands, sharding.mesh_of(avals)
             arrays = tuple(
                 sharding.placed(array, spec, mesh) for array, spec in zip(arrays, specs, strict=True)
@@ -93,7 +95,7 @@ class Operation:
 
     def _types(self, *avals: Aval, **params: Any) -> Any:
         results = self._abstract(*avals, **params)
-        if not sharding.is_cut(avals):
+        if not sharding.is_sharded(avals):
             return results
         typed = [
             result.update(sharding=NamedSharding(sharding.mesh_of(avals), spec))
@@ -117,7 +119,7 @@ def _unmarked(rule: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def linear_jvp(fn: Callable[..., jax.Array]) -> Callable[..., Any]:
-    """The rule of a function that is linear in its first operand, and whose others are indices."""
+    """Makes the JVP rule of a function that is linear in its first operand, and whose other operands are indices."""
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[jax.Array, jax.Array]:
         return fn(*primals, **params), fn(ad.instantiate_zeros(tangents[0]), *primals[1:], **params)
@@ -126,7 +128,7 @@ def linear_jvp(fn: Callable[..., jax.Array]) -> Callable[..., Any]:
 
 
 def linear_transpose(fn: Callable[..., jax.Array]) -> Callable[..., Any]:
-    """The same. `fn(cotangent, type of the first operand, *indices)` is its transpose."""
+    """Makes the transpose rule of a linear function from `fn(cotangent, type of the first operand, *indices)`."""
 
     def rule(cotangent: Any, first: Any, *indices: jax.Array, **params: Any) -> list[Any]:
         result = fn(ad.instantiate_zeros(cotangent), first.aval, *indices, **params)
@@ -136,8 +138,8 @@ def linear_transpose(fn: Callable[..., jax.Array]) -> Callable[..., Any]:
 
 
 def result_like(operand: Aval, shape: Sequence[int], dtype: Any) -> Aval:
-    uncut = operand.sharding.update(spec=PartitionSpec())
-    return operand.update(shape=tuple(shape), dtype=jnp.dtype(dtype), weak_type=False, sharding=uncut)
+    unsharded = operand.sharding.update(spec=PartitionSpec())
+    return operand.update(shape=tuple(shape), dtype=jnp.dtype(dtype), weak_type=False, sharding=unsharded)
 
 
 def to_front(arrays: Sequence[jax.Array], dims: Dims, indices: Container[int] = ()) -> list[jax.Array]:

@@ -16,13 +16,15 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jaxsparse._src.core import dtypes, epilogue, native, sharding
-from jaxsparse._src.core.diagnostics import describe
-from jaxsparse._src.core.epilogue import Extras
-from jaxsparse._src.core.pattern import Kernels, Pattern, Product
+from jaxsparse._src.core.diagnostics import describe, spoil
+from jaxsparse._src.core.epilogue import EpilogueArgs
+from jaxsparse._src.core.format import format_of
+from jaxsparse._src.core.kernels import Kernels, Product
+from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.core.primitive import Aval, Dims, Operation, result_like, to_front
 
 Index = Sequence[jax.Array]
-Names = tuple[str, ...]  # of the extras that a fused product has
+Names = tuple[str, ...]  # of the epilogue arguments that a fused product has
 
 
 def matmul(
@@ -31,33 +33,35 @@ def matmul(
     index: Index,
     product: Product,
     transposed: bool,
-    extras: Extras = Extras(),  # noqa: B008
+    epilogue_args: EpilogueArgs = EpilogueArgs(),  # noqa: B008
 ) -> jax.Array:
-    """`x @ w` or `x @ w.T`, finished with the extras and the activation. Scales have no derivative rule."""
+    """Computes `x @ w` or `x @ w.T`, and applies the epilogue: scales, bias and activation."""
     if not dtypes.weight_only(x.dtype, values.dtype):
         x, values = _one_dtype(x, values)
-    if not extras.present() and product.activation is None:
+    if not epilogue_args.present() and product.activation is None:
         return _matmul(x, values, *index, product=product, transposed=transposed)
-    names = tuple(name for name, extra in extras._asdict().items() if extra is not None)
-    return _fused(x, values, *index, *extras.present(), product=product, transposed=transposed, names=names)
+    names = tuple(name for name, extra in epilogue_args._asdict().items() if extra is not None)
+    return _fused(
+        x, values, *index, *epilogue_args.present(), product=product, transposed=transposed, names=names
+    )
 
 
 def sampled(a: jax.Array, b: jax.Array, index: Index, product: Product, batch_ndim: int) -> jax.Array:
-    """The values of `a.T @ b` at the pattern, summed over all dimensions after the first `batch_ndim`."""
+    """Returns the values of `a.T @ b` at the pattern, summed over all dimensions after the first `batch_ndim`."""
     index, product = _for_other_values(index, product)
     return _sampled(*_one_dtype(a, b), *index, product=product, batch_ndim=batch_ndim)
 
 
 def _one_dtype(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A cotangent is wider than the other operand when the result was."""
+    """Casts both operands to the wider dtype. A cotangent is wider than the other operand when the result was."""
     dtype = max(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
     return a.astype(dtype), b.astype(dtype)
 
 
-def _unpack(rest: Sequence[Any], product: Product, names: Names) -> tuple[Sequence[Any], Extras]:
-    """The pattern's leaves, and the extras that follow them."""
+def _unpack(rest: Sequence[Any], product: Product, names: Names) -> tuple[Sequence[Any], EpilogueArgs]:
+    """Separates the pattern's leaves from the epilogue arguments that follow them."""
     count = product.layout.num_leaves
-    return rest[:count], Extras(**dict(zip(names, rest[count:], strict=True)))
+    return rest[:count], EpilogueArgs(**dict(zip(names, rest[count:], strict=True)))
 
 
 def _pattern(rest: Sequence[Any], product: Product) -> Pattern:
@@ -121,7 +125,7 @@ def _sampled_abstract(a: Aval, b: Aval, *index: Aval, product: Product, batch_nd
     return result
 
 
-# Sharding. The dense arrays come first, so they win where the matrix is cut another way.
+# Sharding. The dense arrays come first, so they win where the matrix is sharded another way.
 
 
 def _dense_names(dense: Aval, axis: int, side: str | None) -> sharding.Names:
@@ -131,9 +135,9 @@ def _dense_names(dense: Aval, axis: int, side: str | None) -> sharding.Names:
 
 
 def _leaf_names(pattern: Pattern, values: Aval) -> list[sharding.Names]:
-    """Of the values, and then of the pattern's leaves."""
+    """Names the dimensions of the values, and then those of the pattern's leaves."""
     return [
-        (*sharding.leading(leaf, len(sides)), *(pattern.cut(side) for side in sides))
+        (*sharding.leading(leaf, len(sides)), *(pattern.shardable(side) for side in sides))
         for leaf, sides in zip((values, *jax.tree.leaves(pattern)), pattern.leaf_sides, strict=True)
     ]
 
@@ -142,14 +146,16 @@ def _matmul_names(
     x: Aval, values: Aval, *rest: Aval, product: Product, transposed: bool, names: Names = ()
 ) -> sharding.Rule:
     pattern, (source, target) = _pattern(rest, product), product.sides(transposed)
-    inner, outer = map(pattern.cut, "nk" if transposed else "kn")
+    inner, outer = map(pattern.shardable, "nk" if transposed else "kn")
     batch = sharding.leading(values, pattern.values_ndim)
-    extras = Extras(scale=(*batch, outer), x_scale=_dense_names(x, source, None), bias=(outer,))
+    epilogue_args = EpilogueArgs(
+        (*batch, outer), _dense_names(x, source, None), (outer,), _dense_names(x, source, inner)
+    )
     return sharding.Rule(
         [
             _dense_names(x, source, inner),
             *_leaf_names(pattern, values),
-            *(getattr(extras, name) for name in names),
+            *(getattr(epilogue_args, name) for name in names),
         ],
         [_dense_names(x, target, outer)],
     )
@@ -160,7 +166,7 @@ def _sampled_names(a: Aval, b: Aval, *index: Aval, product: Product, batch_ndim:
     values, *leaves = _leaf_names(
         pattern, _sampled_abstract(a, b, *index, product=product, batch_ndim=batch_ndim)
     )
-    dense = map(_dense_names, (a, b), product.axes, map(pattern.cut, "kn"))
+    dense = map(_dense_names, (a, b), product.axes, map(pattern.shardable, "kn"))
     return sharding.Rule([*dense, *leaves], [values])
 
 
@@ -168,7 +174,9 @@ def _sampled_names(a: Aval, b: Aval, *index: Aval, product: Product, batch_ndim:
 
 
 def _kernels(platform: str | None, pattern: Pattern, product: Product) -> Kernels:
-    return pattern.kernels(product, platform if native.serves(platform, product.backend) else None)
+    return format_of(pattern).kernels(
+        pattern, product, platform if native.serves(platform, product.backend) else None
+    )
 
 
 def _matmul_lower(
@@ -181,17 +189,21 @@ def _matmul_lower(
     names: Names = (),
     summed: sharding.Axes = (),
 ) -> jax.Array:
-    pattern, extras = _pattern(rest, product), _unpack(rest, product, names)[1]
+    pattern, epilogue_args = (
+        _pattern(rest, product),
+        _unpack(rest, product, names)[1]._replace(unrounded=None),
+    )
     if 0 in (*x.shape, *values.shape, *pattern.shape):
-        sums = jnp.zeros(_matmul_shape(x, pattern, product, transposed), dtypes.sum_dtype(product.dtype))
+        acc = jnp.zeros(_matmul_shape(x, pattern, product, transposed), dtypes.acc_dtype(product.dtype))
+        acc = spoil(acc, pattern.broken())
     elif summed:
-        share = product.replace(dtype=dtypes.sum_dtype(x.dtype), activation=None)
-        sums = jax.lax.psum(
-            _kernels(platform, pattern, share).matmul(x, values, Extras(), transposed), summed
+        share = product.replace(dtype=dtypes.acc_dtype(x.dtype), activation=None)
+        acc = jax.lax.psum(
+            _kernels(platform, pattern, share).matmul(x, values, EpilogueArgs(), transposed), summed
         )
     else:
-        return _kernels(platform, pattern, product).matmul(x, values, extras, transposed)
-    return extras.finish(sums, product.sides(transposed)[1], product.activation, product.dtype)
+        return _kernels(platform, pattern, product).matmul(x, values, epilogue_args, transposed)
+    return epilogue_args.finish(acc, product.sides(transposed)[1], product.activation, product.dtype)
 
 
 def _sampled_lower(
@@ -208,7 +220,7 @@ def _sampled_lower(
         return jnp.zeros((*a.shape[:batch_ndim], *pattern.values_shape), product.dtype)
     if not summed:
         return _kernels(platform, pattern, product).sampled(a, b, batch_ndim)
-    share = product.replace(dtype=dtypes.sum_dtype(product.dtype))
+    share = product.replace(dtype=dtypes.acc_dtype(product.dtype))
     return jax.lax.psum(_kernels(platform, pattern, share).sampled(a, b, batch_ndim), summed).astype(
         product.dtype
     )
@@ -221,30 +233,39 @@ def _matmul_batch(
     operands: Sequence[jax.Array], dims: Dims, *, product: Product, transposed: bool, names: Names = ()
 ) -> tuple[jax.Array, int]:
     (_, values, *rest), (_, values_dim, *rest_dims) = operands, dims
-    (index, extras), (index_dims, extra_dims) = (
+    (index, epilogue_args), (index_dims, extra_dims) = (
         _unpack(rest, product, names),
         _unpack(rest_dims, product, names),
     )
     if extra_dims.bias is not None:  # kernels take one bias for all
 
         def unfused(x: jax.Array, values: jax.Array, *rest: jax.Array) -> jax.Array:
-            index, extras = _unpack(rest, product, names)
+            index, epilogue_args = _unpack(rest, product, names)
             y = matmul(
-                x, values, index, product.replace(activation=None), transposed, extras._replace(bias=None)
+                x,
+                values,
+                index,
+                product.replace(activation=None),
+                transposed,
+                epilogue_args._replace(bias=None),
             )
-            return Extras(bias=extras.bias).finish(
+            return EpilogueArgs(bias=epilogue_args.bias).finish(
                 y, product.sides(transposed)[1], product.activation, product.dtype
             )
 
         return jax.vmap(unfused, tuple(dims))(*operands), 0
     fronted = to_front(operands, dims, range(2, 2 + len(index)))
-    x, (all_index, all_extras) = fronted[0], _unpack(fronted[2:], product, names)
+    x, (all_index, all_args) = fronted[0], _unpack(fronted[2:], product, names)
     if any(dim is not None for dim in (values_dim, extra_dims.scale, *index_dims)):
-        return matmul(x, fronted[1], all_index, product, transposed, all_extras._replace(bias=extras.bias)), 0
+        return matmul(
+            x, fronted[1], all_index, product, transposed, all_args._replace(bias=epilogue_args.bias)
+        ), 0
     at = _batch_ndim(values, product)  # one matrix, so just more tokens
-    if extras.x_scale is not None:
-        extras = extras._replace(x_scale=jnp.moveaxis(all_extras.x_scale, 0, at))
-    return matmul(jnp.moveaxis(x, 0, at), values, index, product, transposed, extras), at
+    x_scale, unrounded = jax.tree.map(
+        lambda extra: jnp.moveaxis(extra, 0, at), (all_args.x_scale, all_args.unrounded)
+    )
+    epilogue_args = epilogue_args._replace(x_scale=x_scale, unrounded=unrounded)
+    return matmul(jnp.moveaxis(x, 0, at), values, index, product, transposed, epilogue_args), at
 
 
 def _sampled_batch(
@@ -276,13 +297,19 @@ def _total(terms: Sequence[jax.Array], result: jax.Array) -> Any:
 def _fused_jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, product: Product, transposed: bool, names: Names
 ) -> tuple[jax.Array, Any]:
-    """The bias stays fused, and so does ReLU. The other activations' derivatives need their input."""
+    """Differentiates a fused product. The bias and ReLU stay fused, but other activations need their input."""
     (x, values, *rest), (x_dot, values_dot, *rest_dot) = primals, tangents
-    (index, extras), bias_dot = _unpack(rest, product, names), _unpack(rest_dot, product, names)[1].bias
-    assert extras.scale is None, "Quantized has a rule of its own"
+    (index, epilogue_args), extra_dots = _unpack(rest, product, names), _unpack(rest_dot, product, names)[1]
+    bias_dot = extra_dots.bias
     linear = product.replace(activation=None)
     relu = product.activation == "relu"
-    y = matmul(x, values, index, product if relu else linear, transposed, extras)
+    y = matmul(x, values, index, product if relu else linear, transposed, epilogue_args)
+    if epilogue_args.scale is not None:
+        dtype = _float_dtype(x, epilogue_args, product)
+        x, x_dot = _unrounded(x, x_dot, epilogue_args, extra_dots, dtype)
+        values, values_dot = _dequantized(
+            values, _pattern(index, product), epilogue_args.scale, extra_dots.scale, transposed, dtype
+        )
     terms = [] if type(x_dot) is ad.Zero else [matmul(x_dot, values, index, linear, transposed)]
     if type(values_dot) is not ad.Zero:
         terms.append(matmul(x, values_dot, *_for_other_values(index, linear), transposed))
@@ -295,6 +322,34 @@ def _fused_jvp(
     if relu:
         return y, jax.lax.select(y > 0, y_dot, jnp.zeros_like(y))
     return jax.jvp(activate, (y,), (y_dot,))
+
+
+def _float_dtype(x: jax.Array, epilogue_args: EpilogueArgs, product: Product) -> jnp.dtype:
+    """Returns the dtype in which a product of 8-bit values is differentiated."""
+    dtype = (x if epilogue_args.unrounded is None else epilogue_args.unrounded).dtype
+    return dtype if dtype in dtypes.FLOATS else product.dtype
+
+
+def _unrounded(
+    x: jax.Array, x_dot: Any, epilogue_args: EpilogueArgs, dots: EpilogueArgs, dtype: jnp.dtype
+) -> tuple[jax.Array, Any]:
+    """Returns the floats that x stands for, and their tangent, which passes straight through any rounding."""
+    if epilogue_args.unrounded is None:
+        return x.astype(dtype), x_dot if type(x_dot) is ad.Zero else x_dot.astype(dtype)
+    straight_through = epilogue_args.unrounded - jax.lax.stop_gradient(epilogue_args.unrounded)
+    return (x.astype(jnp.float32) * epilogue_args.x_scale).astype(dtype) + straight_through, dots.unrounded
+
+
+def _dequantized(
+    values: jax.Array, pattern: Pattern, scale: jax.Array, scale_dot: Any, transposed: bool, dtype: jnp.dtype
+) -> tuple[jax.Array, Any]:
+    """Returns the floats that 8-bit values stand for, and their tangent, which comes from the scales alone."""
+    codes = pattern.cleared(jax.lax.stop_gradient(values).astype(jnp.float32))
+
+    def times(scale: jax.Array) -> jax.Array:
+        return (codes * pattern.gather(jnp.expand_dims(scale, -1 if transposed else -2))).astype(dtype)
+
+    return times(scale), scale_dot if type(scale_dot) is ad.Zero else times(scale_dot)
 
 
 def _cotangents(

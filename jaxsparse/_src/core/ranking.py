@@ -1,6 +1,8 @@
 """Choosing the highest scores of each matrix."""
 
 import math
+import numbers
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,7 @@ from jax.typing import ArrayLike
 
 
 def highest(scores: jax.Array, count: ArrayLike) -> jax.Array:
-    """True at the `count[...]` highest of `scores[..., rows, columns]`. NaN is highest, and the earlier wins a tie."""
+    """Marks the `count[...]` highest of `scores[..., rows, columns]`. NaN is highest, and the earlier wins a tie."""
     size = math.prod(scores.shape[-2:])
     if size >= 2**32:
         raise ValueError(f"a matrix must have fewer than 2^32 entries to be ranked, not {scores.shape[-2:]}")
@@ -36,7 +38,7 @@ def _count(flags: jax.Array) -> jax.Array:
 
 
 def _keys(scores: jax.Array) -> jax.Array:
-    """Unsigned integers in the same order."""
+    """Converts scores to unsigned integers that have the same order."""
     floating = jnp.issubdtype(scores.dtype, jnp.floating)
     if scores.dtype.itemsize == 1:
         scores = scores.astype(jnp.float32 if floating else jnp.int16)
@@ -46,3 +48,13 @@ def _keys(scores: jax.Array) -> jax.Array:
         keys = jnp.where(bits >= sign, -(bits ^ sign), bits) ^ sign
         return jnp.where(jnp.isnan(scores), ~unsigned.type(0), keys)
     return bits ^ sign if jnp.issubdtype(scores.dtype, jnp.signedinteger) else bits
+
+
+def count_kept(count: int, amount: Any, name: str) -> int:
+    if getattr(amount, "shape", None) == () and not isinstance(amount, jax.core.Tracer):
+        amount = amount.item()
+    if not isinstance(amount, numbers.Real) or not 0 <= float(amount) <= 1:
+        raise ValueError(
+            f"{name} is the fraction dropped, a static number from 0 to 1, so cannot be {amount!r}"
+        )
+    return round((1 - float(amount)) * count)

@@ -1,4 +1,4 @@
-"""From `jnp.matmul`'s conventions to the sampled product's own."""
+"""Translates `jnp.matmul`'s conventions to those of the sampled product (SDDMM)."""
 
 import functools
 from typing import Any
@@ -23,7 +23,7 @@ def sample(
     result_dtype: jnp.dtype | None,
     backend: str | None,
 ) -> jax.Array:
-    """The values of `a @ b` at the pattern. Their batch covers `least`, which the pattern's starts."""
+    """Returns the values of `a @ b` at the pattern. Their batch covers `least`, which the pattern's starts."""
     operands = f"{describe(a)} @ {describe(b)} at {pattern}"
     if problem := pattern.problem():
         raise TypeError(f"cannot compute {operands}: {problem}")

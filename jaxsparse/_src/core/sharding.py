@@ -1,7 +1,7 @@
 """How an operation is split over a mesh: one plan, for Explicit axes, Auto axes and `shard_map`.
 
-An operation names the dimensions of its operands and results, as `einsum` does. Those of one name are cut alike, and
-their sizes may differ, as a 2:4 matrix's leaves do. A dimension named None is never cut.
+An operation names the dimensions of its operands and results, as `einsum` does. Those of one name are sharded alike,
+though their sizes may differ, as a 2:4 matrix's leaves do. A dimension named None is always replicated.
 """
 
 import collections
@@ -27,7 +27,7 @@ class Rule(NamedTuple):
 class Plan(NamedTuple):
     operands: list[PartitionSpec]
     results: list[PartitionSpec]
-    summed: Axes  # cut a dimension that some result lacks, so that each device has only its share of that
+    summed: Axes  # these shard a dimension that some result lacks, so each device has only a partial sum
 
 
 def leading(array: Any, core_ndim: int) -> Names:
@@ -38,12 +38,12 @@ def leading(array: Any, core_ndim: int) -> Names:
 
 
 def axes_of(entry: Any) -> Axes:
-    """Of one entry of a PartitionSpec."""
+    """Returns the mesh axes in one entry of a PartitionSpec."""
     return entry if isinstance(entry, tuple) else (entry,) if isinstance(entry, str) else ()
 
 
 def dividing(axes: Iterable[str], size: int, mesh: Any) -> Axes:
-    """As many of the first axes as cut `size` evenly."""
+    """Returns as many of the first axes as together divide `size`."""
     axes = tuple(axes)
     while size % math.prod(mesh.shape[axis] for axis in axes):
         axes = axes[:-1]
@@ -51,7 +51,7 @@ def dividing(axes: Iterable[str], size: int, mesh: Any) -> Axes:
 
 
 def units_of(rule: Rule, arrays: Sequence[Any]) -> dict[str, int]:
-    """The most pieces that each name can be cut into."""
+    """Returns the most shards that each name can be divided into."""
     units: dict[str, int] = collections.defaultdict(int)
     if not any(0 in array.shape for array in arrays):
         for names, array in zip((*rule.operands, *rule.results), arrays, strict=True):
@@ -62,19 +62,19 @@ def units_of(rule: Rule, arrays: Sequence[Any]) -> dict[str, int]:
 
 
 def plan(rule: Rule, arrays: Sequence[Any], specs: Iterable[Sequence[Any]], mesh: Any) -> Plan:
-    """`arrays` are the operands and then the results. The first of their `specs` to claim a name or an axis gets it."""
-    units, cuts = units_of(rule, arrays), dict[str | None, Axes]()
+    """Plans the sharding of `arrays`, the operands and then the results. The first spec to claim an axis gets it."""
+    units, sharded_by = units_of(rule, arrays), dict[str | None, Axes]()
     for names, spec in zip((*rule.operands, *rule.results), specs, strict=False):
         for name, entry in zip(names, spec, strict=False):
-            if name in units and not cuts.get(name):
-                taken = set(itertools.chain(*cuts.values()))
-                cuts[name] = dividing(
+            if name in units and not sharded_by.get(name):
+                taken = set(itertools.chain(*sharded_by.values()))
+                sharded_by[name] = dividing(
                     (axis for axis in axes_of(entry) if axis not in taken), units[name], mesh
                 )
     operands, results = (
-        [PartitionSpec(*(cuts.get(name) or None for name in names)) for names in side] for side in rule
+        [PartitionSpec(*(sharded_by.get(name) or None for name in names)) for names in side] for side in rule
     )
-    lacked = (axes for name, axes in cuts.items() if not all(name in names for names in rule.results))
+    lacked = (axes for name, axes in sharded_by.items() if not all(name in names for names in rule.results))
     return Plan(operands, results, tuple(itertools.chain(*lacked)))
 
 
@@ -89,7 +89,7 @@ def mesh_of(avals: Iterable[Any]) -> AbstractMesh:
     return next((aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty), NO_MESH)
 
 
-def is_cut(avals: Iterable[Any]) -> bool:
+def is_sharded(avals: Iterable[Any]) -> bool:
     return any(any(aval.sharding.spec) for aval in avals)
 
 
@@ -98,7 +98,7 @@ def explicit_plan(rule: Rule, operands: Sequence[Any], results: Sequence[Any]) -
 
 
 def if_explicit(array: jax.Array) -> NamedSharding | None:
-    """Its sharding, as the `out_sharding` of an operation."""
+    """Returns the array's sharding if its mesh has Explicit axes, for use as an `out_sharding`, and else None."""
     sharding = jax.typeof(array).sharding
     return sharding if sharding.mesh.explicit_axes else None
 
@@ -112,32 +112,35 @@ def placed_like(array: jax.Array, aval: Any) -> jax.Array:
     return placed(array, aval.sharding.spec, mesh_of([aval, jax.typeof(array)]))
 
 
-def whole(array: jax.Array, *dims: int) -> jax.Array:
-    """Gathered along these dimensions, or along all."""
+def replicate(array: jax.Array, *dims: int) -> jax.Array:
+    """Replicates an array along these dimensions, or along all if none is given."""
     gathered = [dim % max(1, array.ndim) for dim in dims] or range(array.ndim)
     spec = [None if dim in gathered else entry for dim, entry in enumerate(spec_of(array))]
     return placed(array, spec, jax.typeof(array).sharding.mesh)
 
 
-def cut_by_batch(tree: Any, batch_ndim: int) -> Any:
-    """With its leaves cut alike along the first dimension, as `vmap` needs, and along none past the batch."""
+def shard_by_batch(tree: Any, batch_ndim: int) -> Any:
+    """Shards a tree's leaves alike along the first dimension, as `vmap` needs, and along none past the batch."""
     avals = [jax.typeof(leaf) for leaf in jax.tree.leaves(tree)]
-    if not is_cut(avals):
+    if not is_sharded(avals):
         return tree
     first = next(filter(None, (aval.sharding.spec[0] for aval in avals)), None)
 
-    def cut(array: jax.Array) -> jax.Array:
+    def shard(array: jax.Array) -> jax.Array:
         rest = spec_of(array)[1:batch_ndim]
         free = (entry if set(axes_of(entry)).isdisjoint(axes_of(first)) else None for entry in rest)
         return placed(array, (first, *free), mesh_of(avals))
 
-    return jax.tree.map(cut, tree)
+    return jax.tree.map(shard, tree)
 
 
 def broadcast(
     array: jax.Array, shape: Sequence[int], dims: Sequence[int], like: Any, like_dims: Iterable[int]
 ) -> jax.Array:
-    """As `broadcast_in_dim`. The first dimensions are cut as `like_dims` of `like`, unless they are cut already."""
+    """Works like `broadcast_in_dim`.
+
+    The first dimensions, if still replicated, are sharded as `like_dims` of `like`.
+    """
     spec: list[Any] = [None] * len(shape)
     for dim, entry in zip(dims, spec_of(array), strict=True):
         spec[dim] = entry

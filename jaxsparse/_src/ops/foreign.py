@@ -6,14 +6,14 @@ from typing import Any
 import jax.numpy as jnp
 import scipy.sparse
 
-from jaxsparse._src.block.matrix import BlockSparse
 from jaxsparse._src.core.compressed import take
 from jaxsparse._src.core.matrix import SparseMatrix
-from jaxsparse._src.csr.matrix import CSC, CSR
+from jaxsparse._src.formats.block.matrix import BlockSparse
+from jaxsparse._src.formats.csr.matrix import CSC, CSR
 
 
 def from_foreign(obj: Any) -> SparseMatrix | None:
-    """None for anything else."""
+    """Converts a SciPy matrix, a BCOO or a BCSR, and returns None for anything else."""
     theirs = sys.modules.get("jax.experimental.sparse")  # whoever holds one of its matrices has imported it
     in_jax = theirs is not None and isinstance(obj, theirs.BCOO | theirs.BCSR)
     if not in_jax and not scipy.sparse.issparse(obj):
@@ -32,7 +32,7 @@ def _from_scipy(obj: Any) -> SparseMatrix:
 
 
 def _from_jax(obj: Any, theirs: Any) -> CSR:
-    """Their batch dimensions may be 1 and broadcast, and a BCOO pads with indices past the end."""
+    """Converts a BCOO or a BCSR. Their batch dimensions may broadcast, and a BCOO pads with indices past the end."""
     if isinstance(obj, theirs.BCSR) and obj.n_dense:
         obj = obj.to_bcoo()
     if isinstance(obj, theirs.BCOO):

@@ -8,9 +8,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.epilogue import ACTIVATIONS
+from jaxsparse._src.core.format import wrap
 from jaxsparse._src.core.matrix import DENSE, SparseMatrix, dense_operand
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.core.sample import sample
+from jaxsparse._src.core.validity import ensure_valid
 
 
 def matmul(
@@ -23,7 +25,7 @@ def matmul(
     preferred_element_type: DTypeLike | None = None,
     backend: str | None = None,
 ) -> jax.Array:
-    """`activation(a @ b + bias)`, where one of `a` and `b` is sparse.
+    """Computes `activation(a @ b + bias)`, where one of `a` and `b` is sparse (SpMM).
 
     Vectors, broadcasting and promotion follow `jnp.matmul`, but int8 operands give int32. Sums are kept in at
     least float32. Works under `jit`, `vmap`, `grad` and `jvp`; only stored values get a gradient.
@@ -40,7 +42,7 @@ def matmul(
         backend: None for the fastest; `"xla"` for the reference; `"native"` for our kernels or an error;
             `"portable"` for those of them that need no more than sm_80 or a baseline CPU.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxsparse
         >>> w = jaxsparse.SemiSparse.from_dense(jnp.eye(2))
         >>> jaxsparse.matmul(jnp.array([1.0, -3.0]), w, bias=jnp.ones(2), activation="relu").tolist()
@@ -74,16 +76,16 @@ def sampled_matmul(
     preferred_element_type: DTypeLike | None = None,
     backend: str | None = None,
 ) -> SparseMatrix:
-    """The entries of `a @ b` at a pattern (SDDMM). Works under `jit`, `vmap`, `grad` and `jvp`.
+    """Computes the entries of `a @ b` at a pattern (SDDMM). Works under `jit`, `vmap`, `grad` and `jvp`.
 
     Args:
-        a: Array of shape `[..., rows, depth]`.
-        b: Array of shape `[..., depth, columns]`.
+        a: Array of shape `[..., rows, inner]`.
+        b: Array of shape `[..., inner, columns]`.
         pattern: A matrix, whose values are ignored and whose batch dimensions broadcast as in `jnp.matmul`;
             or a `matrix.pattern`, whose batch dimensions start those of the result.
         precision: As in `matmul`, like `preferred_element_type` and `backend`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxsparse
         >>> diagonal = jaxsparse.BlockSparse.from_dense(jnp.eye(2), (1, 1))
         >>> jaxsparse.sampled_matmul(jnp.ones((2, 3)), jnp.ones((3, 2)), diagonal).to_dense().tolist()
@@ -98,16 +100,19 @@ def sampled_matmul(
         least, pattern = pattern.shape[:-2], pattern.pattern
     else:
         least = (*pattern.batch_shape, *[1] * (max(jnp.ndim(a), jnp.ndim(b)) - 2 - len(pattern.batch_shape)))
+    ensure_valid(
+        pattern, jnp.result_type(a) if jnp.issubdtype(jnp.result_type(a), jnp.inexact) else jnp.result_type(b)
+    )
     values = sample(a, b, pattern, least=least, **_static(precision, preferred_element_type, backend))
     new = values.ndim - pattern.values_ndim - len(least) if pattern.batch_shape else 0
     with jax.ensure_compile_time_eval():  # so that a constant pattern stays one
-        return (
-            pattern.map_index(lambda leaf: jnp.expand_dims(leaf, range(new))) if new else pattern
-        ).holding(values)
+        return wrap(
+            values, pattern.map_index(lambda leaf: jnp.expand_dims(leaf, range(new))) if new else pattern
+        )
 
 
 def _static(precision: Any, result_dtype: DTypeLike | None, backend: str | None) -> dict[str, Any]:
-    """The options in forms that can be hashed."""
+    """Returns the options in forms that can be hashed."""
     return {
         "precision": tuple(precision) if isinstance(precision, list) else precision,
         "result_dtype": None if result_dtype is None else jax.dtypes.canonicalize_dtype(result_dtype),

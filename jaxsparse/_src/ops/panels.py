@@ -1,25 +1,23 @@
-"""Block and compressed-row matrices cut by output, so that each device can hold its own part."""
+"""Block and CSR matrices split by output, so that each device can hold its own part."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import struct
 from jax.typing import ArrayLike
 
-from jaxsparse._src.block.pattern import BlockPattern, grid_of
-from jaxsparse._src.core.arguments import as_count
+from jaxsparse._src.core.arguments import as_count, is_transposed
 from jaxsparse._src.core.diagnostics import describe, is_traced
-from jaxsparse._src.core.matrix import SparseMatrix, dense_operand
-from jaxsparse._src.core.sharding import whole
-from jaxsparse._src.csr.pattern import CsrPattern
-from jaxsparse._src.ops.quantized import Quantized
+from jaxsparse._src.core.format import format_of, wrap
+from jaxsparse._src.core.matrix import SparseMatrix, answers_for_itself, dense_operand
+from jaxsparse._src.core.sharding import replicate
 from jaxsparse._src.ops.trees import stack
-from jaxsparse._src.semi.matrix import is_transposed
 
 
-class Panels(struct.PyTreeNode):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Panels:
     """A matrix as a stack of equally wide parts, which `shardings` spreads over devices.
 
     Attributes:
@@ -29,23 +27,23 @@ class Panels(struct.PyTreeNode):
     """
 
     parts: Any
-    axis: int = struct.field(pytree_node=False)
-    size: int = struct.field(pytree_node=False)
+    axis: int = dataclasses.field(metadata={"static": True})
+    size: int = dataclasses.field(metadata={"static": True})
 
     __array_ufunc__ = None  # makes NumPy's `@` defer to ours
 
     @classmethod
     def from_matrix(cls, w: SparseMatrix, count: int, axis: int = -1) -> "Panels":
-        """Cuts a block, CSR or CSC matrix, which may be quantised or stacked, and never a block of it.
+        """Splits a block, CSR or CSC matrix, which may be quantised or stacked, into `count` parts of whole blocks.
 
-        Example:
+        Examples:
             >>> import jax.numpy as jnp, jaxsparse
             >>> w = jaxsparse.Panels.from_matrix(jaxsparse.CSC.from_dense(jnp.eye(4)), 2)
             >>> w.parts.shape, (jnp.arange(4.0) @ w).tolist()
             ((2, 4, 2), [0.0, 1.0, 2.0, 3.0])
         """
         caller = "Panels.from_matrix"
-        if not isinstance(w, SparseMatrix) or not isinstance(w.pattern, BlockPattern | CsrPattern):
+        if not isinstance(w, SparseMatrix) or format_of(w.pattern).panels is None:
             raise TypeError(
                 f"{caller} takes a block, CSR or CSC matrix, not {w if isinstance(w, SparseMatrix) else describe(w)}. "
                 "Dense and 2:4 matrices can be sharded as they are."
@@ -54,9 +52,13 @@ class Panels(struct.PyTreeNode):
             raise ValueError(f"{caller}: count must be 1 or more, not {count}")
         if is_traced(*jax.tree.leaves(w.pattern)):
             raise TypeError(f"{caller} reads the pattern of {w}, so call it outside jit and vmap")
-        w.validate()
+        w.__post_init__()
+        w.pattern.validate()
         axis = -1 if is_transposed(axis, w, caller) else -2
-        return cls(_parts(w, count, axis), axis, w.shape[axis])
+        return cls(w._split_storage(lambda stored: _parts(stored, count, axis), axis), axis, w.shape[axis])
+
+    def replace(self, **changes: Any) -> "Panels":
+        return dataclasses.replace(self, **changes)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -72,6 +74,8 @@ class Panels(struct.PyTreeNode):
         return self._joined(jnp.moveaxis(self.parts.to_dense(), -3, self.axis - 1), self.axis)
 
     def __matmul__(self, other: ArrayLike) -> jax.Array:
+        if answers_for_itself(other, "__rmatmul__"):
+            return NotImplemented
         x = self._operand(other, -2)
         axis = -min(2, x.ndim)
         return self._joined(jax.vmap(lambda part: part @ x, out_axes=axis - 1)(self.parts), axis)
@@ -88,56 +92,24 @@ class Panels(struct.PyTreeNode):
         if axis != self.axis:
             product = "x @ w" if axis == -1 else "w @ x"
             raise TypeError(f"{product} needs Panels cut with axis={axis}, but these have axis={self.axis}")
+        self.parts._check()
         return jnp.asarray(dense_operand(self.parts, other))
 
     def _joined(self, array: jax.Array, axis: int) -> jax.Array:
-        """The dimension before `axis` counts the parts."""
+        """Joins the results of the parts, which the dimension before `axis` counts."""
         array = jax.lax.collapse(array, array.ndim + axis - 1, array.ndim + axis + 1)
         if array.shape[axis] == self.size:
             return array
-        return jax.lax.slice_in_dim(whole(array, axis), 0, self.size, axis=axis)
+        return jax.lax.slice_in_dim(replicate(array, axis), 0, self.size, axis=axis)
 
 
 def _parts(w: SparseMatrix, count: int, axis: int) -> SparseMatrix:
-    if isinstance(w, Quantized):
-        parts, scale = _parts(w.matrix, count, axis), w.scale
-        if scale.shape[axis] == 1:
-            return w.with_matrix(parts, scale[..., None, :, :])
-        widths = [(0, 0)] * scale.ndim
-        widths[axis] = (0, count * parts.shape[axis] - scale.shape[axis])
-        return w.with_matrix(parts, jnp.stack(jnp.split(jnp.pad(scale, widths), count, axis), -3))
     if w.ndim > 2:
-        unshared = w.pattern.broadcast_to(w.shape[:-2]).holding(w.values)
+        unshared = wrap(w.values, w.pattern.broadcast_to(w.shape[:-2]))
         return stack(
             _parts(jax.tree.map(lambda leaf, i=i: leaf[i], unshared), count, axis) for i in range(w.shape[0])
         )
-    stored = _stored_parts(w.pattern, w.values, count, (axis + w.pattern.transposed) % 2)
+    split = format_of(w.pattern).panels
+    assert split is not None
+    stored = split(w.values, w.pattern, count, (axis + w.pattern.transposed) % 2)
     return stored.mT if w.pattern.transposed else stored
-
-
-def _stored_parts(pattern: Any, values: jax.Array, count: int, axis: int) -> SparseMatrix:
-    """An entry of a CSR matrix is a block of 1x1 here. Each part lists its blocks in the order that they had."""
-    unit = getattr(pattern, "block_shape", (1, 1))
-    live = int(pattern.indptr[-1])
-    places = np.stack(pattern.places())[:, :live]
-    width = -(-grid_of(pattern.stored_shape, unit)[axis] // count)
-    shape = list(pattern.stored_shape)
-    shape[axis] = width * unit[axis]
-    height = grid_of(tuple(shape), unit)[0]
-
-    part, places[axis] = np.divmod(places[axis], max(1, width))
-    order, sizes = np.argsort(part, kind="stable"), np.bincount(part, minlength=count)
-    slots = part[order], np.arange(live) - np.repeat(sizes.cumsum() - sizes, sizes)
-    rows, columns = (np.full((count, sizes.max()), fill, np.int32) for fill in (height, 0))
-    sources = np.full(rows.shape, len(values), np.int32)
-    rows[slots], columns[slots], sources[slots] = *places[:, order], order
-    values = jnp.take(pattern.cleared(jnp.asarray(values)), sources, axis=0, fill_value=0)
-    values = values.reshape(*sources.shape, *pattern.values_shape[1:])  # `take` loses it if there are none
-
-    if isinstance(pattern, BlockPattern):
-        return BlockPattern.from_sorted(jnp.asarray(rows), jnp.asarray(columns), tuple(shape), unit).holding(
-            values
-        )
-    indptr = np.stack([np.searchsorted(line, np.arange(height + 1)) for line in rows]).astype(np.int32)
-    parts = CsrPattern(indices=jnp.asarray(columns), indptr=jnp.asarray(indptr), columns=shape[1])
-    return (parts.with_transpose() if pattern.has_transpose else parts).holding(values)

@@ -1,6 +1,5 @@
 """The entries of one matrix at the pattern of another."""
 
-import math
 from typing import Any
 
 import jax
@@ -8,15 +7,17 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxsparse._src.core.arguments import as_values
-from jaxsparse._src.core.diagnostics import describe
+from jaxsparse._src.core.compressed import find
+from jaxsparse._src.core.diagnostics import describe, spoil
+from jaxsparse._src.core.format import format_of, wrap
 from jaxsparse._src.core.matrix import DENSE, SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
-from jaxsparse._src.csr.assemble import arrange
-from jaxsparse._src.csr.pattern import repeats
+from jaxsparse._src.core.validity import ensure_valid
+from jaxsparse._src.formats.csr.assemble import arrange
 
 
 def sparsify_like(x: SparseMatrix | ArrayLike, pattern: SparseMatrix | Pattern) -> Any:
-    """The entries of `x` at a pattern, as a matrix of that format. Works under `jit`, `vmap` and `grad`.
+    """Returns the entries of `x` at a pattern, as a matrix of that format. Works under `jit`, `vmap` and `grad`.
 
     The other entries of `x` are dropped, and those that it does not store are zeros. A sparse `x` is expanded only
     if it or the pattern is 2:4. At a matrix that has both packings, so has the result.
@@ -26,7 +27,7 @@ def sparsify_like(x: SparseMatrix | ArrayLike, pattern: SparseMatrix | Pattern) 
         pattern: A matrix, whose values are ignored and whose batch dimensions broadcast as in `jnp.matmul`;
             or a `matrix.pattern`, whose batch dimensions start those of the result.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxsparse
         >>> diagonal = jaxsparse.CSR.from_dense(jnp.eye(2))
         >>> jaxsparse.sparsify_like(jnp.array([[1.0, 2.0], [3.0, 4.0]]), diagonal).values.tolist()
@@ -53,10 +54,13 @@ def sparsify_like(x: SparseMatrix | ArrayLike, pattern: SparseMatrix | Pattern) 
         raise ValueError(
             f"sparsify_like: x is {describe(source)}, but the pattern is for shape {(*least, *at.shape)}"
         )
+    ensure_valid(at, source.dtype)
+    if isinstance(source, SparseMatrix):
+        source._check()
     if at.batch_shape and len(batch) > len(least):
         with jax.ensure_compile_time_eval():  # so that a constant pattern stays one
             at = at.map_index(lambda leaf: jnp.expand_dims(leaf, range(len(batch) - len(least))))
-    matrix = at.holding(_values(source, at, batch))
+    matrix = wrap(_values(source, at, batch), at)
     return pattern._in_step(matrix) if isinstance(pattern, SparseMatrix) else matrix
 
 
@@ -64,51 +68,22 @@ def sparsify_like(x: SparseMatrix | ArrayLike, pattern: SparseMatrix | Pattern) 
 def _values(x: Any, at: Any, batch: tuple[int, ...]) -> jax.Array:
     if isinstance(x, SparseMatrix) and 0 in (x.nse, at.nse, *x.shape):
         return jnp.zeros((*batch, *at.values_shape), x.dtype)
-    if isinstance(x, SparseMatrix) and "semi" not in (x.pattern.format, at.format):
+    if isinstance(x, SparseMatrix) and not any(format_of(each).expands_cheaply for each in (x.pattern, at)):
         x = x._broadcast(batch)
-        values = at.over_batch(_look_up, len(batch), x.pattern.broadcast_to(batch).holding(x.values))
+        values = at.over_batch(_look_up, len(batch), wrap(x.values, x.pattern.broadcast_to(batch)))
+        values = spoil(spoil(values, x.pattern.broken()), at.broken())
     else:
         dense = jnp.broadcast_to(x.to_dense() if isinstance(x, SparseMatrix) else x, (*batch, *at.shape))
         values = at.gather(dense.mT if at.transposed else dense)
-    return at.over_batch(_once, len(batch), values) if at.format == "csr" else values
-
-
-def _once(at: Any, values: jax.Array) -> jax.Array:
-    """Entries at one position add up, so only the first may hold the value."""
-    return jnp.where(repeats(*at.places()), jnp.zeros((), values.dtype), values)
+    return at.without_repeats(values)
 
 
 def _look_up(at: Any, x: Any) -> jax.Array:
-    """For single matrices. Blocks of one shape are looked up whole."""
+    """Returns the values of a single matrix at a single pattern."""
     x = x.mT if at.transposed else x
-    if (
-        at.format == x.pattern.format == "block"
-        and not x.pattern.transposed
-        and x.block_shape == at.block_shape
-    ):
-        return at.cleared(_find(x.pattern.cleared(x.values), x.pattern, *at.places()))
+    if (values := format_of(at).look_up(x, at)) is not None:
+        return values
     rows, columns, values = x.to_coo()
     entries = arrange(rows, columns, x._ones().to_coo()[2], x.shape, True)
     rows, columns, _ = at.entries(jnp.zeros(at.values_shape, bool))
-    return at.cleared(_find(entries.store(values), entries.pattern, rows, columns).reshape(at.values_shape))
-
-
-def _find(values: jax.Array, lists: Any, rows: jax.Array, columns: jax.Array) -> jax.Array:
-    """By bisecting each row's rising indices."""
-
-    def take(array: jax.Array, at: jax.Array) -> jax.Array:
-        return jnp.take(array, at, 0, mode="clip")
-
-    def halve(_: jax.Array, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        low, high = bounds
-        middle = low + (high - low) // 2
-        beyond = (low < high) & (take(lists.indices, middle) < columns)
-        return jnp.where(beyond, middle + 1, low), jnp.where(beyond, high, middle)
-
-    ends = take(lists.indptr, rows + 1)
-    steps = math.ceil(math.log2(1 + min(len(values), lists.stored_shape[1])))
-    place, _ = jax.lax.fori_loop(0, steps, halve, (take(lists.indptr, rows), ends))
-    found = (place < ends) & (take(lists.indices, place) == columns)
-    return jnp.where(
-        jnp.expand_dims(found, range(1, values.ndim)), take(values, place), jnp.zeros((), values.dtype)
-    )
+    return at.cleared(find(entries.store(values), entries.pattern, rows, columns).reshape(at.values_shape))

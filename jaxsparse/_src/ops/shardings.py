@@ -1,100 +1,33 @@
-"""From the sharding of a dense kernel to those of a sparse one's leaves."""
+"""Derives the shardings of a sparse kernel's leaves from that of the dense kernel."""
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-from flax.core import meta
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.core.sharding import axes_of, dividing
 from jaxsparse._src.ops.panels import Panels
-from jaxsparse._src.ops.trees import is_matrix, merge, path_name, split
 
 Spec = tuple[Any, ...]  # the entries of a PartitionSpec, or Flax's logical names
 
 
-def shardings(tree: Any, logical: Any) -> Any:
-    """A sharding for each leaf of `tree`, for `jax.device_put`, `jit` or a checkpoint's target.
-
-    A leaf is replicated along a dimension that its axes do not divide. The leaves of a block or CSR matrix are cut
-    only along batch dimensions, unless it is held in `Panels`.
-
-    Args:
-        tree: Matrices and arrays, real or abstract. Or Linen variables with a "sparsity" collection.
-        logical: The same tree or a prefix of it, with the `NamedSharding` or `PartitionSpec` that each array would
-            have if it were dense. For Linen variables it leaves "sparsity" out.
-
-    Example:
-        >>> import jax, jax.numpy as jnp, jaxsparse
-        >>> w = jaxsparse.quantize(jaxsparse.prune(jnp.ones((256, 64))), jnp.int8)
-        >>> mesh = jax.sharding.AbstractMesh((2, 4), ("data", "model"))
-        >>> each = jaxsparse.shardings(w, jax.NamedSharding(mesh, jax.P("data", "model")))
-        >>> tuple(each.values.spec), tuple(each.scale.spec)
-        (('data', 'model'), (None, 'model'))
-    """
-    if _has(tree, "params") and _has(tree, "sparsity") and not _has(logical, "sparsity"):
-        rest = {name: part for name, part in tree.items() if name != "sparsity"}
-        rest["params"] = merge(unboxed(tree["params"]), unboxed(tree["sparsity"]))
-        result = shardings(rest, dict(logical) if isinstance(logical, Mapping) else logical)
-        result["params"], result["sparsity"] = split(result["params"])
-        return type(tree)(result)
-
-    def spread(path: tuple[Any, ...], sharding: Any, subtree: Any) -> Any:
-        return jax.tree.map_with_path(
-            lambda rest, node: _of_node(node, sharding, path_name((*path, *rest))), subtree, is_leaf=_is_unit
-        )
-
-    return jax.tree.map_with_path(spread, logical, tree, is_leaf=lambda node: node is None)
-
-
-def is_box(node: Any) -> bool:
-    return isinstance(node, meta.AxisMetadata)
-
-
-def has_boxes(tree: Any) -> bool:
-    return any(map(is_box, jax.tree.leaves(tree, is_leaf=is_box)))
-
-
-def unboxed(tree: Any) -> Any:
-    """Without Linen's boxes. Unlike `nn.unbox`, it applies no constraint, so leaves may be abstract."""
-
-    def opened(leaf: Any) -> Any:
-        return leaf.unbox(apply_constraint=False) if isinstance(leaf, meta.Partitioned) else meta.unbox(leaf)
-
-    return jax.tree.map(opened, tree, is_leaf=is_box)
-
-
-def _has(tree: Any, collection: str) -> bool:
-    return isinstance(tree, Mapping) and collection in tree
-
-
-def _is_unit(node: Any) -> bool:
-    return isinstance(node, SparseMatrix | Pattern) or (isinstance(node, Panels) and is_matrix(node.parts))
-
-
-def _of_node(node: Any, sharding: Any, name: str) -> Any:
-    if sharding is None or (isinstance(sharding, jax.sharding.Sharding) and not hasattr(sharding, "spec")):
-        return jax.tree.map(lambda _: sharding, node)
-    if not isinstance(sharding, NamedSharding | PartitionSpec):
-        raise TypeError(f"shardings: {name!r} needs a NamedSharding or a PartitionSpec, not {sharding!r}")
-    spec: Any = getattr(sharding, "spec", sharding)
-    mesh = getattr(sharding, "mesh", jax.sharding.get_abstract_mesh())
-    try:
-        leaves: list[Any] = [PartitionSpec(*own) for own in leaf_specs(unboxed(node), tuple(spec), mesh)]
-    except ValueError as error:
-        raise ValueError(f"shardings: at {name!r}, {error}") from None
-    if isinstance(sharding, NamedSharding):
-        leaves = [sharding.update(spec=own) for own in leaves]
-    return jax.tree.unflatten(jax.tree.structure(node), leaves)
+def leaf_shardings(node: Any, sharding: NamedSharding | PartitionSpec) -> list[Any]:
+    """Returns the sharding of each leaf of `node`, given the one that the dense array would have."""
+    if isinstance(sharding, PartitionSpec):
+        return [
+            PartitionSpec(*own) for own in leaf_specs(node, tuple(sharding), jax.sharding.get_abstract_mesh())
+        ]
+    specs = leaf_specs(node, tuple(sharding.spec), sharding.mesh)
+    return [sharding.update(spec=PartitionSpec(*own)) for own in specs]
 
 
 def leaf_specs(node: Any, spec: Spec, mesh: Any) -> list[Spec]:
-    """For each leaf of a matrix, a pattern, `Panels` or an array, from the spec of the dense array."""
+    """Derives the spec of each leaf of a matrix, a pattern, `Panels` or an array from that of the dense array."""
     if isinstance(node, Panels):
         full = _filled(spec, node.shape)
         return leaf_specs(node.parts, (*full[:-2], full[node.axis]), mesh)
@@ -123,7 +56,7 @@ def leaf_specs(node: Any, spec: Spec, mesh: Any) -> list[Spec]:
 
 
 def dense_spec(matrix: SparseMatrix, spec: Spec) -> Spec:
-    """What the spec of a matrix's values says of the dense array."""
+    """Derives the spec of the dense array from that of a matrix's values."""
     pattern, batch_ndim = matrix.pattern, matrix.ndim - 2
     full = _filled(spec, matrix.values.shape)
     along = dict(zip(pattern.leaf_sides[0], full[batch_ndim:], strict=True))
@@ -135,7 +68,7 @@ def dense_spec(matrix: SparseMatrix, spec: Spec) -> Spec:
 
 
 def _groups(pattern: Pattern) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The dimensions of the dense kernel that make the matrix's rows, and its columns."""
+    """Returns the dimensions of the dense kernel that make the matrix's rows, and its columns."""
     (rows, columns), shape = pattern.shape, pattern.kernel_shape or ()
     splits = ((shape[:i], shape[i:]) for i in range(1, len(shape)))
     return next((groups for groups in splits if math.prod(groups[0]) == rows), ((rows,), (columns,)))
@@ -150,7 +83,7 @@ def _filled(spec: Spec, shape: Sequence[int]) -> Spec:
 
 
 def _fitting(entry: Any, dense: int, size: int, mesh: Any) -> Any:
-    """The entry for a leaf's dimension of `size`, which stands for one of size `dense`."""
+    """Returns the entry for a leaf's dimension of `size`, which stands for one of size `dense`."""
     if not (axes := axes_of(entry)):
         return entry
     if set(axes) <= set(mesh.axis_names):

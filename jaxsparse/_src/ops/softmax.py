@@ -10,11 +10,11 @@ from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.dot import check_backend
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
-from jaxsparse._src.csr import rowwise
+from jaxsparse._src.formats.csr import rowwise
 
 
 def softmax(s: SparseMatrix, *, backend: str | None = None) -> Any:
-    """The softmax of each row's stored entries, at the same pattern. Entries that are not stored stay zero.
+    """Computes the softmax of each row's stored entries, at the same pattern. Entries that are not stored stay zero.
 
     An entry of -inf gets zero, and so does all of a row that holds nothing else. Works under `jit`, `vmap`, `grad`
     and `jvp`, and keeps only its result for the backward pass.
@@ -23,7 +23,7 @@ def softmax(s: SparseMatrix, *, backend: str | None = None) -> Any:
         s: A real matrix of any format. Integers give float32.
         backend: As in `matmul`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxsparse
         >>> s = jaxsparse.CSR.from_dense(jnp.array([[7.0, 0.0, 7.0], [0.0, 0.0, 0.0]]))
         >>> jaxsparse.softmax(s).to_dense().tolist()
@@ -32,7 +32,7 @@ def softmax(s: SparseMatrix, *, backend: str | None = None) -> Any:
     if not isinstance(s, SparseMatrix):
         raise TypeError(f"softmax needs a sparse matrix, not {describe(s)}. Use jax.nn.softmax.")
     s = s._plain()
-    s.__post_init__()
+    s._check()
     if jnp.issubdtype(s.dtype, jnp.complexfloating):
         raise TypeError(f"softmax needs real values, not {s}")
     check_backend(backend)

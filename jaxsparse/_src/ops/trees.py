@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
 import jax
-import jax.numpy as jnp
 
 from jaxsparse._src.core.diagnostics import describe
+from jaxsparse._src.core.format import wrap
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
-from jaxsparse._src.ops.quantized import Quantized
-from jaxsparse._src.semi.two_way import TwoWaySemiSparse
+from jaxsparse._src.quant.scheme import scheme_of
 
 Matrix = TypeVar("Matrix", bound=SparseMatrix)
 
@@ -21,11 +20,11 @@ def is_matrix(node: Any) -> bool:
 
 def is_fixed(node: Any) -> bool:
     """Whether `split` sets it aside."""
-    return isinstance(node, Pattern | Quantized)
+    return isinstance(node, Pattern) or (is_matrix(node) and not node._trains)
 
 
 def key_of(entry: Any) -> Any:
-    """The dictionary key, attribute or index that a step of JAX's key path holds."""
+    """Returns the dictionary key, attribute or index that a step of JAX's key path holds."""
     return next((getattr(entry, name) for name in ("key", "name", "idx") if hasattr(entry, name)), entry)
 
 
@@ -48,33 +47,13 @@ def stack(matrices: Iterable[Matrix]) -> Matrix:
             raise ValueError(
                 f"stack needs one format, orientation and shape, but item 0 is {matrices[0]} and item {i} is {matrix}"
             )
-    if any(isinstance(matrix, Quantized) for matrix in matrices):
-        return cast(Matrix, _stack_quantized(matrices))
-    seconds = [matrix.second for matrix in matrices if isinstance(matrix, TwoWaySemiSparse)]
-    largest = max(matrix.pattern.values_shape for matrix in matrices)
-    matrices = [cast(Matrix, matrix.pattern.padded(matrix.values, largest)) for matrix in matrices]
-    patterns = [matrix.pattern for matrix in matrices]
-    if len(set(map(type, patterns))) > 1:
-        patterns = [pattern.bare() for pattern in patterns]
-    if len({pattern.batch_shape for pattern in patterns}) > 1:
-        patterns = [pattern.broadcast_to(matrices[0].shape[:-2]) for pattern in patterns]
-    pattern = jax.tree.map(lambda *leaves: jnp.stack(leaves), *patterns)
-    values = jnp.stack([matrix.values for matrix in matrices])
-    if len(seconds) == len(matrices):
-        return cast(Matrix, TwoWaySemiSparse(values, pattern, stack(seconds)))
-    return cast(Matrix, pattern.holding(values))
-
-
-def _stack_quantized(matrices: list[Any]) -> Quantized:
-    def kind(q: Any) -> Any:
-        return isinstance(q, Quantized) and (q.values.dtype, q.dtype, q.activations, q.scale.shape)
-
-    for i, matrix in enumerate(matrices):
-        if kind(matrix) != kind(matrices[0]):
+    kinds = [(scheme, matrix.dtype) if (scheme := scheme_of(matrix)) else None for matrix in matrices]
+    for i, kind in enumerate(kinds):
+        if kind != kinds[0]:
             raise ValueError(
-                f"stack needs matrices quantised alike, but item 0 is {matrices[0]} and item {i} is {matrix}"
+                f"stack needs matrices quantised alike, but item 0 is {matrices[0]} and item {i} is {matrices[i]}"
             )
-    return matrices[0].with_matrix(stack(q.matrix for q in matrices), jnp.stack([q.scale for q in matrices]))
+    return cast(Matrix, matrices[0]._stack(matrices, stack))
 
 
 def split(tree: Any) -> tuple[Any, Any]:
@@ -85,7 +64,7 @@ def split(tree: Any) -> tuple[Any, Any]:
         the same path. A `Quantized` goes wholly to `sparsity`. Dictionaries omit what the other tree holds;
         other containers hold None there.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxsparse
         >>> params, sparsity = jaxsparse.split({"w": jaxsparse.prune(jnp.ones((16, 3))), "b": jnp.ones(3)})
         >>> params["w"].shape, sparsity
@@ -95,10 +74,10 @@ def split(tree: Any) -> tuple[Any, Any]:
     """
 
     def trained(leaf: Any) -> Any:
-        return None if isinstance(leaf, Quantized) else leaf.values if is_matrix(leaf) else leaf
+        return leaf if not is_matrix(leaf) else leaf.values if leaf._trains else None
 
     def fixed(leaf: Any) -> Any:
-        return leaf if isinstance(leaf, Quantized) else leaf.pattern if is_matrix(leaf) else None
+        return None if not is_matrix(leaf) else leaf.pattern if leaf._trains else leaf
 
     params, sparsity = (jax.tree.map(fn, tree, is_leaf=is_matrix) for fn in (trained, fixed))
     sparsity = _without_gaps(sparsity, lambda path: True)
@@ -132,7 +111,7 @@ def _with_gaps(params: Any, sparsity: Any) -> Any:
 
 
 def merge(params: Any, sparsity: Any) -> Any:
-    """The inverse of `split`: joins each pattern with the values at its path."""
+    """Undoes `split`, by joining each pattern with the values at its path."""
 
     def steps(path: tuple[Any, ...]) -> tuple[str, ...]:
         return tuple(str(key_of(step)) for step in path)
@@ -145,14 +124,14 @@ def merge(params: Any, sparsity: Any) -> Any:
         pattern, name = patterns.pop(steps(path)), path_name(path)
         if not is_fixed(pattern):
             raise TypeError(f"merge: sparsity holds {describe(pattern)} at {name!r}, where a pattern belongs")
-        if isinstance(pattern, Quantized):
+        if is_matrix(pattern):
             if values is not None:
                 raise ValueError(
                     f"merge: at {name!r}, params holds {describe(values)} and sparsity a whole {pattern}"
                 )
             return pattern
         try:
-            return pattern.holding(values)
+            return wrap(values, pattern)
         except TypeError as error:
             raise TypeError(f"merge: at {name!r}, {error}") from None
 
@@ -163,3 +142,9 @@ def merge(params: Any, sparsity: Any) -> Any:
             "If sparsity came from a checkpoint, restore it with a target, so that its patterns keep their class."
         )
     return tree
+
+
+def one_matrix(batch: SparseMatrix, index: tuple[Any, ...]) -> SparseMatrix:
+    """Returns the matrix at an index for each batch dimension. A `Quantized` gives its 8-bit matrix."""
+    at = tuple(i if size > 1 else 0 for i, size in zip(index, batch.pattern.batch_shape, strict=False))
+    return wrap(batch.values[index], batch.pattern.map_index(lambda leaf: leaf[at]))

@@ -20,21 +20,21 @@ _GROUP_LAYERS = 4  # times those of the widest layer
 
 
 def in_order(kernels: Sequence[Weight]) -> list[Matrix]:
-    """Neighbours with one stack shape are taken for the layers of one scan, which run in turn."""
+    """Orders the matrices as they run. Neighbours with one stack shape are taken for the layers of one scan."""
     runs = (list(run) for _, run in itertools.groupby(kernels, lambda kernel: kernel.shape[:-2]))
     return [(kernel, i) for run in runs for i in range(run[0].count) for kernel in run]
 
 
 def groups(matrices: Sequence[Matrix], diagonal: bool) -> list[list[Matrix]]:
     sizes = [4 * kernel.shape[-2] ** (1 if diagonal else 2) for kernel, _ in matrices]
-    budget, room = max(GROUP_BYTES, _GROUP_LAYERS * max(sizes, default=0)), -1
+    budget, left = max(GROUP_BYTES, _GROUP_LAYERS * max(sizes, default=0)), -1
     made: list[list[Matrix]] = []
     for matrix, size in zip(matrices, sizes, strict=True):
-        if size > room:
+        if size > left:
             made.append([])
-            room = budget
+            left = budget
         made[-1].append(matrix)
-        room -= size
+        left -= size
     return made
 
 
@@ -46,7 +46,7 @@ class Calibration:
         self._recorder = Recorder(diagonal)
 
     def statistics(self, group: Sequence[Matrix], values: Mapping[str, Any]) -> Iterator[jax.Array]:
-        """Of each matrix in turn, in the model with those values for its kernels."""
+        """Yields the statistics of each matrix's inputs, in the model with those values for its kernels."""
         numbers = {kernel: np.zeros(kernel.shape[:-2], np.int32) for kernel in self._kernels}
         for number, (kernel, i) in enumerate(group, 1):
             numbers[kernel].flat[i] = number

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxsparse._src.layers.features import joined
-from jaxsparse._src.layers.nnx import SparseLayer
-from jaxsparse._src.layers.twins import has_twin, normalised, with_twins
+from jaxsparse._src.flax.features import joined
+from jaxsparse._src.flax.nnx import SparseLayer, kernel_variable
+from jaxsparse._src.flax.replacements import has_replacement, normalised, with_replacements
 from jaxsparse._src.ops.trees import is_matrix
+from jaxsparse._src.pruning import names
 from jaxsparse._src.pruning.statistics import Tap
 from jaxsparse._src.pruning.weights import Weight
 
@@ -28,29 +29,35 @@ class NnxModel:
         self._model = model
         wrappers = normalised(model)
         self.weights = [_weight(*found, wrappers.get(key)) for key, found in _holders(model).items()]
+        self.weights = names.with_experts(self.weights, _of_stock_layers(model))
 
     def leaves(self) -> list[Any]:
         return jax.tree.leaves(nnx.state(self._model, nnx.Not(nnx.RngState)))
 
     def rebuilt(self, values: Mapping[str, Any]) -> Any:
-        """A copy with these kernels, by path."""
+        """Returns a copy with these kernels, by path."""
         model, matrices = nnx.clone(self._model), {}
         for paths, (layer, *_) in _holders(model).values():
             if (value := values.get(paths[0])) is None:
                 continue
             if not is_matrix(value):
-                layer.kernel.set_value(value)
+                (layer if isinstance(layer, nnx.Variable) else layer.kernel).set_value(value)
             elif isinstance(layer, SparseLayer) and _structure(value) == _structure(layer.matrix):
                 layer._store(value)
             else:
-                matrices[id(layer.kernel)] = value
-        return with_twins(model, matrices) if matrices else model
+                matrices[id(kernel_variable(layer))] = value
+        return with_replacements(model, matrices) if matrices else model
 
     @contextlib.contextmanager
     def tapped(self, values: Mapping[str, Any], taps: Mapping[str, Tap]) -> Iterator[Any]:
         model = self.rebuilt(values)
         for paths, layers in _holders(model).values():
             for layer in layers if paths[0] in taps else ():
+                if isinstance(layer, nnx.Variable):
+                    raise ValueError(
+                        f"prune_model: {paths[0]!r} is a bare parameter, whose inputs calibrate cannot see. "
+                        "Prune it with method='magnitude', and leave it out here with where=."
+                    )
                 layer.__class__ = _tapped_class(layer.__class__)
                 layer.jaxsparse_digits = nnx.Param(taps[paths[0]].digits)
                 layer.jaxsparse_tap = nnx.static(_Fixed(taps[paths[0]].path, taps[paths[0]].recorder))
@@ -66,13 +73,15 @@ class _Fixed:
 
 
 def _holders(model: Any) -> dict[int, tuple[list[str], list[Any]]]:
-    """For each weight, its paths and what holds it at each: a linear layer, or else the bare variable."""
+    """Finds each weight's paths, and what holds it at each: a linear layer, or else the bare variable."""
     found: dict[int, tuple[list[str], list[Any]]] = {}
     nodes = dict(nnx.iter_graph(model))
     layers = {path: node for path, node in nodes.items() if isinstance(node, _LINEAR)}
     held: list[tuple[tuple[Any, ...], Any, Any]] = []
     for path, layer in layers.items():
-        held.append(((*path, "kernel"), layer if layer.kernel is None else layer.kernel, layer))
+        held.append(
+            ((*path, "kernel"), layer if kernel_variable(layer) is None else kernel_variable(layer), layer)
+        )
     for path, node in nodes.items():
         if isinstance(node, nnx.Module):
             held += [
@@ -89,6 +98,16 @@ def _holders(model: Any) -> dict[int, tuple[list[str], list[Any]]]:
     return found
 
 
+def _of_stock_layers(model: Any) -> set[str]:
+    """Returns the paths of the weights that Flax's convolutions and embeddings hold."""
+    return {
+        "/".join(map(str, (*path, name)))
+        for path, node in nnx.iter_graph(model)
+        if isinstance(node, nnx.Conv | nnx.ConvTranspose | nnx.Embed)
+        for name in vars(node)
+    }
+
+
 def _weight(paths: list[str], holders: list[Any], wrapper: str | None) -> Weight:
     layer = holders[0]
     if isinstance(layer, nnx.Variable):
@@ -97,7 +116,7 @@ def _weight(paths: list[str], holders: list[Any], wrapper: str | None) -> Weight
     inputs, outputs = (
         (len(layer.in_features), len(layer.out_features)) if isinstance(layer, nnx.LinearGeneral) else (1, 1)
     )
-    odd = next((holder for holder in holders if not has_twin(holder)), None)
+    odd = next((holder for holder in holders if not has_replacement(holder)), None)
     obstacle = wrapper and f"a {wrapper} reads it"
     return Weight(
         tuple(paths),

@@ -11,18 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse._src.core.diagnostics import describe
+from jaxsparse._src.core.progress import bar
+from jaxsparse._src.core.ranking import count_kept
 from jaxsparse._src.core.sharding import if_explicit
-from jaxsparse._src.host.placing import place_like
-from jaxsparse._src.host.progress import bar
-from jaxsparse._src.ops.quantized import Quantized
+from jaxsparse._src.flax.copying import unshared
+from jaxsparse._src.ops.placing import place_like
 from jaxsparse._src.ops.restrict import sparsify_like
 from jaxsparse._src.ops.trees import is_matrix
 from jaxsparse._src.pruning import scores
 from jaxsparse._src.pruning.calibration import Calibration, Matrix, groups, in_order
 from jaxsparse._src.pruning.models import opened
-from jaxsparse._src.pruning.prune import Layout, as_pattern, count_kept
+from jaxsparse._src.pruning.prune import Layout, as_pattern
 from jaxsparse._src.pruning.sparsegpt import by_sparsegpt
 from jaxsparse._src.pruning.weights import Axes, Weight, Where, kernels
+from jaxsparse._src.quant.scheme import scheme_of
 
 _METHODS: dict[str, Callable[..., jax.Array]] = {
     "magnitude": lambda w, _, pattern, count: scores.by_magnitude(w, pattern, count),
@@ -57,11 +59,11 @@ def prune_model(
         calibrate: For Wanda and SparseGPT, a function that runs the model it is handed on sample data. It may use
             `jit`, `scan` and `vmap`, and is called again for each group of layers.
         where: Picks kernels by their paths, such as `"layers/0/mlp/kernel"`.
-        axes: `axes(path, kernel)` counts the `(batch, in, out)` axes of a Linen kernel that has more than two, or
-            gives None to leave it alone.
+        axes: `axes(path, kernel)` counts the `(batch, in, out)` axes of a weight that has more than two, or gives
+            None to leave it alone. NNX's linear layers know their own.
         progress: Whether to show a bar, on a terminal or in a notebook.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxsparse
         >>> params, x = {"w": jnp.array([[1.0], [2.0], [3.0], [4.0]])}, jnp.array([9.0, 1.0, 1.0, 1.0])
         >>> jaxsparse.prune_model(params)["w"].ravel().tolist()
@@ -106,7 +108,7 @@ def prune_model(
                 )
             values[kernel.path] = jax.block_until_ready(_with_matrix(kernel, values[kernel.path], i, pruned))
             advance(pruned.size)
-    return whole.rebuilt(values)
+    return unshared(whole.rebuilt(values), model)
 
 
 def _check_method(method: Any, scope: Any, calibrate: Any) -> None:
@@ -126,7 +128,7 @@ def _check_method(method: Any, scope: Any, calibrate: Any) -> None:
 
 
 def _check_kernel(kernel: Weight, method: str) -> None:
-    if isinstance(kernel.value, Quantized):
+    if scheme_of(kernel.value):
         raise ValueError(
             f"prune_model: {kernel.path!r} is quantised. Prune it first, or leave it out with where=."
         )
@@ -152,9 +154,9 @@ def _global_counts(squares: Sequence[tuple[Matrix, Any]], pattern: Layout, amoun
 
 
 def _with_matrix(kernel: Weight, value: Any, i: int, pruned: jax.Array) -> Any:
-    """Once `value` is a copy of the kernel, it is written in place."""
+    """Writes one pruned matrix into a kernel's stack, in place once `value` is a copy of the kernel."""
     index = np.unravel_index(i, kernel.shape[:-2])
-    array = value.values if is_matrix(value) else value
+    array, pruned = value.values if is_matrix(value) else value, pruned.T if kernel.outputs_first else pruned
     if is_matrix(value):
         pattern = value.pattern.broadcast_to(value.shape[:-2]).map_index(lambda leaf: leaf[index])
         pruned = sparsify_like(pruned, pattern).values

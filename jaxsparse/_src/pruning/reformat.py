@@ -8,13 +8,15 @@ import jax.numpy as jnp
 
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import SparseMatrix
-from jaxsparse._src.host.placing import place_like, place_matrix, replicated
+from jaxsparse._src.flax.copying import unshared
+from jaxsparse._src.ops.choose import pack_stack
 from jaxsparse._src.ops.conform import as_kernel, with_kernel_shape
-from jaxsparse._src.ops.quantized import Quantized
+from jaxsparse._src.ops.placing import place_like, place_matrix, replicated
 from jaxsparse._src.ops.trees import is_matrix
 from jaxsparse._src.pruning import formats
 from jaxsparse._src.pruning.models import opened
 from jaxsparse._src.pruning.weights import Axes, Weight, Where, kernels
+from jaxsparse._src.quant.scheme import scheme_of
 
 Func = Callable[[jax.Array], SparseMatrix | None]
 
@@ -26,15 +28,16 @@ def reformat_model(
 
     By default each kernel takes the smallest format that holds it exactly and is faster than dense, or else stays
     as it is. NNX layers are replaced by sparse ones. Linen variables need `jaxsparse.intercept()`, and in any other
-    tree a kernel must be used as `x @ w`. What layers shared, they still share.
+    tree a kernel must be used as `x @ w`, or as `x @ w.T` or `w @ x` if it is named `weight`.
+    What layers shared, they still share.
 
     Args:
         model: An NNX module, Linen variables, or any pytree of parameters. It is not changed.
         func: Maps a dense kernel `[..., in, out]` to a matrix, which may be quantised, or to None to leave it.
         where: Picks kernels by their paths, as in `prune_model`.
-        axes: Counts the axes of Linen kernels, as in `prune_model`.
+        axes: Counts the axes of larger weights, as in `prune_model`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxsparse
         >>> jaxsparse.reformat_model(jaxsparse.prune_model({"w": jnp.ones((64, 8))}))
         {'w': SemiSparse(float32[64,8], nse=256)}
@@ -44,8 +47,8 @@ def reformat_model(
             f"reformat_model: func must be a function of a kernel, such as CSC.from_dense, not {func!r}"
         )
     whole, values = opened(model, "reformat_model", layers=True), {}
-    for kernel in kernels(whole.weights, where, axes, "reformat_model"):
-        if kernel.obstacle or isinstance(kernel.value, Quantized):
+    for kernel in kernels(whole.weights, where, axes, "reformat_model", to_replace=True):
+        if scheme_of(kernel.value):
             continue
         try:
             matrix = _chosen(kernel) if func is None else _made(kernel, func)
@@ -56,20 +59,22 @@ def reformat_model(
             raise
         if matrix is not None:
             values[kernel.path] = jax.block_until_ready(_in_place_of(kernel, matrix))
-    return whole.rebuilt(values)
+    return unshared(whole.rebuilt(values), model)
 
 
 def _chosen(kernel: Weight) -> SparseMatrix | None:
-    """A sparse kernel changes only if it has been pruned further."""
-    format = formats.choose(kernel).format
-    if format is None or (is_matrix(kernel.value) and format.nbytes * kernel.count >= kernel.value.nbytes):
+    """Converts a kernel to the format that pays. A sparse kernel changes only if it has been pruned further."""
+    _, _, chosen, survey = formats.judge(kernel)
+    if chosen is None or survey is None:
         return None
-    return formats.compress(kernel, format)
+    if is_matrix(kernel.value) and chosen.nbytes * kernel.count >= kernel.value.nbytes:
+        return None
+    return pack_stack(kernel.on_host, kernel.shape[:-2], survey, chosen)
 
 
 def _made(kernel: Weight, func: Func) -> SparseMatrix | None:
     dense = jax.tree.map(lambda leaf: place_like(leaf, replicated(leaf)), kernel.value)
-    matrix = func(dense.to_dense() if is_matrix(dense) else jnp.reshape(dense, kernel.shape))
+    matrix = func(kernel.as_matrices(dense.to_dense() if is_matrix(dense) else jnp.asarray(dense)))
     if matrix is None:
         return None
     if not isinstance(matrix, SparseMatrix):
@@ -83,6 +88,8 @@ def _made(kernel: Weight, func: Func) -> SparseMatrix | None:
 
 def _in_place_of(kernel: Weight, matrix: SparseMatrix) -> SparseMatrix:
     old = kernel.value
+    if kernel.outputs_first:
+        return place_matrix(matrix.mT, old)
     if is_matrix(old):
         return place_matrix(with_kernel_shape(matrix, old.kernel_shape), old)
     heads = old.shape[matrix.ndim - 2 :]

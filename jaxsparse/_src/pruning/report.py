@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsparse._src.host.text import format_name, plain, table
-from jaxsparse._src.ops.quantized import Quantized
+from jaxsparse._src.core.format import format_name
+from jaxsparse._src.core.text import plain, table
 from jaxsparse._src.ops.trees import is_matrix
 from jaxsparse._src.pruning import formats
 from jaxsparse._src.pruning.models import opened
 from jaxsparse._src.pruning.weights import Axes, Weight, check_concrete, in_natural_order, with_axes
+from jaxsparse._src.quant.scheme import scheme_of
 
 _HEADER = ("layer", "shape", "format", "density", "bytes before", "bytes after", "why dense")
 _TEXT = (0, 1, 2, 6)  # columns
@@ -73,17 +74,17 @@ class Report:
 
 
 def report(model: Any, *, axes: Axes | None = None) -> Report:
-    """Each weight's format, density and bytes, dense and as it is, or why it is dense. Print it for the table.
+    """Lists each weight's format, density and bytes, or why it is dense. Print the result for a table.
 
     Args:
         model: As in `reformat_model`, before or after it.
-        axes: Counts the axes of Linen kernels, as in `prune_model`.
+        axes: Counts the axes of larger weights, as in `prune_model`.
 
     Returns:
         An object with the whole model's `dense_bytes` and `nbytes`, and `rows`. Each row has those two, and
         `path`, `shape`, `format`, `density` and `reason`. A shared weight has one row.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxsparse
         >>> print(jaxsparse.report({"w1": jaxsparse.prune(jnp.ones((64, 8))), "w2": jnp.ones((8, 2))}))
         layer        shape             format    density  bytes before  bytes after  why dense
@@ -104,7 +105,7 @@ def _row(weight: Weight, axes: Axes | None) -> Row:
     check_concrete(weight, "report")
     value = weight.value
     if is_matrix(value):
-        name = format_name(value.pattern) + f", {value.values.dtype}" * isinstance(value, Quantized)
+        name = format_name(value.pattern) + (f", {scheme.code_dtype}" if (scheme := scheme_of(value)) else "")
         density, reason = value.density, ""
     else:
         name, (density, reason) = "dense", _why_dense(weight, axes)
@@ -113,11 +114,13 @@ def _row(weight: Weight, axes: Axes | None) -> Row:
 
 
 def _why_dense(weight: Weight, axes: Axes | None) -> tuple[float, str]:
-    if weight.linear and not weight.axes and axes:
+    if weight.linear and weight.takes_axes and axes:
         weight = with_axes(weight, axes, "report")
     if weight.linear and weight.axes and not weight.obstacle:
-        verdict = formats.choose(weight)
-        return verdict.density, verdict.reason or f"not reformatted, though {verdict.format} would pay"
+        verdict = formats.judge(weight)
+        if verdict.chosen is None:
+            return verdict.density, verdict.reason
+        return verdict.density, f"not reformatted, though {verdict.chosen.label} would pay"
     density = float(jnp.mean(weight.value != 0)) if weight.value.size else 1.0
     if weight.linear and not weight.axes and not axes:
         return density, "its axes are not known: pass axes="

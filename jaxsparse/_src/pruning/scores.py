@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse._src.block.pattern import grid_of, in_blocks
-from jaxsparse._src.core.dtypes import magnitudes, sum_dtype
+from jaxsparse._src.core.dtypes import acc_dtype, magnitudes
+from jaxsparse._src.core.grid import block_scores, grid_of, in_blocks
 from jaxsparse._src.core.ranking import highest
-from jaxsparse._src.pruning.prune import Layout, block_scores
-from jaxsparse._src.semi.matrix import keep_largest
+from jaxsparse._src.formats.semi.matrix import keep_largest
+from jaxsparse._src.pruning.prune import Layout
 
 _DEAD = (
     1e-8  # the norm of a feature that was always zero, over the largest: its weights go first, by magnitude
@@ -26,12 +26,12 @@ def sides_of(pattern: Layout) -> tuple[int, int]:
 
 
 def units(shape: tuple[int, ...], pattern: Layout) -> int:
-    """The entries or blocks of one matrix."""
+    """Counts the entries or blocks of one matrix."""
     return math.prod(grid_of(shape, sides_of(pattern)))
 
 
 def shares(count: int, sizes: np.ndarray) -> np.ndarray:
-    """Whole numbers that add up to `count`, in proportion to the sizes."""
+    """Divides `count` into whole numbers, in proportion to the sizes."""
     return np.diff(count * np.cumsum(sizes) // sizes.sum(), prepend=0)
 
 
@@ -40,12 +40,12 @@ def over_entries(grid: jax.Array, sides: tuple[int, int], shape: tuple[int, ...]
 
 
 def by_magnitude(w: jax.Array, pattern: Layout, count: int) -> jax.Array:
-    """`w[in, out]` with all but `count` entries or blocks made zero."""
+    """Keeps the `count` largest entries or blocks of `w[in, out]`, and makes the rest zero."""
     return jnp.where(_largest(w, pattern, count), w, 0)
 
 
 def by_wanda(w: jax.Array, squares: jax.Array, pattern: Layout, count: int) -> jax.Array:
-    """`squares[in]` are the sums of each feature's squares. Without structure, each output keeps an equal share."""
+    """Prunes by Wanda, from each input's sum of `squares`. Without structure, each output keeps an equal share."""
     weighted = _weighted(w, squares)
     if pattern == "unstructured":
         return jnp.where(
@@ -63,12 +63,12 @@ def _largest(w: jax.Array, pattern: Layout, count: int) -> jax.Array:
 @jax.jit
 def _weighted(w: jax.Array, squares: jax.Array) -> jax.Array:
     norms = jnp.sqrt(squares / jnp.where(squares.any(), squares.max(), 1))
-    return w.astype(sum_dtype(w.dtype)) * jnp.maximum(norms, _DEAD).astype(sum_dtype(w.dtype))[:, None]
+    return w.astype(acc_dtype(w.dtype)) * jnp.maximum(norms, _DEAD).astype(acc_dtype(w.dtype))[:, None]
 
 
 @jax.jit(static_argnums=2)
 def global_keys(w: jax.Array, squares: jax.Array | None, sides: tuple[int, int]) -> jax.Array:
-    """uint32 that rank entries or blocks across layers.
+    """Returns uint32 keys that rank entries or blocks across layers.
 
     Inputs differ in scale from layer to layer, so a weighted score counts relative to those of its own layer.
     """
@@ -83,7 +83,7 @@ def global_keys(w: jax.Array, squares: jax.Array | None, sides: tuple[int, int])
 
 
 def global_counts(keys: Callable[[], Iterable[jax.Array]], count: int) -> Sequence[int]:
-    """How many of the `count` highest keys each array has. The earlier wins a tie.
+    """Counts how many of the `count` highest keys each array has. The earlier wins a tie.
 
     It holds one array at a time, and finds the last key that is kept sixteen bits at a time.
     """
@@ -104,6 +104,6 @@ def global_counts(keys: Callable[[], Iterable[jax.Array]], count: int) -> Sequen
 
 @jax.jit(static_argnums=2)
 def _histogram(keys: jax.Array, last: jax.Array, shift: int) -> jax.Array:
-    """Of sixteen bits, among the keys whose higher bits are those of `last`."""
+    """Counts each value of sixteen bits, among the keys whose higher bits are those of `last`."""
     counted = (keys >> 16 == last >> 16) | (shift == 16)
     return jnp.zeros(1 << 16, jnp.uint32).at[keys >> shift & 0xFFFF].add(counted.astype(jnp.uint32))

@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse._src.block.pattern import grid_of, in_blocks
-from jaxsparse._src.core.dtypes import sum_dtype
+from jaxsparse._src.core.dtypes import acc_dtype
+from jaxsparse._src.core.grid import grid_of, in_blocks
 from jaxsparse._src.core.ranking import highest
 from jaxsparse._src.pruning.prune import Layout
 from jaxsparse._src.pruning.scores import over_entries, shares, sides_of
@@ -35,7 +35,7 @@ def by_sparsegpt(w: jax.Array, hessian: jax.Array, pattern: Layout, count: int) 
     counts = shares(count, np.diff([*range(0, rows, panel // h), rows]))
     # Rounding can leave the sums of many identical features slightly indefinite, and then more damping is needed.
     for damping in _DAMPING * 10.0 ** np.arange(4):
-        factor, finite = _factor(hessian.astype(sum_dtype(w.dtype)), float(damping), panel)
+        factor, finite = _factor(hessian.astype(acc_dtype(w.dtype)), float(damping), panel)
         if finite:
             break
     with jax.default_matmul_precision("highest"):
@@ -44,7 +44,7 @@ def by_sparsegpt(w: jax.Array, hessian: jax.Array, pattern: Layout, count: int) 
 
 @jax.jit(static_argnums=2)
 def _factor(hessian: jax.Array, damping: float, panel: int) -> tuple[jax.Array, jax.Array]:
-    """R, for H scaled to a mean diagonal of one and filled up to whole panels."""
+    """Computes the factor R of H, after scaling H to a mean diagonal of one and filling it up to whole panels."""
     scale = (jnp.diagonal(hessian) / len(hessian)).sum()
     hessian = jnp.pad(hessian / jnp.where(scale > 0, scale, 1), (0, -len(hessian) % panel))
     damped = hessian + jnp.diag(jnp.where(jnp.diagonal(hessian) > 0, damping, _DEAD).astype(hessian.dtype))
@@ -76,7 +76,7 @@ def _settle(w: jax.Array, factor: jax.Array, counts: jax.Array, pattern: Layout,
 def _settle_panel(
     w: jax.Array, allowed: jax.Array, u: jax.Array, pattern: Layout, count: jax.Array
 ) -> jax.Array:
-    """A group of rows at a time. 2:4 chooses when it reaches a group, and the other patterns choose at the start."""
+    """Prunes a panel by groups of rows. 2:4 chooses when it reaches a group, and other patterns at the start."""
     pivots = jnp.diagonal(u)[:, None]
     if pattern != "2:4":
         costs = jnp.where(allowed, jnp.abs(w / pivots), 0)
@@ -104,6 +104,6 @@ def _settle_panel(
 
 
 def _two_highest(costs: jax.Array) -> jax.Array:
-    """In each column of `[4, n]`. The earlier wins a tie."""
+    """Marks the two highest costs in each column of `[4, n]`. The earlier wins a tie."""
     mine, theirs, earlier = costs[:, None], costs[None], np.tri(_GROUP, k=-1, dtype=bool)[..., None]
     return ((theirs > mine) | (theirs == mine) & earlier).sum(1) < 2

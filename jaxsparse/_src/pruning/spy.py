@@ -7,10 +7,11 @@ import numpy as np
 
 from jaxsparse._src.attention.mask import AttentionMask
 from jaxsparse._src.core.diagnostics import describe, is_traced
+from jaxsparse._src.core.format import format_name, wrap
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
-from jaxsparse._src.host.picture import occupancy, one_matrix
-from jaxsparse._src.host.text import format_name
+from jaxsparse._src.ops.trees import one_matrix
+from jaxsparse._src.pruning.picture import occupancy
 
 _FAINTEST = 0.2  # the shade of a cell that holds anything
 
@@ -60,7 +61,7 @@ def spy(w: Any, *, index: int | tuple[int, ...] | None = None, cells: int = 256,
         one = np.asarray(cast(Any, w)[at])
     else:
         ones = np.broadcast_to(True, (*batch, *pattern.values_shape))
-        (one := one_matrix(jax.tree.map(np.asarray, pattern).holding(ones), at)).validate()
+        (one := one_matrix(wrap(ones, jax.tree.map(np.asarray, pattern)), at)).validate()
     shares = occupancy(one, cells) if m and k else np.zeros((1, 1))
     shades = np.where(shares > 0, _FAINTEST + (1 - _FAINTEST) * shares / (shares.max() or 1), 0)
 

@@ -15,9 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, batching, mlir
 
-from jaxsparse._src.core.dtypes import sum_dtype
+from jaxsparse._src.core import compat
+from jaxsparse._src.core.dtypes import acc_dtype
 
 # A number is kept as floats, which `grad` accepts, each small enough to survive a cast of the model to bfloat16.
 _BASE = 256
@@ -35,7 +36,10 @@ class Recorder:
         self.seen: set[str] = set()  # the paths of kernels that were run or traced
 
     def tap(self, path: str, numbers: np.ndarray) -> "Tap":
-        """Zero stands for a matrix whose inputs are not wanted."""
+        """Makes the tap of a kernel whose matrices have these numbers.
+
+        Zero stands for one whose inputs are not wanted.
+        """
         return Tap(jnp.asarray(numbers[..., None] // _PLACES % _BASE, jnp.float32), path, self)
 
     def take(self, number: int) -> jax.Array | None:
@@ -47,7 +51,7 @@ class Recorder:
         self._traced.clear()
 
     def add(self, x: jax.Array, number: jax.Array) -> None:
-        """All axes of `x` but the last count tokens."""
+        """Adds inputs to the statistics of a matrix. All axes of `x` but the last count tokens."""
         if key := int(number):
             self._eager[key] = self._eager.get(key, 0) + _products(x, self._diagonal)
 
@@ -70,18 +74,13 @@ _record_p = Primitive("jaxsparse_record")
 _record_p.multiple_results = True
 
 
-@functools.cache
-def _effects() -> Any:
-    return jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
-
-
 def _impl(add: Callable[..., None], x: Any, number: Any, *through: Any, recorder: Recorder) -> list[Any]:
     add(recorder, x, number)
     return list(through)
 
 
 def _batch(args: Sequence[Any], dims: Sequence[int | None], recorder: Recorder) -> tuple[Any, Any]:
-    """Examples become tokens, and the layers of a stack take turns."""
+    """Batches a recording: examples become tokens, and the layers of a stack are recorded one after another."""
     x, numbers, *through = args
     x = x if dims[0] is None else jnp.moveaxis(x, dims[0], 0)
     if dims[1] is None:
@@ -93,29 +92,30 @@ def _batch(args: Sequence[Any], dims: Sequence[int | None], recorder: Recorder) 
     return jax.lax.scan(one, through, (None if dims[0] is None else x, numbers))[0], dims[2:]
 
 
-def _dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    equation = rest[-1]  # newer versions of JAX pass another argument before it
+def _dead_code(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
     live = any(used) or not used
     return [live] * len(equation.invars), equation if live else None
 
 
 _record_p.def_impl(functools.partial(_impl, Recorder.add))
-_record_p.def_effectful_abstract_eval(lambda x, number, *through, recorder: (through, _effects()))
+_record_p.def_effectful_abstract_eval(
+    lambda x, number, *through, recorder: (through, compat.callback_effects())
+)
 mlir.register_lowering(_record_p, mlir.lower_fun(functools.partial(_impl, Recorder.add_traced)))
 ad.primitive_jvps[_record_p] = lambda args, dots, recorder: (
     _record_p.bind(*args, recorder=recorder),
     dots[2:],
 )
 batching.primitive_batchers[_record_p] = _batch
-partial_eval.dce_rules[_record_p] = _dead_code
+compat.register_dead_code_rule(_record_p, _dead_code)
 
 
 @jax.jit(static_argnums=1)
 def _products(x: jax.Array, diagonal: bool) -> jax.Array:
     x = x.reshape(-1, x.shape[-1]).astype(jnp.result_type(x, float))
     if diagonal:
-        return jnp.square(x.astype(sum_dtype(x.dtype))).sum(0)
-    return jnp.matmul(x.T, x, precision="highest", preferred_element_type=sum_dtype(x.dtype))
+        return jnp.square(x.astype(acc_dtype(x.dtype))).sum(0)
+    return jnp.matmul(x.T, x, precision="highest", preferred_element_type=acc_dtype(x.dtype))
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["digits"], meta_fields=["path", "recorder"])
@@ -128,7 +128,7 @@ class Tap:
     def record(
         self, x: jax.Array, batch_axes: Sequence[int] = (), *through: jax.Array
     ) -> Sequence[jax.Array]:
-        """`x[..., in]` meets the kernel. Along `batch_axes`, each slice meets a matrix of its own."""
+        """Records the inputs `x[..., in]` of a kernel. Along `batch_axes`, each slice meets a matrix of its own."""
         x, digits = jax.lax.stop_gradient((jnp.asarray(x), self.digits))
         if digits.ndim != len(batch_axes) + 1:
             raise ValueError(

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,23 +11,14 @@ from flax import linen as nn
 from flax import nnx, struct
 from flax.core import meta
 
-from jaxsparse._src.layers.annotations import boxed, dense_box
-from jaxsparse._src.layers.features import joined
-from jaxsparse._src.layers.linen import SparseDense
-from jaxsparse._src.ops.shardings import unboxed
+from jaxsparse._src.flax.annotations import boxed, dense_box
+from jaxsparse._src.flax.boxes import unboxed
+from jaxsparse._src.flax.features import joined
+from jaxsparse._src.flax.linen import SparseDense
 from jaxsparse._src.ops.trees import is_fixed, is_matrix, merge, path_name, split
+from jaxsparse._src.pruning import names
 from jaxsparse._src.pruning.statistics import Tap
 from jaxsparse._src.pruning.weights import Weight
-
-# In a tree with no leaf called "kernel", these words mark what is not one.
-_OTHER_LAYER = re.compile(
-    r"embed|norm|(?<![a-z])(emb|wte|wpe|pos|ln|lnf|bn|rms|conv)(?![a-z])", re.IGNORECASE
-)
-_OTHER_LEAF = re.compile(r"bias|scale|gamma|beta", re.IGNORECASE)
-_MAYBE_VECTOR = re.compile(
-    r"^(b[qkvo]?|g)(?![a-z])|_b$", re.IGNORECASE
-)  # if it is one row, or beside a stack
-_CONVOLUTION = re.compile(r"(^|/)(Scan|Vmap|Checkpoint|Jit)*Conv(Transpose|Local)?_\d+/kernel$")
 
 
 def _is_whole(node: Any) -> bool:
@@ -59,16 +49,19 @@ class TreeModel:
                 identity = jax.tree.structure(held), *map(id, jax.tree.leaves(held))
                 found.setdefault(identity, ([], value))[0].append(path)
                 self._boxes[path] = dense_box(stored, value)
-        flax = any(_is_kernel(path) for paths, _ in found.values() for path in paths)
+        flax = any(names.is_kernel(path) for paths, _ in found.values() for path in paths)
         stacks = {value.shape[:-2] for _, value in found.values()}
         self.weights = [_weight(paths, value, flax, stacks) for paths, value in found.values()]
+        if flax:
+            self.weights = names.with_experts(self.weights)
+        self._outputs_first = {weight.path for weight in self.weights if weight.outputs_first}
         self._first = {path: weight.path for weight in self.weights for path in weight.paths}
 
     def leaves(self) -> list[Any]:
         return jax.tree.leaves(self._tree)
 
     def rebuilt(self, values: Mapping[str, Any], taps: Mapping[str, Tap] | None = None) -> Any:
-        """A copy with these kernels, by path. One that was split between two collections is split again."""
+        """Returns a copy with these kernels, by path. One that was split between two collections is split again."""
 
         def replace(keys: tuple[Any, ...], leaf: Any) -> Any:
             collection = path_name(keys[:1]) if self._collections else "params"
@@ -80,7 +73,9 @@ class TreeModel:
                 part = split(value)[collection == "sparsity"] if path in self._fixed else value
                 leaf = leaf.replace(part) if isinstance(leaf, nnx.Variable) else part
             return (
-                Calibrating(leaf, taps[first]) if taps and first in taps and collection == "params" else leaf
+                Calibrating(leaf, taps[first], first in self._outputs_first)
+                if taps and first in taps and collection == "params"
+                else leaf
             )
 
         return jax.tree.map_with_path(replace, self._tree, is_leaf=_is_whole)
@@ -99,34 +94,41 @@ class TreeModel:
                 raise
 
 
-def _is_kernel(path: str) -> bool:
-    return path.rpartition("/")[2] == "kernel"
-
-
 def _weight(paths: list[str], value: Any, flax: bool, stacks: set[tuple[int, ...]]) -> Weight:
+    """Describes a leaf. `flax` says that the tree has leaves called "kernel", which then are its only linear ones."""
     vectors = value.shape[-2] == 1 or value.shape[:-1] in stacks
 
     def is_linear(path: str) -> bool:
-        if flax:
-            return _is_kernel(path) and not _CONVOLUTION.search(path)
-        leaf = path.rpartition("/")[2]
-        return not (
-            _OTHER_LAYER.search(path) or _OTHER_LEAF.search(leaf) or (vectors and _MAYBE_VECTOR.search(leaf))
+        return (
+            names.is_kernel(path) and not names.is_convolution(path)
+            if flax
+            else names.may_be_linear(path, vectors)
         )
 
+    outputs_first = not flax and names.has_outputs_first(paths[0])
+    known = value.ndim == 2 or is_matrix(value)
+    assumed = (
+        not known and not flax and not outputs_first
+    )  # a larger `weight` may be a convolution or a stack
     return Weight(
         tuple(paths),
         value,
         linear=all(map(is_linear, paths)) and jnp.issubdtype(value.dtype, jnp.floating),
-        axes=(value.ndim - 2, 1, 1) if value.ndim == 2 or is_matrix(value) or not flax else None,
+        axes=(value.ndim - 2, 1, 1) if known or assumed else None,
+        outputs_first=outputs_first,
+        assumed_axes=assumed,
     )
 
 
 class Calibrating(struct.PyTreeNode, meta.AxisMetadata):
-    """A kernel with its tap. To Linen it is a box around the kernel, and `x @ w` records `x`."""
+    """A kernel with its tap. To Linen it is a box around the kernel, and `x @ w` records `x`.
+
+    One that has its outputs first records `x` in `x @ w.T` and in `w @ x`.
+    """
 
     kernel: Any  # in its own box, if it had one
     tap: Tap
+    outputs_first: bool = struct.field(pytree_node=False, default=False)
 
     __array_ufunc__ = None  # makes NumPy's `@` defer to ours
 
@@ -143,6 +145,11 @@ class Calibrating(struct.PyTreeNode, meta.AxisMetadata):
         return self.replace(kernel=meta.remove_axis(self.kernel, index, params))
 
     def __rmatmul__(self, x: Any) -> jax.Array:
+        if self.outputs_first:
+            raise ValueError(
+                f"prune_model: {self.tap.path!r} is taken for [out, in] because of its name, as in torch and Equinox, "
+                "but the model computes x @ w. Give an [in, out] kernel another name."
+            )
         stack = self.tap.digits.shape[:-1]
         batch = jnp.broadcast_shapes(jnp.shape(x)[:-2], stack)
         rows = jnp.broadcast_to(x, (*batch, *jnp.atleast_2d(x).shape[-2:]))
@@ -151,11 +158,26 @@ class Calibrating(struct.PyTreeNode, meta.AxisMetadata):
         Tap(digits, self.tap.path, self.tap.recorder).record(rows, axes)
         return x @ self.unbox()
 
+    def __matmul__(self, x: Any) -> jax.Array:
+        if not self.outputs_first:
+            return NotImplemented
+        return x @ self.mT if jnp.ndim(x) == 1 else (x.mT @ self.mT).mT
+
+    @property
+    def mT(self) -> Any:
+        if not self.outputs_first:
+            return self.unbox().mT
+        return self.replace_boxed(self.unbox().mT).replace(outputs_first=False)
+
+    @property
+    def T(self) -> Any:
+        return self.mT if self.unbox().ndim == 2 else self.unbox().T
+
     def astype(self, dtype: Any) -> "Calibrating":
         return self.replace_boxed(self.unbox().astype(dtype))
 
     def __getitem__(self, index: Any) -> Any:
-        """A layer of a stack keeps its tap."""
+        """Indexes the kernel. A layer of a stack keeps its tap."""
         if (
             self.tap.digits.ndim > 1
             and not isinstance(index, tuple)
@@ -172,7 +194,7 @@ class Calibrating(struct.PyTreeNode, meta.AxisMetadata):
         return (self[i] for i in range(len(self)))
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("shape", "ndim", "size", "dtype", "T", "mT"):
+        if name in ("shape", "ndim", "size", "dtype"):
             return getattr(self.unbox(), name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 

@@ -5,9 +5,7 @@ if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
 endif()
 
 set(KERNELS ${HOPPER_KERNELS} ${PORTABLE_KERNELS})
-list(TRANSFORM KERNELS PREPEND ${PROJECT_SOURCE_DIR}/)
-set_source_files_properties(${KERNELS} ../check_semi.cu ../check_block.cu ../check_rows.cu ../check_csr.cu
-                            ../check_two_way.cu ../check_attention.cu PROPERTIES LANGUAGE CXX)
+set_source_files_properties(${KERNELS} ${CHECKS} PROPERTIES LANGUAGE CXX)
 
 add_library(emulated_kernels STATIC ${KERNELS} threads.cc runtime.cc)
 target_include_directories(emulated_kernels BEFORE PUBLIC .)
@@ -16,8 +14,9 @@ target_compile_options(emulated_kernels PUBLIC -O2 -w -Wno-psabi -fno-strict-ali
                        --param=asan-stack=0 "SHELL:-include ${CMAKE_CURRENT_SOURCE_DIR}/emulator.h")
 target_link_options(emulated_kernels PUBLIC -fsanitize=address)
 
-foreach(name check_semi check_block check_rows check_csr check_two_way check_attention)
-  add_executable(emulated_${name} ../${name}.cu)
+foreach(source ${CHECKS})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(emulated_${name} ${source})
   set_target_properties(emulated_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
   target_include_directories(emulated_${name} BEFORE PRIVATE .)
   target_link_libraries(emulated_${name} PRIVATE emulated_kernels)

@@ -144,7 +144,7 @@ T __shfl_up_sync(unsigned mask, T mine, unsigned distance) {
   return __shfl_sync(mask, mine, lane < distance ? lane : lane - distance);
 }
 
-// For kernels without clusters.
+// Serves only kernels without clusters.
 inline int __syncthreads_count(bool mine) {
   static int count;
   count = 0, __syncthreads();

@@ -7,17 +7,17 @@ namespace emulator {
 
 // The i-th element of a register, which may be of any type that tensor cores take.
 template <typename T>
-jaxsparse::Sum<T> element(uint32_t word, int i) {
+jaxsparse::AccType<T> element(uint32_t word, int i) {
   T x;
   word >>= 8 * sizeof(T) * i;
   std::memcpy(static_cast<void*>(&x), &word, sizeof x);
-  return jaxsparse::Sum<T>(x);
+  return jaxsparse::AccType<T>(x);
 }
 
 // Element i of one row of a first operand, whose registers each lane passed from `first` on. Lane 4q + t
 // holds 4 bytes of row q, the same of row q + 8, and then of both again 16 bytes on.
 template <typename T>
-jaxsparse::Sum<T> row_element(const Words* lanes, int first, int row, int i) {
+jaxsparse::AccType<T> row_element(const Words* lanes, int first, int row, int i) {
   const int byte = i * sizeof(T);
   return element<T>(lanes[row % 8 * 4 + byte % 16 / 4].at[first + row / 8 + byte / 16 * 2],
                     byte % 4 / sizeof(T));
@@ -25,14 +25,14 @@ jaxsparse::Sum<T> row_element(const Words* lanes, int first, int row, int i) {
 
 // Element i of one column of a second operand. Lane 4q + t holds 4 bytes of each 16 of column q.
 template <typename T>
-jaxsparse::Sum<T> column_element(const Words* lanes, int first, int column, int i) {
+jaxsparse::AccType<T> column_element(const Words* lanes, int first, int column, int i) {
   const int byte = i * sizeof(T);
   return element<T>(lanes[column * 4 + byte % 16 / 4].at[first + byte / 16], byte % 4 / sizeof(T));
 }
 
-// The depth of the i-th stored value of a row, by the codes that each lane passed in register `meta`.
+// The k of the i-th stored value of a row, by the codes that each lane passed in register `meta`.
 template <typename T>
-int sparse_depth(const Words* lanes, int meta, int selector, int row, int i) {
+int sparse_k(const Words* lanes, int meta, int selector, int row, int i) {
   const int q = row % 8, word = i / 8;
   const uint32_t codes = sizeof(T) == 2 ? lanes[4 * q + 2 * selector + word].at[meta] >> row / 8 * 16
                                         : lanes[4 * q + row / 8 + word / 2 * 2].at[meta] >> word % 2 * 16;
@@ -41,8 +41,8 @@ int sparse_depth(const Words* lanes, int meta, int selector, int row, int i) {
 
 // Calls fn(sum, row, column) on this lane's four sums of a 16 x 8 result.
 template <typename S, typename Fn>
-void for_each_sum(S* sums, Fn fn) {
-  for (int i = 0; i < 4; ++i) fn(sums[i], threadIdx.x % 32 / 4 + i / 2 * 8, threadIdx.x % 4 * 2 + i % 2);
+void for_each_acc(S* acc, Fn fn) {
+  for (int i = 0; i < 4; ++i) fn(acc[i], threadIdx.x % 32 / 4 + i / 2 * 8, threadIdx.x % 4 * 2 + i % 2);
 }
 
 }  // namespace emulator

@@ -52,13 +52,13 @@ void load_matrices_transposed(uint32_t (&to)[Count], uint32_t row) {
 }
 
 template <typename T>
-void mma_sparse(Sum<T> (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[4], uint32_t meta, int selector) {
+void mma_sparse(AccType<T> (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[4], uint32_t meta,
+                int selector) {
   const emulator::Words* lanes = emulator::exchange({{a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3], meta}});
-  emulator::for_each_sum(d, [&](Sum<T>& sum, int row, int column) {
+  emulator::for_each_acc(d, [&](AccType<T>& sum, int row, int column) {
     for (int i = 0; i < 32 / sizeof(T); ++i) {
       sum += emulator::row_element<T>(lanes, 0, row, i) *
-             emulator::column_element<T>(lanes, 4, column,
-                                         emulator::sparse_depth<T>(lanes, 8, selector, row, i));
+             emulator::column_element<T>(lanes, 4, column, emulator::sparse_k<T>(lanes, 8, selector, row, i));
     }
   });
 }
@@ -68,9 +68,9 @@ inline void mma_sparse(int32_t (&d)[4], const uint32_t (&a)[4], const uint32_t (
 }
 
 template <typename T>
-void mma(Sum<T> (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+void mma(AccType<T> (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   const emulator::Words* lanes = emulator::exchange({{a[0], a[1], a[2], a[3], b0, b1}});
-  emulator::for_each_sum(d, [&](Sum<T>& sum, int row, int column) {
+  emulator::for_each_acc(d, [&](AccType<T>& sum, int row, int column) {
     for (int i = 0; i < 16; ++i)
       sum += emulator::row_element<T>(lanes, 0, row, i) * emulator::column_element<T>(lanes, 4, column, i);
   });

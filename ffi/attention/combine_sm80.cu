@@ -1,0 +1,59 @@
+// Combines the splits of long lines in a fixed order. The block of each split takes a share of its line's
+// results.
+#include "attention/cuda_kernels.h"
+#include "common/elements.cuh"
+
+namespace jaxsparse::attention {
+namespace {
+
+constexpr int kThreads = 512;
+
+// Returns the log-sum-exp of one row from those of its splits, or -infinity if they are all empty.
+DEVICE float combined_lse(const float* lse, int splits) {
+  float top = -INFINITY, sum = 0;
+#pragma unroll 4
+  for (int i = 0; i < splits; ++i) top = fmaxf(top, lse[i * kTile]);
+  if (top == -INFINITY) top = 0;
+#pragma unroll 4
+  for (int i = 0; i < splits; ++i) sum += exp2f(lse[i * kTile] - top);
+  return top + log2f(sum);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads) attention_combine(const Scheduled p) {
+  using Four = Vector<float, 4>;
+  if (blockIdx.x < p.first_task()) return;
+  const Task task = p.tasks[blockIdx.x];
+  const int slot = task.slot - task.split, across = p.head_dim / 4, count = p.outputs() * kTile * across;
+  const bool forward = p.pass == Pass::kForward;
+  for (int i = count * task.split / task.splits + threadIdx.x; i < count * (task.split + 1) / task.splits;
+       i += kThreads) {
+    const int row = i / across % kTile, column = i % across * 4;
+    const float* const lse = p.slot_lse + slot * kTile + row;
+    float row_lse = forward ? combined_lse(lse, task.splits) : 0;
+    if (row_lse == -INFINITY) row_lse = INFINITY;
+    if (forward && column == 0) p.lse[p.statistic(task.item, task.head, task.line * kTile + row)] = row_lse;
+    if (task.line * kTile + row >= p.own_tokens()) continue;
+    Four acc = {};
+#pragma unroll 4
+    for (int split = 0; split < task.splits; ++split) {
+      const float weight = forward ? exp2f(lse[split * kTile] - row_lse) : 1;
+      const Four more = reinterpret_cast<const Four*>(p.slot_acc(slot + split, 0))[i];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) acc.at[j] += weight * more.at[j];
+    }
+    T* const result = static_cast<T*>(i < kTile * across ? p.results[0] : p.results[1]);
+    *reinterpret_cast<Vector<uint32_t, 2>*>(result + p.own_offset(task, row) + column) = {
+        {round_pair<T>(acc.at[0], acc.at[1]), round_pair<T>(acc.at[2], acc.at[3])}};
+  }
+}
+
+}  // namespace
+
+cudaError_t combine(const Scheduled& p, cudaStream_t stream) {
+  return with_half(p.dtype, [&](auto type) {
+    return launch(attention_combine<decltype(type)>, {stream, p.split_capacity(), kThreads}, p);
+  });
+}
+
+}  // namespace jaxsparse::attention

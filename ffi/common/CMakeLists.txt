@@ -1,0 +1,3 @@
+add_sources(
+  CPU host_transpose.cc
+)

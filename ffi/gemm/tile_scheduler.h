@@ -1,0 +1,75 @@
+// Maps a tile shape chosen at run time to the kernel compiled for it, and a block to its tile of y.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "common/device.h"
+
+namespace jaxsparse {
+
+// A block's part of y, and how much of k it takes at a time.
+struct TileShape {
+  int features, tokens, block_k;
+
+  bool operator==(const TileShape& o) const {
+    return features == o.features && tokens == o.tokens && block_k == o.block_k;
+  }
+};
+
+template <typename... Tiles>
+struct TileList {
+  static const std::vector<TileShape>& shapes() {
+    static const std::vector<TileShape> all = {shape_of<Tiles>()...};
+    return all;
+  }
+
+  template <typename Fn>
+  static cudaError_t with(const TileShape& shape, Fn fn) {
+    cudaError_t result = cudaErrorInvalidValue;
+    ((shape == shape_of<Tiles>() ? void(result = fn(Tiles{})) : void()), ...);
+    return result;
+  }
+
+ private:
+  template <typename Tile>
+  static TileShape shape_of() {
+    return {Tile::kFeatures, Tile::kTokens, Tile::kBlockK};
+  }
+};
+
+// Cuts y into tiles and numbers them down bands of tokens, so that blocks that run together
+// read the same weights and few enough tokens to keep them in L2.
+class Grid {
+ public:
+  Grid() = default;
+  template <typename Product>
+  Grid(const Product& p, int features, int tokens) : features_(features), tokens_(tokens) {
+    const int64_t across = ceil_div(p.n, features);
+    down_ = ceil_div(p.m, tokens);
+    count_ = p.matrices * across * down_;
+    const int height = ceil_div(down_, ceil_div(p.m, kBandTokens));
+    // A count too large for these never launches.
+    matrix_ = Divisor(std::min(across * down_, kMaxDimension)),
+    band_ = Divisor(std::min(across * height, kMaxDimension));
+    height_ = Divisor(height), last_height_ = Divisor((down_ - 1) % height + 1);
+  }
+
+  int64_t count() const { return count_; }
+
+  HOST_DEVICE TileCoord tile_coord(int index) const {
+    const int tile = index % matrix_, top = tile / band_ * height_.value, within = tile % band_;
+    const Divisor height = top + height_.value < down_ ? height_ : last_height_;
+    return {index / matrix_, (top + within % height) * tokens_, within / height * features_};
+  }
+
+ private:
+  static constexpr int kBandTokens = 2048;
+
+  int features_, tokens_, down_;
+  Divisor matrix_, band_;  // tiles in each
+  Divisor height_, last_height_;
+  int64_t count_;
+};
+
+}  // namespace jaxsparse

@@ -1,0 +1,84 @@
+#include "semi/cost_model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "semi/cost_weights.h"
+
+namespace jaxsparse::semi {
+namespace {
+
+bool is_persistent(const Plan& plan) {
+  return plan.kernel == Kernel::kPersistent || plan.kernel == Kernel::kPersistent8Bit;
+}
+
+}  // namespace
+
+int cost_class(const Matmul& p, const Plan& plan) {
+  const int operands = size_of(p.values_dtype) == 2 ? 0 : size_of(p.dtype) == 2 ? 1 : 2;
+  return 2 * operands + is_persistent(plan);
+}
+
+int64_t count_blocks(const Matmul& p, const Plan& plan) {
+  const int across = round_up(ceil_div(p.n, plan.tile.features), plan.multicast ? 2 : 1);
+  return int64_t{p.matrices} * ceil_div(p.m, plan.tile.tokens) * across * plan.split_k;
+}
+
+int64_t count_waves(const Matmul& p, const Plan& plan, const Device& device) {
+  const int cluster = plan.multicast ? 2 : plan.split_k;
+  return ceil_div(count_blocks(p, plan), device.clusters[cluster] * cluster);
+}
+
+int stage_bytes(const Matmul& p, const TileShape& tile) {
+  const int block_k = inputs_per_stage(p, tile);
+  return round_up(
+      block_k * (tile.features * (4 * size_of(p.values_dtype) + 1) / 8 + tile.tokens * size_of(p.dtype)),
+      1024);
+}
+
+Terms cost_terms(const Matmul& p, const Plan& plan, const Device& device) {
+  const int block_k = inputs_per_stage(p, plan.tile), down = ceil_div(p.m, plan.tile.tokens);
+  const double busiest = count_waves(p, plan, device),
+               mean = double(count_blocks(p, plan)) / device.multiprocessors;
+  // A multiprocessor runs as many blocks at once as fit, and they hide each other's waits.
+  const int fitting = is_persistent(plan) ? 1
+                                          : kSharedPerMultiprocessor /
+                                                (plan.stages * stage_bytes(p, plan.tile) + kSharedPerBlock);
+  const double rounds = std::ceil(busiest / std::clamp(fitting, 1, plan.tile.features > 64 ? 2 : 4));
+  // Sizes are in units of 64, which keeps the terms within a few powers of ten of each other.
+  const double steps = ceil_div(ceil_div(p.k, block_k), plan.split_k), k = steps * block_k / 64;
+  const double features = plan.tile.features / 64.0, tokens = plan.tile.tokens / 64.0;
+  const double most_tokens = std::min(plan.tile.tokens, p.m) / 64.0,
+               mean_tokens = p.m / 64.0 / down;  // that exist
+  const double share = plan.multicast ? 0.5 : 1, results = busiest * features * most_tokens;
+  // These are microseconds at the full rate of device memory.
+  const double weights = p.matrices * bytes_per_entry(p) * p.k * p.n / device.bytes_per_microsecond;
+  const double inputs = 1.0 * p.matrices * p.m * p.k * size_of(p.dtype) / device.bytes_per_microsecond;
+  const double outputs = 2.0 * p.matrices * p.m * p.n / device.bytes_per_microsecond;
+  const bool reduces = plan.split_k > 1, clustered = reduces || plan.multicast, rereads = down > 1;
+  // clang-format off
+  return {{
+      {busiest * k * features * tokens, mean * k * features * tokens, busiest * k * features, busiest * k * tokens,
+       busiest * steps, rounds * steps, rounds * k * tokens, plan.multicast * busiest * steps},
+      {busiest * k * features, busiest * k * most_tokens * share, mean * k * features, mean * k * mean_tokens * share,
+       rounds * steps, is_persistent(plan) ? 0 : rounds * steps / plan.stages, busiest * k * most_tokens,
+       reduces * busiest * k * most_tokens},
+      {weights, inputs, outputs, rereads * weights, weights / features, !plan.multicast * inputs,
+       clustered * rereads * weights},
+      {1, busiest, rounds, !reduces * results, reduces * results, plan.split_k - 1.0, clustered * rereads * weights,
+       clustered * (down > 2) * steps}}};
+  // clang-format on
+}
+
+double estimate_microseconds(const Matmul& p, const Plan& plan, const Device& device) {
+  const Terms terms = cost_terms(p, plan, device);
+  const auto total = [&](int i) {
+    return std::inner_product(terms[i].begin(), terms[i].end(), kCostWeights[cost_class(p, plan)][i], 0.0);
+  };
+  double fourth_powers = 0;
+  for (int i = 0; i < kLimits; ++i) fourth_powers += std::pow(total(i), 4);
+  return std::sqrt(std::sqrt(fourth_powers)) + total(kLimits);
+}
+
+}  // namespace jaxsparse::semi

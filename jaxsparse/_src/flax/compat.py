@@ -1,0 +1,32 @@
+"""Workarounds for Flax: for what differs between its versions, and for what it does not make public."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from flax import linen as nn
+
+SHARDING_KEY = "out_sharding"  # in the metadata of an NNX variable
+_OLDER_SHARDING_KEYS = "sharding", "sharding_names"
+
+
+def sharding_key(metadata: Mapping[str, Any]) -> str:
+    """Returns the key under which this metadata has its sharding. Flax still accepts two older ones."""
+    return next((key for key in _OLDER_SHARDING_KEYS if key in metadata), SHARDING_KEY)
+
+
+def calling_modules() -> list[nn.Module | None]:
+    """Returns the Linen modules whose calls are under way, outermost first."""
+    return nn.module._context.module_stack
+
+
+def before_construction(cls: type, check: Callable[[Any, Any], None]) -> None:
+    """Makes one of NNX's wrappers call `check(wrapper, layer_instance)` first, since it offers no hook."""
+    construct = cls.__init__  # type: ignore[misc]
+
+    @functools.wraps(construct)
+    def __init__(self: Any, layer_instance: Any, *args: Any, **kwargs: Any) -> None:
+        check(self, layer_instance)
+        construct(self, layer_instance, *args, **kwargs)
+
+    cls.__init__ = __init__  # type: ignore[misc]

@@ -1,0 +1,138 @@
+"""The sparse layers that take the place of stock NNX layers."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxsparse._src.core.format import format_of
+from jaxsparse._src.core.matrix import SparseMatrix
+from jaxsparse._src.core.pattern import Pattern
+from jaxsparse._src.flax.annotations import dense_metadata, leaf_metadata, unsharded
+from jaxsparse._src.flax.features import has_stock_product, joined
+from jaxsparse._src.flax.nnx import (
+    BlockSparseLinear,
+    SemiSparseLinear,
+    SparseLayer,
+    SparseLinear,
+    kernel_variable,
+)
+from jaxsparse._src.quant.scheme import scheme_of
+
+# The formats that have a public layer. Any other is held by a plain `SparseLayer`.
+_LAYERS = {"semi": SemiSparseLinear, "block": BlockSparseLinear, "csr": SparseLinear}
+_SETTINGS = ("use_bias", "dtype", "param_dtype", "precision", "promote_dtype", "preferred_element_type")
+
+
+class SparseLinearGeneral(SparseLayer):
+    """What an `nnx.LinearGeneral`, as in attention, becomes. Its `matrix` has the heads joined."""
+
+    def __init__(self, stock: Any, flat: SparseLayer, **settings: Any) -> None:
+        def pattern(*_: Any) -> Any:
+            return dataclasses.replace(
+                flat.matrix.pattern, kernel_shape=stock.in_features + stock.out_features
+            )
+
+        super().__init__(flat.in_features, flat.out_features, pattern, **settings)
+        self.in_features, self.out_features = stock.in_features, stock.out_features  # type: ignore[assignment]
+        self.axis = stock.axis
+
+    def _apply(self, inputs: jax.Array, bias: jax.Array | None) -> jax.Array:
+        y = super()._apply(joined(inputs, self.axis), None if bias is None else bias.ravel())
+        return y.reshape(*y.shape[:-1], *self.out_features)  # type: ignore[misc]
+
+
+def has_replacement(layer: Any) -> bool:
+    """Whether a sparse layer can replace this one. A subclass or a custom product may do anything with the kernel."""
+    stock = type(layer) is nnx.Linear or (type(layer) is nnx.LinearGeneral and not layer.batch_axis)
+    ours = type(layer) in (*_LAYERS.values(), SparseLayer, SparseLinearGeneral)
+    return ours or (stock and has_stock_product(layer) and type(layer.kernel) is nnx.Param)
+
+
+def normalised(model: Any) -> dict[int, str]:
+    """Maps the `id` of each variable inside a `WeightNorm` or `SpectralNorm` to the name of that wrapper."""
+    return {
+        id(inner): type(node).__name__
+        for _, node in nnx.iter_graph(model)
+        if isinstance(node, nnx.SpectralNorm | nnx.WeightNorm)
+        for _, inner in nnx.iter_graph(node)
+        if isinstance(inner, nnx.Variable)
+    }
+
+
+def with_replacements(model: Any, matrices: Mapping[int, SparseMatrix]) -> Any:
+    """Puts a sparse layer in place of each one whose kernel's `id` has a matrix. What was shared stays shared.
+
+    It changes the model. `nnx.recursive_map` would not, but fails on layers in a tuple.
+    """
+    wrappers = normalised(model)
+    for path, node in nnx.iter_graph(model):
+        if id(node) in wrappers and id(node) in matrices:
+            raise ValueError(
+                f"{'/'.join(map(str, path))!r} is inside a {wrappers[id(node)]}, and so needs a dense kernel, "
+                f"not {matrices[id(node)]}. Use to_dense(), or compress=False in load_torch."
+            )
+    nodes = [node for _, node in nnx.iter_graph(model) if _is_node(node)]
+    firsts: dict[int, SparseLayer] = {}
+    replacements = {}
+    for node in nodes:
+        if has_replacement(node) and id(kernel_variable(node)) in matrices:
+            replacements[id(node)] = replacement = replacement_layer(
+                node, matrices[id(kernel_variable(node))]
+            )
+            first = firsts.setdefault(id(kernel_variable(node)), replacement)
+            replacement.kernel = first.kernel
+
+    def swapped(tree: Any) -> Any:
+        return jax.tree.map(lambda leaf: replacements.get(id(leaf), leaf), tree, is_leaf=_is_node)
+
+    for node in nodes:
+        for name, child in list(vars(node).items()):
+            if any(id(leaf) in replacements for leaf in jax.tree.leaves(child, is_leaf=_is_node)):
+                vars(node)[name] = swapped(child)
+    return swapped(model)
+
+
+def _is_node(node: Any) -> bool:
+    return isinstance(node, nnx.Pytree)
+
+
+def replacement_layer(stock: Any, matrix: SparseMatrix) -> SparseLayer:
+    """Builds a sparse layer that holds `matrix`, and shares the settings, annotations and bias of `stock`."""
+    settings = {name: getattr(stock, name) for name in _SETTINGS}
+    settings["activation"] = stock.activation if isinstance(stock, SparseLayer) else None
+    if scheme := scheme_of(matrix):
+        settings |= scheme.layer_options
+    metadata, layer = kernel_variable(stock).get_metadata(), _layer_for(matrix.pattern)
+    if isinstance(stock, SparseLayer):
+        metadata = dense_metadata(metadata, stock.matrix)
+    settings["kernel_metadata"] = unsharded(metadata)  # the layer starts as one matrix, and may get a stack
+
+    def make() -> SparseLayer:
+        if isinstance(stock.in_features, numbers.Integral):
+            return layer(stock.in_features, stock.out_features, **settings, rngs=nnx.Rngs(0))
+        flat = layer(math.prod(stock.in_features), math.prod(stock.out_features), rngs=nnx.Rngs(0))
+        return SparseLinearGeneral(stock, flat, **settings, rngs=nnx.Rngs(0))
+
+    replacement = nnx.eval_shape(make)
+    replacement.bias = stock.bias
+    replacement._store(matrix)
+    for variable, own in zip(replacement._variables(), leaf_metadata(metadata, matrix), strict=True):
+        variable.set_metadata(own)
+    return replacement
+
+
+def _layer_for(pattern: Pattern) -> Callable[..., SparseLayer]:
+    """Returns a constructor of empty layers, since a padded matrix may store more than a fresh layer could."""
+    format = format_of(pattern)
+    sizes = {
+        name: 0 if name == format.capacity_option else size for name, size in pattern.arguments().items()
+    }
+    if format.name in _LAYERS:
+        return functools.partial(_LAYERS[format.name], **sizes)
+    return functools.partial(SparseLayer, random_pattern=functools.partial(format.random_pattern, **sizes))

@@ -1,0 +1,74 @@
+"""The 2:4 custom calls, which ffi/semi/handlers.h lists. No operand may be empty."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxsparse._src.core import dtypes, native
+from jaxsparse._src.core.custom_calls import broadcast_for_handlers, call, options
+from jaxsparse._src.core.epilogue import EpilogueArgs
+from jaxsparse._src.core.kernels import Product
+from jaxsparse._src.formats.semi import layout
+
+
+def matmul(
+    platform: str,
+    x: jax.Array,
+    values: jax.Array,
+    meta: jax.Array,
+    epilogue_args: EpilogueArgs,
+    product: Product,
+) -> jax.Array:
+    """Computes `x @ w`, with the features last."""
+    batch = values.shape[:-2]
+    results = [((*x.shape[:-1], values.shape[-1]), dtypes.written(x.dtype, product.dtype))]
+    if platform == "cpu":
+        tokens = math.prod(x.shape[len(batch) : -1])
+        size = native.cpu.semi_scratch_bytes(math.prod(batch), tokens, x.shape[-1], x.dtype.itemsize)
+        results.append(((size,), jnp.dtype(jnp.uint8)))
+    operands = (x, values, broadcast_for_handlers(meta, 2, batch), *epilogue_args.present())
+    return call("semi_matmul", results, *operands, options=options(product, epilogue_args))[0].astype(
+        product.dtype
+    )
+
+
+def pack(dense: jax.Array) -> list[jax.Array]:
+    *batch, k, n = dense.shape
+    count = layout.words(k)
+    return call("semi_pack", [((*batch, 8 * count, n), dense.dtype), ((*batch, count, n), jnp.uint16)], dense)
+
+
+def gather(dense: jax.Array, meta: jax.Array) -> jax.Array:
+    *batch, k, n = dense.shape
+    result = ((*batch, 8 * layout.words(k), n), dense.dtype)
+    return call("semi_gather", [result], dense, broadcast_for_handlers(meta, 2, dense.shape[:-2]))[0]
+
+
+def expand(values: jax.Array, meta: jax.Array, k: int) -> jax.Array:
+    *batch, _, n = values.shape
+    return call(
+        "semi_expand",
+        [((*batch, k, n), values.dtype)],
+        values,
+        broadcast_for_handlers(meta, 2, values.shape[:-2]),
+    )[0]
+
+
+def sparsify(dense: jax.Array) -> list[jax.Array]:
+    *batch, k, n = dense.shape
+    results = [
+        ((*batch, length // rows, lines), dtype)
+        for length, lines in ((k, n), (n, k))
+        for rows, dtype in ((2, dense.dtype), (layout.WORD, jnp.uint16))
+    ]
+    return call("semi_sparsify", results, dense)
+
+
+def transpose(values: jax.Array, meta: jax.Array, meta_t: jax.Array) -> jax.Array:
+    k, n = meta_t.shape[-1], meta.shape[-1]
+    operands = [
+        layout.pad_columns(array, layout.WORD) for array in (layout.clear_padding(values, k), meta, meta_t)
+    ]
+    result = ((*values.shape[:-2], 8 * layout.words(n), operands[2].shape[-1]), values.dtype)
+    return layout.clear_padding(call("semi_transpose", [result], *operands)[0][..., :k], n)

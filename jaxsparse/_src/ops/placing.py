@@ -1,0 +1,43 @@
+"""Puts a new array or matrix on the devices that held the one it replaces."""
+
+from typing import Any
+
+import jax
+
+from jaxsparse._src.core.matrix import SparseMatrix
+from jaxsparse._src.ops.shardings import dense_spec, leaf_shardings
+from jaxsparse._src.ops.trees import is_matrix
+
+
+def replicated(like: Any) -> Any:
+    """Returns a replicated stand-in for `like`, for leaves that its sharding does not suit."""
+    sharding = getattr(like, "sharding", None)
+    if not isinstance(sharding, jax.NamedSharding):
+        return like
+    return jax.ShapeDtypeStruct((), like.dtype, sharding=sharding.update(spec=jax.P()))
+
+
+def place_like(array: Any, like: Any) -> jax.Array:
+    """Puts an array on the devices of `like`, which may be real or abstract."""
+    return _place(array, getattr(like, "sharding", None) if getattr(like, "committed", True) else None)
+
+
+def _place(array: Any, sharding: Any) -> jax.Array:
+    if isinstance(sharding, jax.NamedSharding) and isinstance(sharding.mesh, jax.sharding.AbstractMesh):
+        sharding = None if sharding.mesh.empty else sharding.spec  # on the mesh in use
+    return jax.device_put(array, sharding)
+
+
+def place_matrix(matrix: SparseMatrix, old: Any) -> SparseMatrix:
+    """Puts a matrix on the devices of the kernel `old`, which may be dense or sparse."""
+    like = old.values if is_matrix(old) else old
+    sharding = getattr(like, "sharding", None)
+    if not isinstance(sharding, jax.NamedSharding):
+        return jax.tree.map(lambda leaf: place_like(leaf, like), matrix)
+    if is_matrix(old):
+        sharding = sharding.update(spec=jax.P(*dense_spec(old, tuple(sharding.spec))))
+    return jax.tree.map(
+        lambda leaf, own: _place(leaf, own if getattr(like, "committed", True) else None),
+        matrix,
+        jax.tree.unflatten(jax.tree.structure(matrix), leaf_shardings(matrix, sharding)),
+    )

@@ -1,0 +1,276 @@
+"""Fills a Flax model with named weights."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from flax import nnx, traverse_util
+
+from jaxsparse._src.core.diagnostics import describe, is_traced
+from jaxsparse._src.core.format import FORMATS
+from jaxsparse._src.core.matrix import SparseMatrix
+from jaxsparse._src.flax.annotations import reboxed
+from jaxsparse._src.flax.boxes import unboxed
+from jaxsparse._src.flax.copying import copied, unshared
+from jaxsparse._src.flax.nnx import SparseLayer
+from jaxsparse._src.flax.replacements import has_replacement, with_replacements
+from jaxsparse._src.flax.variables import Pattern
+from jaxsparse._src.io import near_matches
+from jaxsparse._src.io.tree_codec import name_of
+from jaxsparse._src.ops.conform import as_kernel, conform, recompressed, with_kernel_shape
+from jaxsparse._src.ops.convert import asarray
+from jaxsparse._src.ops.placing import place_like, place_matrix
+from jaxsparse._src.ops.trees import is_fixed, is_matrix, merge, split, stack
+from jaxsparse._src.torch import flax_layouts
+from jaxsparse._src.torch.flax_names import REQUIRED_COLLECTIONS, Named, Paths, is_variables, named
+
+Rename = Callable[[str], str | tuple[str, int] | None]
+Layers = Callable[[str], nn.Module | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Slot:
+    """A leaf to fill. `like` is an array or a matrix, real or abstract."""
+
+    like: Any
+    required: bool = True
+    kernel: bool = False
+    layer: Any = None  # that owns it, in NNX
+    alias: str | None = None  # another name for it, unless a leaf has that one
+
+
+def to_flax(weights: Any, like: Any, *, rename: Rename | None = None, layers: Layers | None = None) -> Any:
+    """Returns a new NNX model, or new Linen variables, like `like` and filled with `weights`.
+
+    `layers.0.fc.weight` goes to `layers/0/fc` or `layers_0/fc`, as its `kernel`, `embedding` or `scale`, with its
+    axes in Flax's order. Each leaf takes the format, dtype and sharding that it has in `like`. A sparse weight for
+    a stock linear layer stays sparse: in NNX the layer is replaced by a sparse one, and in Linen it then needs
+    `jaxsparse.intercept()`.
+
+    Args:
+        weights: Torch names, as from `load_torch`; or a nested Flax tree, an NNX state or an NNX model.
+        like: An NNX model or Linen variables, real or from `eval_shape`. It is not changed, and the result shares no
+            memory with it or with `weights`.
+        rename: Maps a weight's name to a "/"-joined path (without `params/`), to `(path, index)` for one layer
+            of a stack, or to None to skip it.
+        layers: Maps the path of a Linen kernel to its layer, such as `nn.ConvTranspose(8, (3, 3))`, or to None. It is
+            asked only of weights with over two axes, and is needed where their shapes fit several kinds of layer.
+
+    Raises:
+        ValueError: Lists everything that is missing, left over, of the wrong shape or not sparse enough.
+    """
+    if not (layers is None or callable(layers)):
+        raise TypeError(
+            f"to_flax: layers must be a function of a kernel's path, not a {type(layers).__name__}"
+        )
+    fill = _fill_nnx if isinstance(like, nnx.Module) else _fill_linen
+    filled = fill(like, lambda slots: _fill(slots, named(weights), rename or (lambda name: name), layers))
+    return unshared(filled, like)
+
+
+Filler = Callable[[dict[str, _Slot]], dict[str, Any]]
+
+
+def _fill_linen(like: Any, fill: Filler) -> dict[str, Any]:
+    if not isinstance(like, Mapping):
+        raise TypeError(f"to_flax: like must be an NNX module or Linen variables, not {describe(like)}")
+    collections = like if is_variables(like) else {"params": like}
+    boxes = traverse_util.flatten_dict(dict(collections))
+    flat = {path: unboxed(box) for path, box in boxes.items()}
+
+    def slot_name(collection: str, *path: Any) -> str:
+        """Names a leaf. Other collections may repeat the paths of the parameters, so their leaves are named in full."""
+        shadowed = collection == "batch_stats" and ("params", *path) in flat
+        bare = collection in (*REQUIRED_COLLECTIONS, "sparsity") and not shadowed
+        return name_of(path if bare else (collection, *path))
+
+    slots = {}
+    for (collection, *path), leaf in flat.items():
+        name = slot_name(collection, *path)
+        if collection in ("params", "sparsity") and is_fixed(fixed := flat.get(("sparsity", *path))):
+            slots[name] = _Slot(merge(flat.get(("params", *path)), fixed), kernel=True)
+        elif collection != "sparsity":
+            slots[name] = _Slot(
+                leaf, collection in REQUIRED_COLLECTIONS, path[-1] == "kernel", alias=name_of(tuple(path))
+            )
+    filled = fill(slots)
+    for key, box in boxes.items():
+        leaf = filled.get(slot_name(*key))
+        if leaf is not None and key[0] in ("params", "sparsity") and ("sparsity", *key[1:]) in flat:
+            leaf = split(leaf)[key[0] == "sparsity"]
+        if leaf is not None:
+            boxes[key] = reboxed(box, leaf)
+    variables = traverse_util.unflatten_dict(boxes)
+    return variables if is_variables(like) else variables.get("params", {})
+
+
+def _fill_nnx(like: nnx.Module, fill: Filler) -> nnx.Module:
+    model = nnx.clone(like)
+    nodes = dict(nnx.iter_graph(model))
+    variables = {
+        path: node
+        for path, node in nodes.items()
+        if isinstance(node, nnx.Variable) and not isinstance(node, Pattern)
+    }
+    slots = {
+        name_of(path): _Slot(
+            variable.get_value(),
+            required=isinstance(variable, nnx.Param | nnx.BatchStat),
+            kernel=path[-1] == "kernel",
+            layer=nodes.get(path[:-1]),
+        )
+        for path, variable in variables.items()
+    }
+    kernels = {(*path, "kernel"): node for path, node in nodes.items() if isinstance(node, SparseLayer)}
+    slots |= {name_of(path): _Slot(layer.matrix, kernel=True, layer=layer) for path, layer in kernels.items()}
+    filled = fill(slots)
+    for path, layer in kernels.items():
+        layer._store(filled.pop(name_of(path)))
+    matrices = {}
+    for path, variable in variables.items():
+        if isinstance(leaf := filled.get(name_of(path)), SparseMatrix) and not is_matrix(
+            variable.get_value()
+        ):
+            matrices[id(variable)] = leaf
+        elif leaf is not None:
+            variable.set_value(leaf)
+    return with_replacements(model, matrices)
+
+
+def _fill(
+    slots: dict[str, _Slot], weights: list[Named], rename: Rename, layers: Layers | None
+) -> dict[str, Any]:
+    paths = Paths(
+        {slot.alias: path for path, slot in slots.items() if slot.alias} | {path: path for path in slots}
+    )
+    sources: dict[str, dict[int | None, Named]] = {}
+    left_over, problems = {}, []
+    for weight in weights:
+        target = rename(weight.name)
+        if target is None:
+            continue
+        wanted, index = (target, None) if isinstance(target, str) else target
+        if not (found := paths.destinations(wanted, weight)) and not weight.optional:
+            left_over[weight.name] = wanted.replace(".", "/")
+        for path, part in found.items():
+            if (earlier := sources.setdefault(path, {}).setdefault(index, part)) is not part:
+                problems.append(f"{earlier.name!r} and {weight.name!r} both go to {path!r}")
+    missing = [path for path, slot in slots.items() if slot.required and path not in sources]
+    problems += near_matches.left_over(left_over, missing)
+    problems += [f"{path!r} is missing" for path in missing]
+
+    filled = {}
+    for path, parts in sources.items():
+        try:
+            filled[path] = jax.tree.map(copied, _assemble(path, slots[path], parts, layers))
+        except ValueError as error:
+            problems.append(str(error))
+    if problems:
+        raise ValueError(
+            "to_flax: the weights do not fit the model. Use rename= for names that differ.\n  "
+            + "\n  ".join(problems)
+        )
+    return filled
+
+
+def _assemble(path: str, slot: _Slot, parts: dict[int | None, Named], layer_of: Layers | None) -> Any:
+    """Builds one leaf, from a whole weight (index None) or from each layer of a stack."""
+    shape = tuple(getattr(slot.like, "shape", ()))
+    if set(parts) == {None}:
+        leaf = _convert(path, slot, shape, parts[None], layer_of)
+    elif shape and set(parts) == set(range(shape[0])):
+        layers = [_convert(path, slot, shape[1:], parts[i], layer_of) for i in range(shape[0])]
+        if len(set(map(is_matrix, layers))) > 1:
+            raise ValueError(
+                f"{path!r} would stack sparse and dense layers. Pass their to_dense(), or load with compress=False."
+            )
+        leaf = _stacked(layers) if is_matrix(layers[0]) else jnp.stack(layers)
+    else:
+        raise ValueError(
+            f"{path!r} of shape {shape} got the layers {list(parts)}, not one for each index of its first axis"
+        )
+    if is_matrix(leaf) and not is_matrix(slot.like):
+        return place_matrix(as_kernel(leaf), slot.like)
+    placed = list(map(place_like, jax.tree.leaves(leaf), jax.tree.leaves(slot.like)))
+    return jax.tree.unflatten(jax.tree.structure(leaf), placed)
+
+
+def _stacked(layers: list[Any]) -> SparseMatrix:
+    """Stacks layers in a format that holds them all, since each layer of a checkpoint has its own smallest one."""
+    if all(layer.pattern.is_like(layers[0].pattern) for layer in layers):
+        return stack(layers)
+    for format in FORMATS.values():
+        if options := format.common_options([layer.pattern for layer in layers]):
+            with contextlib.suppress(ValueError):
+                alike = [asarray(layer, **options) for layer in layers]
+                break
+    else:
+        alike = [asarray(layer, "csc") for layer in layers]  # which raises, with the cause
+    return stack(with_kernel_shape(layer, layers[0].kernel_shape) for layer in alike)
+
+
+def _stated_layer(layer_of: Layers | None, path: str) -> nn.Module | None:
+    layer = layer_of and layer_of(path)
+    if layer is not None and not isinstance(layer, nn.Module):
+        raise TypeError(
+            f"to_flax: layers must give a Linen layer, such as nn.Conv(8, (3, 3)), not {layer!r} for {path!r}"
+        )
+    return layer
+
+
+def _cast_loses_values(weight: Any, dtype: Any) -> bool:
+    """Whether a cast would do more than round floats: drop a fraction or an imaginary part, or overflow."""
+    if weight.dtype == dtype or is_traced(*jax.tree.leaves(weight)):
+        return False
+    to_floats = jnp.issubdtype(dtype, jnp.inexact)
+    if jnp.issubdtype(weight.dtype, jnp.complexfloating) and not jnp.issubdtype(dtype, jnp.complexfloating):
+        return True
+    if to_floats and jnp.finfo(dtype).maxexp >= jnp.finfo(jnp.float32).maxexp:
+        return False
+    values = weight.pattern.cleared(weight._plain().values) if is_matrix(weight) else weight
+    cast = values.astype(dtype)
+    if to_floats:
+        return bool((jnp.isfinite(values) & ~jnp.isfinite(cast)).any())
+    return bool(((cast.astype(values.dtype) != values) | ((cast < 0) != (values < 0))).any())
+
+
+def _convert(path: str, slot: _Slot, shape: tuple[int, ...], source: Named, layer_of: Layers | None) -> Any:
+    name, weight, like = source.name, source.read(), slot.like
+    dtype = like.dtype if hasattr(like, "dtype") else jnp.result_type(like)
+    if slot.kernel and jnp.issubdtype(weight.dtype, jnp.integer) and jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"{name!r} is {weight.dtype}, so it is quantised and {path!r} would lack its scale")
+    if _cast_loses_values(weight, dtype):
+        raise ValueError(f"{name!r} is {weight.dtype}, and holds values that the {dtype} of {path!r} cannot")
+    if slot.kernel:
+        layer = slot.layer
+        if layer is None and source.from_torch and weight.ndim > 2:
+            layer = _stated_layer(layer_of, path) or flax_layouts.linen_layer(weight, name, path, shape, like)
+        weight = flax_layouts.kernel(weight, source.from_torch, shape, like, layer)
+    elif is_matrix(weight) and not is_matrix(like):
+        weight = weight.to_dense()  # an embedding, say
+    elif path.rpartition("/")[2] == "bias" and weight.shape == (math.prod(shape),):
+        weight = weight.reshape(shape)  # into heads
+    headed = is_matrix(weight) and weight.kernel_shape and (*weight.shape[:-2], *weight.kernel_shape)
+    if shape not in (weight.shape, headed):
+        raise ValueError(f"{name!r} gives shape {weight.shape}, but {path!r} needs {shape}")
+    if is_matrix(weight) and not (is_matrix(like) or slot.layer is None or has_replacement(slot.layer)):
+        raise ValueError(
+            f"{name!r} is sparse, but the {type(slot.layer).__name__} that holds {path!r} needs a dense one. "
+            "Pass its to_dense(), or load with compress=False."
+        )
+    try:
+        if is_matrix(like):
+            return conform(recompressed(weight, like) if is_matrix(weight) else weight, like)
+        if is_matrix(weight):
+            return with_kernel_shape(as_kernel(weight), weight.kernel_shape).astype(dtype)
+        return weight.astype(dtype)
+    except ValueError as error:
+        advice = " Pass its to_dense()." * (is_matrix(weight) and not is_matrix(like))
+        raise ValueError(
+            f"{name!r}, as [in, out], does not fit {path!r}: {str(error).rstrip('.')}.{advice}"
+        ) from None

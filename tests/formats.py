@@ -1,0 +1,91 @@
+"""The formats that the format-wide suites run on. A new format adds one entry to `FORMATS`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import block, csc, csr, normal, semi, wide
+
+from jaxsparse import Quantized, sparsify
+
+
+class Cases(NamedTuple):
+    # make(shape, dtype) gives a matrix whose padding is NaN, and its dense form. `x @ w` is a fast side of it.
+    make: Callable
+    # Each is (m, k, n, make), around the seams of vectors, tiles, pipelines and each choice of kernel.
+    seams: list
+    # By name, makers like `make` of each layout, orientation and quantisation, for the tests of properties.
+    variants: dict
+
+
+def blocks(*block_shape):
+    return lambda shape, dtype="float32", **options: block(shape, block_shape, dtype, **options)
+
+
+def rows(density):
+    return lambda shape, dtype: csr(shape, dtype, density)
+
+
+def transposable(shape, dtype):
+    w = jax.jit(sparsify)(normal(shape, dtype))
+    return w, np.asarray(w.to_dense())
+
+
+def semi_view(shape, dtype):
+    w, dense = semi((*shape[:-2], shape[-1], shape[-2]), dtype)
+    return w.mT, dense.mT
+
+
+def quantized(make, bits):
+    """Its scales are powers of two, so that every float dtype holds the dense form exactly."""
+
+    def made(shape, dtype):
+        w, dense = make(shape, "float32")
+        rounded = lambda array: (np.nan_to_num(np.asarray(array)) * 16).round().clip(-127, 127).astype(bits)
+        scale = 2.0 ** -(np.arange(shape[-1]) % 3 + 4)[None]
+        matrix = Quantized(w.with_values(rounded(w.values)), scale, dtype=dtype)
+        return matrix, (wide(rounded(dense)) * scale).astype(jnp.dtype(dtype))
+
+    return made
+
+
+FORMATS = {
+    "semi": Cases(semi, [
+        (*sizes, semi) for sizes in [
+            (1, 1, 1), (2, 2, 3), (3, 7, 9), (1, 16, 8), (4, 17, 63), (5, 64, 64), (8, 72, 136), (9, 130, 65),
+            (16, 1032, 264), (17, 63, 129), (33, 2120, 72), (64, 576, 192), (65, 200, 2056), (129, 1536, 576),
+            (257, 67, 130), (600, 520, 1032),
+        ]
+    ], {
+        "semi": semi, "semi_view": semi_view, "transposable": transposable, "semi_int8": quantized(semi, jnp.int8),
+        "semi_fp8": quantized(semi, jnp.float8_e4m3fn),
+    }),
+    "block": Cases(blocks(4, 2), [
+        (1, 1, 1, blocks(1, 1)), (2, 7, 9, blocks(2, 3)), (7, 33, 21, blocks(1, 1)), (3, 5, 3, blocks(8, 8)),
+        (4, 70, 150, blocks(5, 37)), (6, 200, 64, blocks(67, 8)), (16, 128, 96, blocks(16, 16)),
+        (17, 330, 190, blocks(48, 16)), (1, 640, 384, blocks(64, 64)), (40, 300, 420, blocks(32, 64)),
+        (137, 400, 390, blocks(160, 96)), (520, 304, 336, blocks(32, 32)), (600, 576, 400, blocks(64, 128)),
+    ], {
+        "block_5x3": blocks(5, 3), "block_16x32": blocks(16, 32), "block_64x64": blocks(64, 64),
+        "block_int8": quantized(blocks(64, 64), jnp.int8),
+    }),
+    "csr": Cases(csc, [
+        (1, 1, 1, rows(1)), (1, 300, 210, rows(0.3)), (2, 40, 9, rows(0.5)), (3, 9000, 7, rows(0.02)),
+        (16, 130, 90, rows(0.5)), (24, 5, 9000, rows(0.3)), (47, 200, 150, rows(0.2)), (80, 60, 8400, rows(0.03)),
+        (136, 64, 200, rows(0.4)),
+    ], {"csr": csr, "csc": csc, "csc_int8": quantized(csc, jnp.int8)}),
+}  # fmt: skip
+
+VARIANTS = {name: make for cases in FORMATS.values() for name, make in cases.variants.items()}
+each_format = pytest.mark.parametrize("make", [cases.make for cases in FORMATS.values()], ids=list(FORMATS))
+each_seam = pytest.mark.parametrize(
+    "seam",
+    [
+        pytest.param(seam, id="{}-{}x{}x{}".format(name, *seam))
+        for name, cases in FORMATS.items()
+        for seam in cases.seams
+    ],
+)
