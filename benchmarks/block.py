@@ -1,6 +1,6 @@
 """Times block-sparse products beside their peers, after checking every answer.
 
-python benchmarks/block.py product decode skewed training int8    on a GPU; all but training need torch with CUDA
+python benchmarks/block.py drawn product decode skewed training int8    on a GPU; all but training need torch with CUDA
 python benchmarks/block.py cpu
 """
 
@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from cases import Form, Row, Section, compare, main, training_forms
+from draws import published
 from quantized import as_codes
 from timing import enough
 
@@ -18,6 +19,7 @@ import jaxsparse
 
 SHAPES = ["4096x14336", "14336x4096"]
 SECTIONS = {
+    "drawn": Section(published(least_entries=16_000_000), 5),
     "product": Section(SHAPES, [4096]),
     "decode": Section(SHAPES, [1, 8, 16]),
     "skewed": Section(SHAPES, [16, 4096]),
@@ -63,7 +65,7 @@ def run_blocks(section: str, k: int, n: int, tokens: Sequence[int], side: int, z
     if section not in ("cpu", "training"):
         from torch_peers import Cublas, TritonBsr
 
-        peers = [Cublas(dense), TritonBsr(sparse)]
+        peers = [Cublas(dense), *([] if section == "drawn" else [TritonBsr(sparse)])]
 
     def forms(m: int) -> dict[str, Form]:
         x = jax.random.normal(jax.random.key(m), (m, k), dtype)

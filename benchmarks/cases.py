@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,11 +11,14 @@ from typing import Any, NamedTuple
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves room for torch
 
 import jax
+from draws import token_counts
 from timing import JitLoop, check, measure, record
 
 import jaxsparse
 
 Row = dict[str, Any]
+
+_LOAD_SECONDS = 2  # by which the GPU's clock has settled at its power limit
 
 
 class Form(NamedTuple):
@@ -28,7 +32,7 @@ class Form(NamedTuple):
 
 class Section(NamedTuple):
     shapes: Sequence[str]  # in x out
-    tokens: Sequence[int]
+    tokens: Sequence[int] | int  # the counts, or how many to draw for each shape
 
 
 def forward_and_backward(operands: tuple[jax.Array, jax.Array], w: Any) -> tuple[jax.Array, ...]:
@@ -56,8 +60,26 @@ def _program(form: Form, m: int, k: int, n: int) -> Any:
     return program(fn, x, weights, max(1, round(1.5e12 / work)))
 
 
-def compare(cases: Mapping[int, Mapping[str, Form]], k: int, n: int, tolerance: float) -> Iterator[Row]:
-    """Times the forms of each count of tokens, and checks their answers against that of "xla"."""
+def _under_load(programs: Mapping[str, Any]) -> Row:
+    results = []
+    for name, program in programs.items():
+        start = time.perf_counter()
+        while time.perf_counter() - start < _LOAD_SECONDS:
+            program.launch()
+            program.launch()
+            program.wait()
+        results.append(measure({name: program}))
+    times = {name: us for result in results for name, us in result["us"].items()}
+    return {"us": times, "spread": max(result["spread"] for result in results)}
+
+
+def compare(
+    cases: Mapping[int, Mapping[str, Form]], k: int, n: int, tolerance: float, sustained: bool = False
+) -> Iterator[Row]:
+    """Times the forms of each count of tokens, and checks their answers against that of "xla".
+
+    Under `sustained` load, each form is timed alone and with no rest, after it has run for a while.
+    """
     in_jax = [(m, name) for m in cases for name, form in cases[m].items() if form.program is JitLoop]
     with ThreadPoolExecutor() as pool:  # compiling takes longer than timing
         programs = pool.map(lambda key: _program(cases[key[0]][key[1]], key[0], k, n), in_jax)
@@ -65,7 +87,8 @@ def compare(cases: Mapping[int, Mapping[str, Form]], k: int, n: int, tolerance: 
     for m, forms in cases.items():
         programs = {name: compiled.pop((m, name), None) or _program(forms[name], m, k, n) for name in forms}
         training = forms["xla"].fn is forward_and_backward
-        times = measure(programs, 21 if training else 7, rest=0.02 if m > 128 else 0)
+        rest = 0.02 if m > 128 else 0
+        times = _under_load(programs) if sustained else measure(programs, 21 if training else 7, rest)
         expected = jax.tree.leaves(programs["xla"].result())
         if training:
             expected[2] = forms["ours"].weights[0].pattern.gather(expected[2])
@@ -86,6 +109,7 @@ def main(
     parser.add_argument("sections", nargs="+", choices=sections)
     parser.add_argument("--shapes", nargs="+", metavar="INxOUT")
     parser.add_argument("--tokens", nargs="+", type=int)
+    parser.add_argument("--seed", type=int, default=1, help="of the token counts that are drawn")
     parser.add_argument("--out", type=Path, help="a JSON-lines file to append to, for report.py")
     args = parser.parse_args()
     if "cpu" in args.sections and len(args.sections) > 1:
@@ -94,5 +118,8 @@ def main(
     for name in args.sections:
         for shape in args.shapes or sections[name].shapes:
             k, n = map(int, shape.split("x"))
-            for row in run(name, k, n, args.tokens or sections[name].tokens):
+            tokens = args.tokens or sections[name].tokens
+            for row in run(
+                name, k, n, token_counts(args.seed, (k, n), tokens) if isinstance(tokens, int) else tokens
+            ):
                 record(args.out, section=f"{prefix} {name}", **row)

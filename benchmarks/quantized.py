@@ -1,6 +1,7 @@
 """Times 8-bit 2:4 products beside their peers, after checking every answer. Needs torch with CUDA.
 
 python benchmarks/quantized.py weights both    with 8-bit weights and bfloat16 rows; with both operands in 8 bits
+python benchmarks/quantized.py drawn           int8 weights of published shapes, at token counts that are drawn
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,13 +10,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from cases import Form, Row, Section, compare, main
+from draws import published
 from semi import random_weight
 from timing import enough
 
 import jaxsparse
 
 SHAPES = ["4096x14336", "14336x4096"]
-SECTIONS = {"weights": Section(SHAPES, [1, 8, 16, 64, 4096]), "both": Section(SHAPES, [32, 4096])}
+SECTIONS = {
+    "drawn": Section(published(least_entries=16_000_000), 5),
+    "weights": Section(SHAPES, [1, 8, 16, 64, 4096]),
+    "both": Section(SHAPES, [32, 4096]),
+}
 
 
 def as_codes(normal: jax.Array, dtype: Any) -> jax.Array:
@@ -46,7 +52,7 @@ def run_dtype(section: str, k: int, n: int, tokens: Sequence[int], dtype: Any) -
 
 
 def run(section: str, k: int, n: int, tokens: Sequence[int]) -> Iterator[Row]:
-    for dtype in map(jnp.dtype, ("int8", "float8_e4m3fn")):
+    for dtype in map(jnp.dtype, ["int8"] if section == "drawn" else ["int8", "float8_e4m3fn"]):
         for row in run_dtype(section, k, n, tokens, dtype):
             yield {"case": dtype.name, **row}
 

@@ -10,7 +10,9 @@ from typing import Any
 
 Row = dict[str, Any]
 SPARSE_PEERS = {"cusparselt": "cuSPARSELt", "triton": "Triton"}
-RANGES = [(1, 16), (32, 512), (1024, 8192)]
+DRAWN = ("2:4 product", "drawn")  # the ends of the names of the sections whose token counts are drawn
+RANGES = [(1, 128), (129, 1023), (1024, 8192)]
+SMALL = 16_000_000  # weights with fewer entries are summed up apart, since launches take much of their time
 
 
 def dense(row: Row) -> float:
@@ -53,9 +55,20 @@ def print_model(rows: list[Row]) -> None:
     table(["work", *rows[0]["us"], "gain", "bytes"], lines)
 
 
+def print_drawn(rows: list[Row]) -> None:
+    """Each shape has token counts of its own, so each gets one line."""
+    lines = (
+        [name, ", ".join(f"{r['m']}: {number(r['us']['ours'])} ({gain(r):.2f}x)" for r in group)]
+        for name, group in itertools.groupby(rows, shape)
+    )
+    table(["weight", "tokens: our time (gain over dense)"], lines)
+
+
 def print_products(rows: list[Row]) -> None:
     peers = [name for name in SPARSE_PEERS if name in rows[0]["us"]]
-    groups = {f"{low} to {high}": [r for r in rows if low <= r["m"] <= high] for low, high in RANGES}
+    large = [r for r in rows if r["k"] * r["n"] >= SMALL]
+    groups = {f"{low} to {high}": [r for r in large if low <= r["m"] <= high] for low, high in RANGES}
+    groups["any, on small weights"] = [r for r in rows if r not in large]
     lines = [
         [
             tokens,
@@ -66,6 +79,9 @@ def print_products(rows: list[Row]) -> None:
         if group
     ]
     table(["tokens", "over dense", *(f"over {SPARSE_PEERS[peer]}" for peer in peers)], lines)
+
+    if rows[0]["section"].endswith(DRAWN):
+        return print_drawn(rows)
 
     columns = [*(name for name in rows[0]["us"] if name.startswith("ours")), "dense", *peers]
     print(" / ".join(SPARSE_PEERS.get(name, name) for name in columns), "and our gain over dense:\n")
@@ -108,21 +124,24 @@ def plot(rows: list[Row], path: Path) -> None:
         "axes.spines.right": False,
     }
     figure, axes = plt.subplots(figsize=(8, 3.8), layout="constrained")
-    for name, group in itertools.groupby(rows, shape):
-        cases = list(group)
-        tokens = [r["m"] for r in cases]
-        (line,) = axes.plot(tokens, list(map(gain, cases)), marker="o", markersize=3, label=name)
-        axes.plot(tokens, [dense(r) / r["us"]["cusparselt"] for r in cases], ":", color=line.get_color())
-    axes.plot([], [], ":", color="gray", label="cuSPARSELt, searched")
+    large, small = ([r for r in rows if (r["k"] * r["n"] < SMALL) == flag] for flag in (False, True))
+    theirs = [dense(r) / r["us"]["cusparselt"] for r in large]
+    axes.plot([r["m"] for r in large], list(map(gain, large)), "o", markersize=4, label="jaxsparse")
+    axes.plot([r["m"] for r in large], theirs, "x", markersize=4, color="gray", label="cuSPARSELt, searched")
+    label = "jaxsparse, on weights\nunder 16 million entries"
+    axes.plot(
+        [r["m"] for r in small], list(map(gain, small)), "o", markersize=4, fillstyle="none", label=label
+    )
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xscale("log", base=2)
-    axes.set_xticks(tokens, [f"{m // 1024}k" if m % 1024 == 0 else str(m) for m in tokens])
+    ticks = [2**power for power in range(14)]
+    axes.set_xticks(ticks, [f"{m // 1024}k" if m % 1024 == 0 else str(m) for m in ticks])
     axes.set(
         xlabel="tokens",
         ylabel="speed over the fastest dense product",
-        title=f"2:4 in bfloat16 on an {rows[0]['device']}",
+        title=f"2:4 in bfloat16 on an {rows[0]['device']}, {len(set(map(shape, rows)))} weight shapes",
     )
-    figure.legend(loc="outside right center", frameon=False, title="weight, in x out")
+    figure.legend(loc="outside right center", frameon=False)
     figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
 
 

@@ -1,6 +1,6 @@
 """Times 2:4 products beside their peers, after checking every answer.
 
-python benchmarks/semi.py product portable training float32    on a GPU; product and portable need torch with CUDA
+python benchmarks/semi.py product sustained portable training float32    on a GPU; the first three need torch with CUDA
 python benchmarks/semi.py cpu
 """
 
@@ -11,13 +11,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from cases import Form, Row, Section, compare, main, training_forms
+from draws import published
 from timing import enough
 
 import jaxsparse
 
 SHAPES = ["4096x4096", "4096x14336", "14336x4096", "8192x8192"]
 SECTIONS = {
-    "product": Section(SHAPES, [1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192]),
+    "product": Section(published(), 9),
+    "sustained": Section(SHAPES[1:3], [16, 400, 4096]),
     "portable": Section(SHAPES, [1, 8, 16]),
     "training": Section(SHAPES, [4096]),
     "float32": Section(SHAPES, [1, 8, 16]),
@@ -35,7 +37,7 @@ def run(section: str, k: int, n: int, tokens: Sequence[int]) -> Iterator[Row]:
     sparse = enough(lambda seed: random_weight(seed, (k, n), dtype))
     dense = [w.to_dense() for w in sparse]
     peers = []
-    if section in ("product", "portable"):
+    if section in ("product", "sustained", "portable"):
         from torch_peers import Cublas, Cusparselt
 
         peers = [Cublas(dense), Cusparselt(dense)]
@@ -48,7 +50,13 @@ def run(section: str, k: int, n: int, tokens: Sequence[int]) -> Iterator[Row]:
         theirs = {name: form for peer in peers for name, form in peer.forms(x).items()}
         return {"ours": Form(ours, x, sparse), "xla": Form(jnp.matmul, x, dense), **theirs}
 
-    return compare({m: forms(m) for m in tokens}, k, n, {"cpu": 1e-5, "float32": 1e-3}.get(section, 5e-3))
+    return compare(
+        {m: forms(m) for m in tokens},
+        k,
+        n,
+        {"cpu": 1e-5, "float32": 1e-3}.get(section, 5e-3),
+        section == "sustained",
+    )
 
 
 if __name__ == "__main__":
