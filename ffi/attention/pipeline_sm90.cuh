@@ -5,14 +5,19 @@
 #include "attention/fragments.cuh"
 #include "common/wgmma.cuh"
 #include "gemm/pipeline_state.cuh"
+#include "gemm/token_map.h"
 
 namespace jaxsparse::attention {
 
 constexpr int kHopperThreads = kWorkers + 128, kLoaderRegisters = 40, kWorkerRegisters = 232;
 
 struct Mapped : Scheduled {
-  CUtensorMap own_maps[2], other_maps[2];
+  TokenMap own_maps[2], other_maps[2];
 };
+
+// What the rows past the last token are loaded from. Their weights are zero, but zero times a stale NaN is
+// not.
+static __device__ Vector<uint32_t, 4> zero_rows[kTile * 128 / 16];
 
 // What a step brings beside its first tile.
 struct alignas(16) Notes {
@@ -97,12 +102,12 @@ class Pipeline {
   static cudaError_t start(void (*kernel)(Mapped), const Scheduled& job, const Device& device,
                            cudaStream_t stream) {
     Mapped p = {job};
-    const auto map = [&](CUtensorMap* to, const void* array, int tokens, int heads) {
-      return make_map(to, {array, 2, p.batch, tokens, heads * HeadDim, tokens, heads * HeadDim}, kTile);
+    const auto describe = [&](TokenMap& map, const void* array, int tokens, int heads) {
+      return map.describe({array, 2, p.batch, tokens, heads * HeadDim, tokens, heads * HeadDim}, kTile);
     };
     for (int i = 0; i < 2; ++i) {
-      if (i < kOwn) JAXSPARSE_TRY(map(&p.own_maps[i], p.own(i), p.own_tokens(), p.own_heads()));
-      JAXSPARSE_TRY(map(&p.other_maps[i], p.other(i), p.other_tokens(), p.other_heads()));
+      if (i < kOwn) JAXSPARSE_TRY(describe(p.own_maps[i], p.own(i), p.own_tokens(), p.own_heads()));
+      JAXSPARSE_TRY(describe(p.other_maps[i], p.other(i), p.other_tokens(), p.other_heads()));
     }
     const int blocks = std::min(device.clusters[1], p.task_capacity());
     return launch(kernel, {stream, blocks, kHopperThreads, kBytes, kHopperShared}, p);
@@ -119,14 +124,17 @@ class Pipeline {
     return own_tile(kOwn + which * kStages + (which ? second : first).index());
   }
 
-  DEVICE static void load_tile(uint32_t to, const CUtensorMap& map, int item, Source from,
+  DEVICE static void load_tile(uint32_t to, const TokenMap& map, int item, Source from,
                                const PipelineState& pipe_state) {
     const uint32_t barrier = pipe_state.full(pipe_state.index());
+    const int filled = map.rows(from.token, kTile) * 128;
     ptx::barrier_expect_more(barrier, kTileBytes);
 #pragma unroll
     for (int i = 0; i < HeadDim / 64; ++i) {
-      ptx::load_box(to + i * kPanelBytes, map, {from.head * HeadDim + 64 * i, from.token, item}, barrier,
+      const uint32_t panel = to + i * kPanelBytes;
+      ptx::load_box(panel, map.at(from.token), {from.head * HeadDim + 64 * i, from.token, item}, barrier,
                     ptx::kEvictNormal);
+      if (filled < kPanelBytes) ptx::load_bytes(panel + filled, zero_rows, kPanelBytes - filled, barrier);
     }
   }
 

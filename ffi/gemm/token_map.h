@@ -2,7 +2,8 @@
 //
 // TMA takes several times as long to fill a row past the edge with zeros as to load a real one. So the last
 // box has a map of its own, with just the rows that are left. The rest of its stage keeps whatever it held.
-// That is harmless, because a token's row reaches only that token's accumulators, which are never stored.
+// That is harmless in a product, where a token's row reaches only that token's accumulators, which are never
+// stored. A kernel that sums over tokens must fill the rest itself.
 #pragma once
 
 #include "common/device.h"
