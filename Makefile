@@ -63,12 +63,14 @@ cuda-tools: $(BIN)/pip
 	    -Cbuild-dir=build/cuda -Ccmake.define.JAXSPARSE_CUDA_TOOLS=ON .
 
 test-cuda: cuda-tools
+	build/cuda/check_schedule
 	for check in $(addprefix build/cuda/check_,semi transposable quantize block csr attention); do \
 	    $$check && $(SANITIZER) memcheck $$check && $(SANITIZER) initcheck $$check 7 && \
 	    $(SANITIZER) synccheck $$check 7 && $(SANITIZER) racecheck $$check 101 valid || exit; done
 
 # The same checks on the CPU, which is slow enough to take a sample of them.
 test-emulated: cuda-tools
+	build/cuda/emulated_check_schedule
 	build/cuda/emulated_check_semi $(or $(EVERY),41)
 	build/cuda/emulated_check_block $(or $(EVERY),127)
 	build/cuda/emulated_check_csr $(or $(EVERY),7)

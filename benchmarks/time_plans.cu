@@ -65,7 +65,9 @@ void time_semi(const Request& r, const Device& device) {
     jobs.push_back(weight.in(p));
   }
   const bool portable = r.product == "portable" || size_of(p.dtype) > 2;
-  const auto plans = portable ? portable_plans(p) : hopper_plans(p, device);
+  const int64_t scratch_size = hopper_scratch_bytes(1, r.m, r.k, r.n, device.multiprocessors);
+  const Buffer scratch = allocate(scratch_size);
+  const auto plans = portable ? portable_plans(p) : hopper_plans(p, device, scratch_size);
   const auto terms = [&](const Plan& plan) {
     std::string text = format(",%d", cost_class(p, plan));
     for (const auto& sum : portable ? Terms{} : cost_terms(p, plan, device)) {
@@ -74,9 +76,9 @@ void time_semi(const Request& r, const Device& device) {
     return portable ? "" : text;
   };
   r.time(
-      jobs, plans, choose_plan(p, device, portable),
+      jobs, plans, choose_plan(p, device, portable, scratch_size),
       [&](const Matmul& job, const Plan& plan, cudaStream_t stream) {
-        return matmul(job, plan, device, stream);
+        return matmul(job, plan, device, scratch.get(), stream);
       },
       terms);
 }

@@ -115,6 +115,26 @@ def test_blackwell_expands_for_many_tokens(monkeypatch):
     assert [lower(matmul, "cuda", m=m) for m in (16, 4096)] == [(["matmul"], []), (["expand"], [])]
 
 
+@pytest.mark.parametrize(
+    ("capability", "backend", "m", "k", "expected"),
+    [
+        ("9.0", None, 400, 4096, 114 * 4 * (256 * 192 + 8)),
+        ("9.0", None, 16, 4096, 0),
+        ("9.0", None, 65536, 4096, 0),
+        ("9.0", None, 400, 256, 0),
+        ("9.0", "portable", 400, 4096, 0),
+        ("8.0", None, 400, 4096, 0),
+    ],
+)
+def test_only_products_that_may_divide_tiles_get_scratch(monkeypatch, capability, backend, m, k, expected):
+    gpu = types.SimpleNamespace(compute_capability=capability, local_hardware_id=0, core_count=114)
+    monkeypatch.setattr(native, "_local_gpus", lambda: [gpu])
+    x, w = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((m, k), (k, 14336)))
+    traced = jax.jit(lambda x, w: matmul(x, w, backend=backend)).trace(x, jax.eval_shape(jaxsparse.prune, w))
+    (call,) = re.findall("@jaxsparse_semi_matmul.*", traced.lower(lowering_platforms=("cuda",)).as_text())
+    assert sum(map(int, re.findall(r"tensor<(\d+)xui8>", call))) == expected
+
+
 def test_a_gpu_without_our_kernels_gets_the_reference_and_one_warning(monkeypatch):
     monkeypatch.setattr(native, "cuda_problem", lambda: "the driver is too old")
     calls, (message,) = lower(train, "cuda")

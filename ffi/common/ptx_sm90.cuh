@@ -166,7 +166,25 @@ DEVICE void store_matrices(uint32_t row, const uint32_t (&from)[4]) {
 #undef JAXSPARSE_STORE_MATRICES
 }
 
-// Lets the next kernel start, if it was launched `early`. That one must wait before it touches global memory.
+// Sets a flag in global memory to 1. A thread that has waited for it sees all that this thread saw or wrote
+// before.
+DEVICE void raise_flag(int* flag) {
+  asm volatile("st.release.gpu.global.b32 [%0], 1;" ::"l"(flag) : "memory");
+}
+
+// The whole warp calls this. It leaves the loop as one, or later loops would lose their uniform registers.
+DEVICE void wait_for_flag(const int* flag) {
+  asm volatile(
+      "{ .reg .pred down; .reg .b32 seen;\n"
+      "RETRY: ld.acquire.gpu.global.b32 seen, [%0];\n"
+      "setp.eq.b32 down, seen, 0;\n"
+      "vote.sync.any.pred down, down, 0xFFFFFFFF;\n"
+      "@down bra.uni RETRY; }" ::"l"(flag)
+      : "memory");
+}
+
+// Lets the next kernel start, if it was launched `early`. That one must wait before it touches what this one
+// does.
 DEVICE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void wait_for_prerequisite() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 

@@ -56,6 +56,7 @@ class Grid {
   }
 
   int64_t count() const { return count_; }
+  int down() const { return down_; }  // the tiles along the tokens
 
   HOST_DEVICE TileCoord tile_coord(int index) const {
     const int tile = index % matrix_, top = tile / band_ * height_.value, within = tile % band_;

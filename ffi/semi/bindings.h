@@ -32,6 +32,7 @@ inline void bind_cpu(nanobind::module_& module) {
   module.def("semi_route", choose_route);
   module.def("semi_row_multiple", row_multiple);
   module.def("semi_takes_fp8", takes_fp8);
+  module.def("semi_hopper_scratch_bytes", hopper_scratch_bytes);
 }
 
 }  // namespace jaxsparse::semi

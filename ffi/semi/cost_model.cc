@@ -17,7 +17,7 @@ bool is_persistent(const Plan& plan) {
 
 int cost_class(const Matmul& p, const Plan& plan) {
   const int operands = size_of(p.values_dtype) == 2 ? 0 : size_of(p.dtype) == 2 ? 1 : 2;
-  return 2 * operands + is_persistent(plan);
+  return plan.tail_split != 1 ? 6 + operands : 2 * operands + is_persistent(plan);
 }
 
 int64_t count_blocks(const Matmul& p, const Plan& plan) {
@@ -39,26 +39,28 @@ int stage_bytes(const Matmul& p, const TileShape& tile) {
 
 Terms cost_terms(const Matmul& p, const Plan& plan, const Device& device) {
   const int block_k = inputs_per_stage(p, plan.tile), down = ceil_div(p.m, plan.tile.tokens);
-  const double busiest = count_waves(p, plan, device),
+  const bool shares_tiles = plan.tail_split != 1;
+  const Schedule schedule = shares_tiles ? persistent_schedule(p, plan, device) : Schedule();
+  const double busiest = shares_tiles ? schedule.waves() : count_waves(p, plan, device),
                mean = double(count_blocks(p, plan)) / device.multiprocessors;
   // A multiprocessor runs as many blocks at once as fit, and they hide each other's waits.
-  const int fitting = is_persistent(plan) ? 1
-                                          : kSharedPerMultiprocessor /
-                                                (plan.stages * stage_bytes(p, plan.tile) + kSharedPerBlock);
-  const double rounds = std::ceil(busiest / std::clamp(fitting, 1, plan.tile.features > 64 ? 2 : 4));
+  const int fitting = kSharedPerMultiprocessor / (plan.stages * stage_bytes(p, plan.tile) + kSharedPerBlock);
+  const double rounds = is_persistent(plan)
+                            ? busiest
+                            : std::ceil(busiest / std::clamp(fitting, 1, plan.tile.features > 64 ? 2 : 4));
   // Sizes are in units of 64, which keeps the terms within a few powers of ten of each other.
   const double steps = ceil_div(ceil_div(p.k, block_k), plan.split_k), k = steps * block_k / 64;
   const double features = plan.tile.features / 64.0, tokens = plan.tile.tokens / 64.0;
   const double most_tokens = std::min(plan.tile.tokens, p.m) / 64.0,
                mean_tokens = p.m / 64.0 / down;  // that exist
-  const double share = plan.multicast ? 0.5 : 1, results = busiest * features * most_tokens;
+  const double share = plan.multicast ? 0.5 : 1, results = std::ceil(busiest) * features * most_tokens;
   // These are microseconds at the full rate of device memory.
   const double weights = p.matrices * bytes_per_entry(p) * p.k * p.n / device.bytes_per_microsecond;
   const double inputs = 1.0 * p.matrices * p.m * p.k * size_of(p.dtype) / device.bytes_per_microsecond;
   const double outputs = 2.0 * p.matrices * p.m * p.n / device.bytes_per_microsecond;
   const bool reduces = plan.split_k > 1, clustered = reduces || plan.multicast, rereads = down > 1;
   // clang-format off
-  return {{
+  Terms terms = {{
       {busiest * k * features * tokens, mean * k * features * tokens, busiest * k * features, busiest * k * tokens,
        busiest * steps, rounds * steps, rounds * k * tokens, plan.multicast * busiest * steps},
       {busiest * k * features, busiest * k * most_tokens * share, mean * k * features, mean * k * mean_tokens * share,
@@ -69,9 +71,20 @@ Terms cost_terms(const Matmul& p, const Plan& plan, const Device& device) {
       {1, busiest, rounds, !reduces * results, reduces * results, plan.split_k - 1.0, clustered * rereads * weights,
        clustered * (down > 2) * steps}}};
   // clang-format on
+  if (shares_tiles) {
+    const double blocks = schedule.partials() * (plan.multicast ? 2 : 1), chain = schedule.most_partials();
+    const double partials =
+        blocks * fixup_bytes(1, plan.tile.features, plan.tile.tokens) / device.bytes_per_microsecond;
+    // Teams that are out of step each read the weights for themselves.
+    const double waves = std::ceil(busiest), reread = (1.0 * down / schedule.partner_distance() - 1) / waves;
+    const double area = features * tokens, streamed = (plan.tail_split == kStreamK) * partials;
+    terms[kLimits] = {1, waves, results, chain, chain * area, partials, streamed, reread * weights};
+  }
+  return terms;
 }
 
 double estimate_microseconds(const Matmul& p, const Plan& plan, const Device& device) {
+  if (cost_class(p, plan) >= int(std::size(kCostWeights))) return INFINITY;
   const Terms terms = cost_terms(p, plan, device);
   const auto total = [&](int i) {
     return std::inner_product(terms[i].begin(), terms[i].end(), kCostWeights[cost_class(p, plan)][i], 0.0);

@@ -21,6 +21,7 @@ constexpr int kLimits = 3, kTermsEach = 8;
 using Terms = std::array<std::array<double, kTermsEach>, kLimits + 1>;
 
 // Which row of weights a plan takes: split-k or persistent, for 16-bit values, widened ones, or 8 bits by 8.
+// The last three rows are for persistent plans that divide tiles.
 int cost_class(const Matmul& p, const Plan& plan);
 
 int64_t count_blocks(const Matmul& p, const Plan& plan);
@@ -36,6 +37,8 @@ int stage_bytes(const Matmul& p, const TileShape& tile);
 
 Terms cost_terms(const Matmul& p, const Plan& plan, const Device& device);
 
+// Returns infinity for a class that has no weights, so that only plans of a kind that has been timed are
+// chosen.
 double estimate_microseconds(const Matmul& p, const Plan& plan, const Device& device);
 
 }  // namespace jaxsparse::semi

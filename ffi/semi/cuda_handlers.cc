@@ -5,13 +5,33 @@
 namespace jaxsparse::semi {
 namespace {
 
+struct Scratch {
+  void* data = nullptr;
+  int64_t size = 0;
+};
+
+ffi::Error read_scratch(ffi::RemainingRets rest, Scratch* scratch) {
+  if (rest.empty()) return ffi::Error::Success();
+  auto given = rest.get<ffi::AnyBuffer>(0);
+  if (given.has_error()) return given.error();
+  const ffi::AnyBuffer buffer = **given;
+  if (rest.size() > 1 || buffer.element_type() != ffi::U8 || !is_aligned(buffer.untyped_data(), 16))
+    return invalid("expected at most one buffer of scratch, of bytes and aligned to 16",
+                   {{"scratch", buffer}});
+  *scratch = {buffer.untyped_data(), int64_t(buffer.element_count())};
+  return ffi::Error::Success();
+}
+
 ffi::Error run_matmul(cudaStream_t stream, ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta,
-                      ffi::RemainingArgs extras, Options options, ffi::Result<ffi::AnyBuffer> y) {
+                      ffi::RemainingArgs extras, Options options, ffi::Result<ffi::AnyBuffer> y,
+                      ffi::RemainingRets rest) {
   Matmul p;
   JAXSPARSE_CHECK(read_matmul(x, values, meta, extras, *y, options, &p));
+  Scratch scratch;
+  JAXSPARSE_CHECK(read_scratch(rest, &scratch));
   Device device;
   JAXSPARSE_CHECK(to_error(current_device(&device)));
-  const Plan plan = choose_plan(p, device, options.portable);
+  const Plan plan = choose_plan(p, device, options.portable, scratch.size);
   const bool bytes = size_of(p.values_dtype) == 1;
   if (bytes ? p.dtype == DType::kF32 || (p.dtype == DType::kF8 && plan.kernel == Kernel::kTiled8Bit)
             : options.scales > 0) {
@@ -20,7 +40,7 @@ ffi::Error run_matmul(cudaStream_t stream, ffi::AnyBuffer x, ffi::AnyBuffer valu
         "aligned rows on Hopper",
         {{"x", x}, {"values", values}});
   }
-  return to_error(matmul(p, plan, device, stream));
+  return to_error(matmul(p, plan, device, scratch.data, stream));
 }
 
 ffi::Error run_convert(cudaStream_t stream, const Convert& p) { return to_error(convert(p, stream)); }
@@ -31,7 +51,7 @@ ffi::Error run_transposable(cudaStream_t stream, const Transposable& p) {
 
 using Cuda = Conversions<cudaStream_t, run_convert, run_transposable>;
 
-XLA_FFI_DEFINE_HANDLER(kMatmul, run_matmul, matmul_binding<Stream>(), {kRecordable});
+XLA_FFI_DEFINE_HANDLER(kMatmul, run_matmul, matmul_binding<Stream>().RemainingRets(), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kPack, Cuda::pack, (conversion_binding<Stream, 1, 2>()), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kGather, Cuda::gather, (conversion_binding<Stream, 2, 1>()), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kExpand, Cuda::expand, (conversion_binding<Stream, 2, 1>()), {kRecordable});

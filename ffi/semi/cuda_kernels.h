@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "gemm/tile_scheduler.h"
+#include "gemm/stream_k.h"
 #include "semi/cuda_route.h"
 #include "semi/transposable.h"
 
@@ -27,6 +27,7 @@ struct Plan {
   int split_k = 1;
   int stages = 0;          // of the pipeline (split-k kernels)
   bool multicast = false;  // two blocks on the same tokens load them once for both (persistent kernels)
+  int tail_split = 1;      // how they divide their last tiles, as gemm/stream_k.h explains
 };
 
 // The argument of the portable kernels.
@@ -54,23 +55,37 @@ inline int inputs_per_stage(const Matmul& p, const TileShape& tile) {
   return size_of(p.values_dtype) == 1 ? tile.block_k / size_of(p.dtype) : tile.block_k;
 }
 
+// The persistent kernels divide k into slices of this many inputs.
+constexpr int kSliceK = 128;
+
+inline Schedule persistent_schedule(const Matmul& p, const Plan& plan, const Device& device) {
+  const int cluster_size = plan.multicast ? 2 : 1;
+  return {Grid(p, plan.tile.features * cluster_size, plan.tile.tokens), ceil_div(p.k, kSliceK),
+          device.clusters[cluster_size], plan.tail_split};
+}
+
+// The scratch memory that a plan needs. It must start on 16 bytes.
+int64_t scratch_bytes(const Matmul& p, const Plan& plan, const Device& device);
+
 cudaError_t matmul_split_k(const Matmul& p, const Plan& plan, cudaStream_t stream);
-cudaError_t matmul_persistent(const Matmul& p, const Plan& plan, const Device& device, cudaStream_t stream);
+cudaError_t matmul_persistent(const Matmul& p, const Plan& plan, const Device& device, void* scratch,
+                              cudaStream_t stream);
 cudaError_t matmul_stream(const Matmul& p, const Plan& plan, cudaStream_t stream);
 cudaError_t matmul_tiled(const Matmul& p, const Plan& plan, cudaStream_t stream);
 cudaError_t matmul_scalar(const Matmul& p, const Plan& plan, cudaStream_t stream);
 cudaError_t matmul_split_k_8bit(const Matmul& p, const Plan& plan, cudaStream_t stream);
-cudaError_t matmul_persistent_8bit(const Matmul& p, const Plan& plan, const Device& device,
+cudaError_t matmul_persistent_8bit(const Matmul& p, const Plan& plan, const Device& device, void* scratch,
                                    cudaStream_t stream);
 cudaError_t matmul_tiled_8bit(const Matmul& p, const Plan& plan, cudaStream_t stream);
 cudaError_t convert(const Convert& p, cudaStream_t stream);
 cudaError_t transposable(const Transposable& p, cudaStream_t stream);
 
-// The plans that choose_plan weighs on Hopper.
-std::vector<Plan> hopper_plans(const Matmul& p, const Device& device);
+// The plans that choose_plan weighs on Hopper, when it has so many bytes of scratch memory.
+std::vector<Plan> hopper_plans(const Matmul& p, const Device& device, int64_t scratch_size);
 
 // Depends on nothing but sizes, alignment and the device, so results repeat bit for bit.
-Plan choose_plan(const Matmul& p, const Device& device, bool portable);
-cudaError_t matmul(const Matmul& p, const Plan& plan, const Device& device, cudaStream_t stream);
+Plan choose_plan(const Matmul& p, const Device& device, bool portable, int64_t scratch_size);
+cudaError_t matmul(const Matmul& p, const Plan& plan, const Device& device, void* scratch,
+                   cudaStream_t stream);
 
 }  // namespace jaxsparse::semi

@@ -67,10 +67,30 @@ Plan scalar_plan(const Matmul& p, const Device& device) {
   return split_among_warps(Kernel::kScalar, *fits, p, device);
 }
 
-Plan cheapest_hopper_plan(const Matmul& p, const Device& device) {
+// Adds a persistent plan, and each way of dividing its last tiles that saves enough to be worth weighing.
+void add_persistent(std::vector<Plan>& plans, Plan plan, const Matmul& p, const Device& device,
+                    int64_t scratch_size) {
+  plans.push_back(plan);
+  if (scratch_size == 0 || count_blocks(p, plan) > kMaxDimension) return;
+  const double whole = persistent_schedule(p, plan, device).waves();
+  double narrower = whole;  // the waves of the last plan that was added
+  for (const int tail_split : {2, 3, 4, kStreamK}) {
+    plan.tail_split = tail_split;
+    // Stream-K differs from the widest split only where there are two waves to deal out.
+    if (tail_split == kStreamK && whole == 1) break;
+    const double waves = persistent_schedule(p, plan, device).waves();
+    const double saved = (tail_split == kStreamK ? whole : narrower) - waves;
+    if (saved * p.k < kLeastSavedK || whole - waves < whole / kMostSharingWaves ||
+        scratch_bytes(p, plan, device) > scratch_size)
+      continue;
+    plans.push_back(plan), narrower = waves;
+  }
+}
+
+Plan cheapest_hopper_plan(const Matmul& p, const Device& device, int64_t scratch_size) {
   Plan best = {};
   double least_time = INFINITY;
-  for (const Plan& plan : hopper_plans(p, device)) {
+  for (const Plan& plan : hopper_plans(p, device, scratch_size)) {
     if (const double time = estimate_microseconds(p, plan, device); time < least_time)
       best = plan, least_time = time;
   }
@@ -79,7 +99,13 @@ Plan cheapest_hopper_plan(const Matmul& p, const Device& device) {
 
 }  // namespace
 
-std::vector<Plan> hopper_plans(const Matmul& p, const Device& device) {
+int64_t scratch_bytes(const Matmul& p, const Plan& plan, const Device& device) {
+  if (plan.tail_split == 1) return 0;
+  const int blocks = persistent_schedule(p, plan, device).workers() * (plan.multicast ? 2 : 1);
+  return fixup_bytes(blocks, plan.tile.features, plan.tile.tokens);
+}
+
+std::vector<Plan> hopper_plans(const Matmul& p, const Device& device, int64_t scratch_size) {
   const bool eight_bit = size_of(p.values_dtype) == 1;
   std::vector<Plan> plans;
   for (const TileShape& tile : eight_bit ? split_k_tiles_8bit() : split_k_tiles()) {
@@ -97,34 +123,36 @@ std::vector<Plan> hopper_plans(const Matmul& p, const Device& device) {
   for (const TileShape& tile : eight_bit ? persistent_tiles_8bit() : persistent_tiles()) {
     if (p.m <= tile.tokens / 2) continue;
     Plan plan = {eight_bit ? Kernel::kPersistent8Bit : Kernel::kPersistent, tile};
-    plans.push_back(plan);
+    add_persistent(plans, plan, p, device, scratch_size);
     // Blocks that multicast wait for each other, which one wave repays only if x strains L2.
     const bool may_pay = count_waves(p, plan, device) > 1 || 1.0 * p.m * p.k * size_of(p.dtype) > 16e6;
     plan.multicast = true;
-    if (may_pay && p.n > tile.features && device.clusters[2] > 0) plans.push_back(plan);
+    if (may_pay && p.n > tile.features && device.clusters[2] > 0)
+      add_persistent(plans, plan, p, device, scratch_size);
   }
   return plans;
 }
 
-Plan choose_plan(const Matmul& p, const Device& device, bool portable) {
+Plan choose_plan(const Matmul& p, const Device& device, bool portable, int64_t scratch_size) {
   if (size_of(p.values_dtype) > 1 && size_of(p.dtype) > 2) return scalar_plan(p, device);
   if (portable || !device.hopper || !rows_aligned(p)) return portable_plan(p, device);
   // Scoring the plans takes longer than a small product does, so each thread remembers its answers.
   constexpr size_t kMostRemembered = 4096;
-  thread_local std::map<std::array<int, 7>, Plan> remembered;
-  const std::array<int, 7> key = {p.matrices,    p.m, p.k, p.n, size_of(p.dtype), size_of(p.values_dtype),
-                                  device.ordinal};
+  thread_local std::map<std::array<int64_t, 8>, Plan> remembered;
+  const std::array<int64_t, 8> key = {
+      p.matrices, p.m, p.k, p.n, size_of(p.dtype), size_of(p.values_dtype), device.ordinal, scratch_size};
   if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
   if (remembered.size() == kMostRemembered) remembered.clear();
-  return remembered[key] = cheapest_hopper_plan(p, device);
+  return remembered[key] = cheapest_hopper_plan(p, device, scratch_size);
 }
 
-cudaError_t matmul(const Matmul& p, const Plan& plan, const Device& device, cudaStream_t stream) {
+cudaError_t matmul(const Matmul& p, const Plan& plan, const Device& device, void* scratch,
+                   cudaStream_t stream) {
   switch (plan.kernel) {
     case Kernel::kSplitK:
       return matmul_split_k(p, plan, stream);
     case Kernel::kPersistent:
-      return matmul_persistent(p, plan, device, stream);
+      return matmul_persistent(p, plan, device, scratch, stream);
     case Kernel::kStream:
       return matmul_stream(p, plan, stream);
     case Kernel::kTiled:
@@ -134,7 +162,7 @@ cudaError_t matmul(const Matmul& p, const Plan& plan, const Device& device, cuda
     case Kernel::kSplitK8Bit:
       return matmul_split_k_8bit(p, plan, stream);
     case Kernel::kPersistent8Bit:
-      return matmul_persistent_8bit(p, plan, device, stream);
+      return matmul_persistent_8bit(p, plan, device, scratch, stream);
     case Kernel::kTiled8Bit:
       return matmul_tiled_8bit(p, plan, stream);
   }

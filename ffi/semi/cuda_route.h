@@ -5,6 +5,8 @@
 
 #include <cstdint>
 
+#include "gemm/stream_k_scratch.h"
+
 namespace jaxsparse::semi {
 
 enum class Route {
@@ -36,6 +38,20 @@ inline Route choose_route(int64_t m, int64_t k, int64_t n, int x_size, int value
   if (x_size > 2 && m > (x_size == 4 ? kFloat32Tokens : kFloat64Tokens)) return Route::kDenseForDtype;
   if (sizes_aligned(k, n, x_size, values_size) || k * n < kLarge) return Route::kSparse;
   return m >= kPaddingTokens ? Route::kPadded : Route::kUnaligned;
+}
+
+// Dividing a tile among blocks costs a trip through memory. So it must save the busiest block this much of k,
+// and one part in so many of its work.
+constexpr int kLeastSavedK = 512, kMostSharingWaves = 10;
+
+// The scratch memory to give a product on Hopper. It gets none where no plan that divides tiles could be the
+// fastest: the split-k kernels serve few tokens and small results, and a large result has too many waves for
+// the last to matter.
+inline int64_t hopper_scratch_bytes(int64_t matrices, int64_t m, int64_t k, int64_t n, int multiprocessors) {
+  constexpr int kFewTokens = 128, kFeatures = 256, kTokens = 192;  // the last two are the largest tile
+  const double waves = 1.0 * matrices * m * n / (kFeatures * kTokens) / multiprocessors;
+  const bool may_pay = m > kFewTokens && k > kLeastSavedK && waves > 1.0 / 16 && waves < kMostSharingWaves;
+  return may_pay ? fixup_bytes(multiprocessors, kFeatures, kTokens) : 0;
 }
 
 }  // namespace jaxsparse::semi

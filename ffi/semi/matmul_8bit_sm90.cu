@@ -7,7 +7,7 @@
 #include "gemm/split_k_reduce.cuh"
 #include "gemm/wgmma_epilogue.cuh"
 #include "semi/fragments_8bit.cuh"
-#include "semi/pipeline_sm90.cuh"
+#include "semi/persistent_sm90.cuh"
 
 namespace jaxsparse::semi {
 namespace {
@@ -151,9 +151,8 @@ __global__ void __launch_bounds__(256 + 32) semi_matmul_split_k_8bit(const __gri
   if (split_k > 1) ptx::cluster_sync();  // shared memory goes with its block
 }
 
-struct PersistentMatmul : HopperMatmul {
+struct PersistentMatmul : ScheduledMatmul {
   WgmmaOutput result;
-  int tiles;
 };
 
 // Shared memory holds the stages, the epilogue's scratch in what they leave, and the barriers.
@@ -170,8 +169,10 @@ template <typename T, typename Tile>
 __global__ void __launch_bounds__(384, 1)
     semi_matmul_persistent_8bit(const __grid_constant__ PersistentMatmul p) {
   const uint32_t base = ptx::shared_address(ptx::shared_memory());
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4, shift = p.cluster_size - 1;
-  const int first = blockIdx.x >> shift, stride = gridDim.x >> shift, steps = ceil_div(p.k, Tile::kBlockK);
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;
+  const auto step = [&](int slice) {
+    return min(slice * (kSliceK / Tile::kBlockK), ceil_div(p.k, Tile::kBlockK));
+  };
   using Layout = Persistent<T, Tile>;
   Pipeline8Bit<T, Tile, /*MayMulticast=*/true> pipeline(p, base, base + Layout::kBarriers);
 
@@ -179,22 +180,24 @@ __global__ void __launch_bounds__(384, 1)
   if (group == Tile::kGroups) {
     ptx::shrink_registers<24>();
     if (warp % 4 == 0 && ptx::elect_one()) {
-      for (int tile = first; tile < p.tiles; tile += stride)
-        pipeline.produce(pipeline.tile_coord(tile), 0, steps);
+      Piece piece;
+      for (int turn = 0; !(piece = p.piece(turn)).empty(); ++turn)
+        pipeline.produce(pipeline.tile_coord(piece.tile), step(piece.first), step(piece.last));
       if (p.cluster_size > 1) pipeline.drain();
     }
   } else {
     ptx::grow_registers<240>();
     auto& scratch =
         reinterpret_cast<WgmmaScratch<Layout::kBuffers>*>(ptx::shared_memory() + Layout::kScratch)[group];
-    for (int tile = first; tile < p.tiles; tile += stride) {
-      TileCoord at = pipeline.tile_coord(tile);
+    Piece piece;
+    for (int turn = 0; !(piece = p.piece(turn)).empty(); ++turn) {
+      TileCoord at = pipeline.tile_coord(piece.tile);
       at.feature += group * Tile::kMTiles * 64;
       typename Layout::Epilogue epilogue(p.result, at, scratch, 1 + group);
       const ColumnSample<1, false> sample(p, at.matrix, at.feature + threadIdx.x % 128);
       typename Tile::Acc acc;
-      pipeline.consume(acc, group, steps);
-      epilogue.finish(acc, /*interleaved=*/true, sample.broken());
+      pipeline.consume(acc, group, step(piece.last) - step(piece.first));
+      if (p.fixup.complete(acc, piece)) epilogue.finish(acc, /*interleaved=*/true, sample.broken());
     }
     Layout::Epilogue::drain();
   }
@@ -215,16 +218,13 @@ cudaError_t run_split_k(const Matmul& matmul, const Plan& plan, cudaStream_t str
 }
 
 template <typename T, typename Tile>
-cudaError_t run_persistent(const Matmul& matmul, const Plan& plan, const Device& device,
+cudaError_t run_persistent(const Matmul& matmul, const Plan& plan, const Device& device, void* scratch,
                            cudaStream_t stream) {
   PersistentMatmul p;
   JAXSPARSE_TRY(p.prepare<Tile>(matmul, plan.multicast, Persistent<T, Tile>::kStages));
   JAXSPARSE_TRY(p.result.describe(p.out, p.matrices, {p.m, p.n}));
-  if (p.grid.count() > kMaxDimension) return cudaErrorInvalidConfiguration;
-  p.tiles = p.grid.count();
-  const int blocks = std::min(p.tiles, device.clusters[p.cluster_size]) * p.cluster_size;
-  return launch(semi_matmul_persistent_8bit<T, Tile>,
-                {stream, blocks, 384, kHopperShared, kHopperShared, p.cluster_size}, p);
+  return launch_persistent<Tile>(semi_matmul_persistent_8bit<T, Tile>, p, plan, device, kHopperShared,
+                                 scratch, stream);
 }
 
 }  // namespace
@@ -240,12 +240,12 @@ cudaError_t matmul_split_k_8bit(const Matmul& p, const Plan& plan, cudaStream_t 
   });
 }
 
-cudaError_t matmul_persistent_8bit(const Matmul& p, const Plan& plan, const Device& device,
+cudaError_t matmul_persistent_8bit(const Matmul& p, const Plan& plan, const Device& device, void* scratch,
                                    cudaStream_t stream) {
   return PersistentTiles::with(plan.tile, [&](auto shape) {
     return with_narrow(p.dtype, [&](auto type) {
       return run_persistent<decltype(type), Tile8Bit<decltype(type), decltype(shape)>>(p, plan, device,
-                                                                                       stream);
+                                                                                       scratch, stream);
     });
   });
 }

@@ -1,11 +1,8 @@
-// The 2:4 product on Hopper for many tokens. One block per multiprocessor takes tile after tile over all of
-// k, and its producer loads the next tile while the sums of the last leave through TMA. Several tile heights
-// are compiled so that the plan can make the last wave of tiles a full one. Needs rows_aligned.
-#include <algorithm>
-#include <climits>
-
+// The 2:4 product on Hopper for many tokens. One block per multiprocessor takes tile after tile, and its
+// producer loads the next tile while the sums of the last leave through TMA. Several tile heights are
+// compiled so that the plan can make the last wave of tiles a full one. Needs rows_aligned.
 #include "gemm/epilogue.cuh"
-#include "semi/pipeline_sm90.cuh"
+#include "semi/persistent_sm90.cuh"
 
 namespace jaxsparse::semi {
 namespace {
@@ -25,9 +22,8 @@ using Tiles = TileList<PersistentTile<1, 128, 8>, PersistentTile<1, 160, 7>, Per
                        PersistentTile<1, 256, 5>, PersistentTile<2, 128, 5>, PersistentTile<2, 144, 5>,
                        PersistentTile<2, 160, 5>, PersistentTile<2, 176, 5>, PersistentTile<2, 192, 5>>;
 
-struct PersistentMatmul : HopperMatmul {
+struct PersistentMatmul : ScheduledMatmul {
   CUtensorMap y_map;
-  int tiles;
 };
 
 // Below, `at` is the corner of the warpgroup's part of the tile. Of each M tile a lane holds features
@@ -106,31 +102,34 @@ template <typename T, typename Tile>
 __global__ void __launch_bounds__(384, 1) semi_matmul_persistent(const __grid_constant__ PersistentMatmul p) {
   char* const shared = ptx::shared_memory();
   const uint32_t base = ptx::shared_address(shared);
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4, shift = p.cluster_size - 1;
-  const int first = blockIdx.x >> shift, stride = gridDim.x >> shift,
-            steps = 2 * ceil_div(p.k, 2 * Tile::kBlockK);
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;
+  constexpr int kSteps = kSliceK / Tile::kBlockK;  // in a slice
+  static_assert(kSteps % 2 == 0);
   Pipeline<T, Tile, /*MayMulticast=*/true> pipeline(p, base, base + Tile::kBarriers);
 
   pipeline.start(warp);
   if (group == Tile::kGroups) {
     ptx::shrink_registers<40>();
     if (warp % 4 == 0 && ptx::elect_one()) {
-      for (int tile = first; tile < p.tiles; tile += stride)
-        pipeline.produce(pipeline.tile_coord(tile), 0, steps);
+      Piece piece;
+      for (int turn = 0; !(piece = p.piece(turn)).empty(); ++turn)
+        pipeline.produce(pipeline.tile_coord(piece.tile), kSteps * piece.first, kSteps * piece.last);
       if (p.cluster_size > 1) pipeline.drain();
     }
   } else {
     ptx::grow_registers<232>();
     int buffer = 0;
-    for (int tile = first; tile < p.tiles; tile += stride) {
-      TileCoord at = pipeline.tile_coord(tile);
+    Piece piece;
+    for (int turn = 0; !(piece = p.piece(turn)).empty(); ++turn) {
+      TileCoord at = pipeline.tile_coord(piece.tile);
       at.feature += group * Tile::kMTiles * 64;
       FragmentSample samples[Tile::kMTiles];
 #pragma unroll
       for (int m_tile = 0; m_tile < Tile::kMTiles; ++m_tile)
         samples[m_tile] = {p, at.matrix, at.feature + m_tile * 64 + warp % 4 * 16};
       typename Tile::Acc acc;
-      pipeline.consume_overlapped(acc, group, steps);
+      pipeline.consume_overlapped(acc, group, kSteps * (piece.last - piece.first));
+      if (!p.fixup.complete(acc, piece)) continue;
       bias_and_activate<T, Tile>(p, at, acc, samples);
       if (p.out.dtype == DType::kF32) {
         store_float<Tile>(p, at, acc);
@@ -144,25 +143,25 @@ __global__ void __launch_bounds__(384, 1) semi_matmul_persistent(const __grid_co
 }
 
 template <typename T, typename Tile>
-cudaError_t run(const Matmul& matmul, const Plan& plan, const Device& device, cudaStream_t stream) {
+cudaError_t run(const Matmul& matmul, const Plan& plan, const Device& device, void* scratch,
+                cudaStream_t stream) {
   PersistentMatmul p;
   JAXSPARSE_TRY(p.prepare<Tile>(matmul, plan.multicast, Tile::kStages));
   JAXSPARSE_TRY(make_map(&p.y_map, {p.out.y, 2, p.matrices, p.m, p.n, p.m, p.n}, 16));
-  if (p.grid.count() > kMaxDimension) return cudaErrorInvalidConfiguration;
-  p.tiles = p.grid.count();
-  const int blocks = std::min(p.tiles, device.clusters[p.cluster_size]) * p.cluster_size;
-  return launch(semi_matmul_persistent<T, Tile>,
-                {stream, blocks, 384, Tile::kBarriers + kBarrierBytes, kHopperShared, p.cluster_size}, p);
+  return launch_persistent<Tile>(semi_matmul_persistent<T, Tile>, p, plan, device,
+                                 Tile::kBarriers + kBarrierBytes, scratch, stream);
 }
 
 }  // namespace
 
 const std::vector<TileShape>& persistent_tiles() { return Tiles::shapes(); }
 
-cudaError_t matmul_persistent(const Matmul& p, const Plan& plan, const Device& device, cudaStream_t stream) {
+cudaError_t matmul_persistent(const Matmul& p, const Plan& plan, const Device& device, void* scratch,
+                              cudaStream_t stream) {
   return Tiles::with(plan.tile, [&](auto tile) {
-    return with_half(p.dtype,
-                     [&](auto type) { return run<decltype(type), decltype(tile)>(p, plan, device, stream); });
+    return with_half(p.dtype, [&](auto type) {
+      return run<decltype(type), decltype(tile)>(p, plan, device, scratch, stream);
+    });
   });
 }
 

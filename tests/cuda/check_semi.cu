@@ -14,8 +14,11 @@ std::vector<Plan> every_plan(const Matmul& p, const Device& device) {
       plans.push_back({bytes ? Kernel::kSplitK8Bit : Kernel::kSplitK, tile, split_k, 3 + split_k % 2});
   }
   for (const TileShape& tile : bytes ? persistent_tiles_8bit() : persistent_tiles()) {
-    for (const bool multicast : {false, true})
-      plans.push_back({bytes ? Kernel::kPersistent8Bit : Kernel::kPersistent, tile, 1, 0, multicast});
+    for (const bool multicast : {false, true}) {
+      for (const int tail_split : {1, 3, kStreamK})
+        plans.push_back(
+            {bytes ? Kernel::kPersistent8Bit : Kernel::kPersistent, tile, 1, 0, multicast, tail_split});
+    }
   }
   return plans;
 }
@@ -38,10 +41,26 @@ unsigned check_conversions(const Matmul& p, const Operands& operands, const Weig
     MUST(cudaMemset(packed.values.get(), 0xFF, p.values_offset(p.matrices) * size_of(p.dtype)));
     run(packed.in(repacked), conversion, packed);
     operands.spoil_results();
-    MUST(matmul(repacked, choose_plan(repacked, device, false), device, nullptr));
+    MUST(matmul(repacked, choose_plan(repacked, device, false, 0), device, nullptr, nullptr));
     wrong += wrong_results(p);
   }
   return wrong;
+}
+
+// Runs a plan on a corrupt weight and then on a sound one. They use one scratch buffer, so the second run
+// finds the flags and partial sums of the first.
+unsigned check_plan(Matmul p, const Plan& plan, const Operands& operands, const Weight& weight,
+                    const Weight& corrupt, Device device) {
+  // These counts make teams of workers, and tiles that several of them share.
+  if (plan.tail_split != 1) device.clusters[1] = 6, device.clusters[2] = 4;
+  const int64_t bytes = scratch_bytes(p, plan, device);
+  const Buffer scratch = bytes ? allocate(bytes) : nullptr;
+  operands.clear_results();
+  MUST(matmul(corrupt.in(p), plan, device, scratch.get(), nullptr));
+  const unsigned misplaced = misplaced_nans(p, p.out.y, p.out.dtype, p.m);
+  operands.spoil_results();
+  MUST(matmul(weight.in(p), plan, device, scratch.get(), nullptr));
+  return misplaced + wrong_results(p);
 }
 
 int main(int argc, char** argv) {
@@ -70,13 +89,9 @@ int main(int argc, char** argv) {
           tally.record(check_conversions(weight.in(p), operands, weight, device),
                        "conversions of " + kind.describe());
         for (const Plan& plan : every_plan(weight.in(p), device)) {
-          if (!tally.wants_next()) continue;
-          operands.clear_results();
-          MUST(matmul(corrupt.in(p), plan, device, nullptr));
-          const unsigned misplaced = misplaced_nans(p, p.out.y, p.out.dtype, m);
-          operands.spoil_results();
-          MUST(matmul(weight.in(p), plan, device, nullptr));
-          tally.record(misplaced + wrong_results(p), describe(plan) + " on " + kind.describe());
+          if (tally.wants_next())
+            tally.record(check_plan(p, plan, operands, weight, corrupt, device),
+                         describe(plan) + " on " + kind.describe());
         }
       }
     }

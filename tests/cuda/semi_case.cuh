@@ -77,8 +77,8 @@ inline std::vector<Plan> portable_plans(const Matmul& p) {
 inline std::string describe(const Plan& plan) {
   constexpr const char* kKernels[] = {"split-k", "persistent",    "stream",           "tiled",
                                       "scalar",  "8-bit split-k", "8-bit persistent", "8-bit tiled"};
-  return format("%s,%d,%d,%d,%d,%d,%d", kKernels[int(plan.kernel)], plan.tile.features, plan.tile.tokens,
-                plan.tile.block_k, plan.split_k, plan.stages, plan.multicast);
+  return format("%s,%d,%d,%d,%d,%d,%d,%d", kKernels[int(plan.kernel)], plan.tile.features, plan.tile.tokens,
+                plan.tile.block_k, plan.split_k, plan.stages, plan.multicast, plan.tail_split);
 }
 
 }  // namespace jaxsparse::semi

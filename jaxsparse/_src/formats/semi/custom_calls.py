@@ -23,10 +23,14 @@ def matmul(
     """Computes `x @ w`, with the features last."""
     batch = values.shape[:-2]
     results = [((*x.shape[:-1], values.shape[-1]), dtypes.written(x.dtype, product.dtype))]
+    matrices, tokens = math.prod(batch), math.prod(x.shape[len(batch) : -1])
     if platform == "cpu":
-        tokens = math.prod(x.shape[len(batch) : -1])
-        size = native.cpu.semi_scratch_bytes(math.prod(batch), tokens, x.shape[-1], x.dtype.itemsize)
+        size = native.cpu.semi_scratch_bytes(matrices, tokens, x.shape[-1], x.dtype.itemsize)
         results.append(((size,), jnp.dtype(jnp.uint8)))
+    elif x.dtype.itemsize <= 2 and product.backend != "portable" and native.on_hopper():
+        sizes = matrices, tokens, x.shape[-1], values.shape[-1]
+        if size := native.cpu.semi_hopper_scratch_bytes(*sizes, native.multiprocessors()):
+            results.append(((size,), jnp.dtype(jnp.uint8)))
     operands = (x, values, broadcast_for_handlers(meta, 2, batch), *epilogue_args.present())
     return call("semi_matmul", results, *operands, options=options(product, epilogue_args))[0].astype(
         product.dtype

@@ -127,6 +127,15 @@ void store_matrices(uint32_t row, const uint32_t (&from)[4]) {
   }
 }
 
+inline void raise_flag(int* flag) {
+  if (*flag) emulator::fail("a flag that was not cleared");
+  *flag = 1;
+}
+
+inline void wait_for_flag(const int* flag) {
+  emulator::wait_until([flag] { return *flag != 0; });
+}
+
 inline void launch_dependents() {}
 inline void wait_for_prerequisite() {}
 
