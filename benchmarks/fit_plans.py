@@ -2,6 +2,7 @@
 
 python benchmarks/fit_plans.py cases | build/cuda/time_plans > times.csv
 python benchmarks/fit_plans.py fit times.csv --header ffi/semi/cost_weights.h
+python benchmarks/fit_plans.py test times.csv    judges the plans that time_plans was built to choose
 
 Every fourth weight shape is held out of the fit. Each shape has its own token counts, so those are held out too.
 """
@@ -9,7 +10,7 @@ Every fourth weight shape is held out of the fit. Each shape has its own token c
 import argparse
 import collections
 import csv
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ import numpy as np
 import scipy.optimize
 from draws import SHAPES, token_counts
 
-CLASSES, SUMS, TERMS = 6, 4, 8  # as in ffi/semi/cost_model.h
+SUMS, TERMS = 4, 8  # as in ffi/semi/cost_model.h
 DTYPES = ["bf16 bf16", "bf16 i8", "i8 i8"]  # of x and the values
 # The benchmarks' shapes and others, so that the fit does not lean on the former.
 FIT_SHAPES = [
@@ -41,6 +42,7 @@ class Case(NamedTuple):
     classes: np.ndarray
     terms: np.ndarray
     times: np.ndarray
+    chosen: np.ndarray
 
     @property
     def is_held_out(self) -> bool:
@@ -57,16 +59,19 @@ def print_cases(seed: int) -> None:
 
 
 def read(paths: Sequence[Path]) -> list[Case]:
+    """Reads the lines of Hopper's 2:4 plans, which end with a mark if chosen, a time, a class and the terms."""
     plans = collections.defaultdict(list)
     for path in paths:
         for row in csv.reader(path.read_text().splitlines()):
             if row[-1] == "wrong":
                 raise SystemExit(f"a plan gave a wrong answer: {','.join(row)}")
-            if len(row) == 11:
-                plans[row[0]].append([float(row[9]), *map(float, row[10].split())])
+            if len(terms := row[-1].split()) == SUMS * TERMS:
+                plans[row[0]].append([row[-4] == "chosen", *map(float, [*row[-3:-1], *terms])])
+    if not plans:
+        raise SystemExit("these files hold no times of Hopper's 2:4 plans")
     tables = {name: np.array(rows) for name, rows in plans.items()}
     return [
-        Case(name, t[:, 1].astype(int), t[:, 2:].reshape(-1, SUMS, TERMS), t[:, 0])
+        Case(name, t[:, 2].astype(int), t[:, 3:].reshape(-1, SUMS, TERMS), t[:, 1], t[:, 0] == 1)
         for name, t in tables.items()
     ]
 
@@ -79,6 +84,8 @@ def estimate(terms: np.ndarray, weights: np.ndarray) -> np.ndarray:
 def fit_class(cases: Sequence[Case], number: int) -> np.ndarray:
     """Minimises the error in log time. The plans that are near the best of their product count the most."""
     own = np.concatenate([case.classes for case in cases]) == number
+    if not own.any():
+        raise SystemExit(f"no plan of cost class {number} was timed outside the shapes that are held out")
     terms, times = (
         np.concatenate([getattr(case, name) for case in cases])[own] for name in ("terms", "times")
     )
@@ -99,17 +106,16 @@ def fit_class(cases: Sequence[Case], number: int) -> np.ndarray:
     return min(fits, key=lambda fit: fit.cost).x.round(5).reshape(SUMS, TERMS) * units
 
 
-def report(title: str, cases: Sequence[Case], weights: np.ndarray) -> None:
-    for dtypes in DTYPES:
-        losses = {
-            case.name: case.times[estimate(case.terms, weights[case.classes]).argmin()] / case.times.min() - 1
-            for case in cases
-            if case.name.startswith(f"semi {dtypes} ")
-        }
-        worst = max(losses, key=losses.__getitem__)
+def report(cases: Sequence[Case], choose: Callable[[Case], int]) -> None:
+    losses = collections.defaultdict(dict)
+    for case in cases:
+        title = f"{'held out' if case.is_held_out else 'fitted'}, {' '.join(case.name.split()[1:3])}"
+        losses[title][case.name] = case.times[choose(case)] / case.times.min() - 1
+    for title, loss in sorted(losses.items()):
+        worst = max(loss, key=loss.__getitem__)
         print(
-            f"{title}, {dtypes}, {len(losses)} cases: the chosen plan is {np.mean([*losses.values()]):.1%} behind "
-            f"the best on average, and {losses[worst]:.1%} at worst ({worst})"
+            f"{title}, {len(loss)} cases: the chosen plan is {np.mean([*loss.values()]):.1%} behind "
+            f"the best on average, and {loss[worst]:.1%} at worst ({worst})"
         )
 
 
@@ -121,7 +127,7 @@ def write_header(path: Path, weights: np.ndarray) -> None:
     path.write_text(
         "// The weights of cost_model.h, by class, sum and term. benchmarks/fit_plans.py writes this file.\n"
         "#pragma once\n\nnamespace jaxsparse::semi {\n\n// clang-format off\n"
-        f"constexpr double kCostWeights[{CLASSES}][{SUMS}][{TERMS}] = {{\n{classes}}};\n"
+        f"constexpr double kCostWeights[{len(weights)}][{SUMS}][{TERMS}] = {{\n{classes}}};\n"
         "// clang-format on\n\n}  // namespace jaxsparse::semi\n"
     )
 
@@ -135,14 +141,20 @@ def main() -> None:
     fit = commands.add_parser("fit", help="fit the weights to the output of time_plans")
     fit.add_argument("times", type=Path, nargs="+")
     fit.add_argument("--header", type=Path, help="where to write the weights")
+    commands.add_parser("test", help="compare the chosen plans with the best").add_argument(
+        "times", type=Path, nargs="+"
+    )
     args = parser.parse_args()
     if args.command == "cases":
         return print_cases(args.seed)
     cases = read(args.times)
+    if args.command == "test":
+        # A run that was cut short may not have reached its last product's chosen plan.
+        return report([case for case in cases if case.chosen.any()], lambda case: case.chosen.argmax())
     fitted = [case for case in cases if not case.is_held_out]
-    weights = np.stack([fit_class(fitted, number) for number in range(CLASSES)])
-    report("fitted", fitted, weights)
-    report("held out", [case for case in cases if case.is_held_out], weights)
+    classes = 1 + max(case.classes.max() for case in cases)
+    weights = np.stack([fit_class(fitted, number) for number in range(classes)])
+    report(cases, lambda case: estimate(case.terms, weights[case.classes]).argmin())
     if args.header:
         write_header(args.header, weights)
 
