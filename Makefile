@@ -105,13 +105,14 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/loading.py
 ifneq ($(DRIVER),)
 	$(PIP) torch
-	$(BIN)/python benchmarks/semi.py product sustained portable training float32 --out $(RESULTS)
+	$(BIN)/python benchmarks/semi.py product sustained portable training float32 loop --out $(RESULTS)
 	$(BIN)/python benchmarks/block.py drawn product decode skewed training int8 --out $(RESULTS)
 	$(BIN)/python benchmarks/quantized.py drawn weights both --out $(RESULTS)
 	$(BIN)/python benchmarks/csr.py --out $(RESULTS) graph balance pruned routes training \
 	    $(if $(wildcard $(MATRICES)),real --matrices $(MATRICES))
 	$(BIN)/python benchmarks/runtime.py sparsify training activations --out $(RESULTS)
-	$(BIN)/python benchmarks/attention.py peers lengths --out $(RESULTS)
+	$(BIN)/python benchmarks/attention.py peers drawn lengths --out $(RESULTS)
+	$(BIN)/python benchmarks/sweep.py drawn --out $(RESULTS)
 	$(BIN)/python benchmarks/llama_8b.py --out $(RESULTS)
 	$(BIN)/python benchmarks/pruning.py
 endif

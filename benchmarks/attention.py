@@ -1,6 +1,6 @@
 """Times attention on a GPU beside compiled FlexAttention and cuDNN, after checking every answer against theirs.
 
-python benchmarks/attention.py peers lengths    peers needs torch with CUDA
+python benchmarks/attention.py peers drawn lengths    the first two need torch with CUDA
 """
 
 import argparse
@@ -15,10 +15,12 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves room f
 import jax
 import jax.numpy as jnp
 import numpy as np
+from draws import MOST_TOKENS, token_counts
 from timing import JitLoop, check, measure, record
 
 import jaxsparse
 from jaxsparse import AttentionMask
+from jaxsparse._src.attention.tiles import TILE
 
 BATCH, HEADS, DEPTH = 2, 16, 128
 REACH, GLOBAL = 256, 64
@@ -108,6 +110,27 @@ def beside_peers() -> Iterator[dict[str, Any]]:
             yield {"case": case.name, "op": work, "m": tokens, **times}
 
 
+def drawn(seed: int) -> Iterator[dict[str, Any]]:
+    """Times causal attention at drawn lengths, beside cuDNN and beside the same tokens padded to whole tiles."""
+    from torch_attention import cudnn
+
+    for tokens in token_counts(seed, (HEADS, DEPTH), 10, fewest=64):
+        padded = tokens + -tokens % TILE
+        x = operands(tokens, batch=BATCH * MOST_TOKENS // padded)
+        whole = [jnp.pad(array, ((0, 0), (0, padded - tokens), (0, 0), (0, 0))) for array in x]
+        for work, fn in WORKS.items():
+            programs = {
+                "ours": JitLoop(fn, x, [AttentionMask.causal((tokens, tokens))], 4),
+                "ours, padded": JitLoop(fn, whole, [AttentionMask.causal((padded, padded))], 4),
+                "cudnn": cudnn(x, None, fn is with_backward, 4),
+            }
+            times = measure(programs, rest=0.02)
+            for name in "ours", "ours, padded":
+                for result, answer in zip(programs[name].result(), programs["cudnn"].result(), strict=True):
+                    check(f"{name} at {tokens}", result[:, :tokens], answer, 1e-2)
+            yield {"case": f"batch of {len(x[0])}", "op": work, "m": tokens, **times}
+
+
 def by_length() -> Iterator[dict[str, Any]]:
     """A fixed window on more and more tokens; then one long head, whose global tokens make one row of 1024 tiles."""
     sizes = [("window", tokens, 0, BATCH, HEADS) for tokens in (8192, 20480, 40960, 81920)]
@@ -127,9 +150,10 @@ def by_length() -> Iterator[dict[str, Any]]:
 
 
 def main() -> None:
-    sections = {"peers": beside_peers, "lengths": by_length}
+    sections = {"peers": beside_peers, "drawn": lambda: drawn(args.seed), "lengths": by_length}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="+", choices=sections)
+    parser.add_argument("--seed", type=int, default=1, help="of the lengths that are drawn")
     parser.add_argument("--out", type=Path, help="a JSON-lines file to append to, for report.py")
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cuda")

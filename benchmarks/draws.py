@@ -24,10 +24,10 @@ SHAPES = {
 MOST_TOKENS = 8192
 
 
-def token_counts(seed: int, shape: tuple[int, int], count: int) -> list[int]:
-    """Draws log-uniformly from 1 to 8192, with one draw from each of `count` equal parts of that range."""
+def token_counts(seed: int, shape: tuple[int, int], count: int, fewest: int = 1) -> list[int]:
+    """Draws log-uniformly from `fewest` to 8192, with one draw from each of `count` equal parts of that range."""
     places = (np.arange(count) + np.random.default_rng([seed, *shape]).random(count)) / count
-    return sorted({round(MOST_TOKENS**place) for place in places})
+    return sorted({round(fewest * (MOST_TOKENS / fewest) ** place) for place in places})
 
 
 def published(least_entries: int = 0) -> list[str]:

@@ -64,6 +64,21 @@ def print_drawn(rows: list[Row]) -> None:
     table(["weight", "tokens: our time (gain over dense)"], lines)
 
 
+def print_sweep(rows: list[Row]) -> None:
+    """For each weight, finds the product that takes longest beside one with more tokens."""
+
+    def ratio(pair: tuple[Row, Row]) -> float:
+        return pair[0]["us"]["ours"] / pair[1]["us"]["ours"]
+
+    lines = []
+    for key, group in itertools.groupby(rows, lambda row: (row["case"], shape(row))):
+        if pairs := list(itertools.combinations(sorted(group, key=lambda row: row["m"]), 2)):
+            worst = max(pairs, key=ratio)
+            times = (f"{row['m']}: {number(row['us']['ours'])}" for row in worst)
+            lines.append([*key, *times, f"{ratio(worst):.2f}"])
+    table(["format", "weight", "tokens: time", "more tokens: time", "ratio"], lines)
+
+
 def print_products(rows: list[Row]) -> None:
     peers = [name for name in SPARSE_PEERS if name in rows[0]["us"]]
     large = [r for r in rows if r["k"] * r["n"] >= SMALL]
@@ -159,6 +174,7 @@ def main() -> None:
         print(f"## {name}: {rows[0]['device']}, jax {rows[0]['jax']}, spread up to {spread:.0%}\n")
         printers = {
             "llama": print_model,
+            "sweep": print_sweep,
             "csr": print_operations,
             "run-time": print_operations,
             "attention": print_operations,

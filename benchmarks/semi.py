@@ -1,6 +1,6 @@
 """Times 2:4 products beside their peers, after checking every answer.
 
-python benchmarks/semi.py product sustained portable training float32    on a GPU; the first three need torch with CUDA
+python benchmarks/semi.py product sustained portable training float32 loop    on a GPU; the first three need torch
 python benchmarks/semi.py cpu
 """
 
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from cases import Form, Row, Section, compare, main, training_forms
 from draws import published
-from timing import enough
+from timing import JitLoop, enough
 
 import jaxsparse
 
@@ -23,6 +23,7 @@ SECTIONS = {
     "portable": Section(SHAPES, [1, 8, 16]),
     "training": Section(SHAPES, [4096]),
     "float32": Section(SHAPES, [1, 8, 16]),
+    "loop": Section(SHAPES[:1], [1]),
     "cpu": Section(SHAPES[:1], [1, 2, 4, 8, 16, 32, 64, 256, 1024]),
 }
 
@@ -32,8 +33,13 @@ def random_weight(seed: int, shape: tuple[int, int], dtype: Any) -> jaxsparse.Se
     return jaxsparse.prune(jax.random.normal(jax.random.key(seed), shape).astype(dtype))
 
 
+def lone_product(fn: Any, x: jax.Array, weights: Sequence[Any], _: int) -> JitLoop:
+    """A loop with one product in each turn, whose pace the host sets."""
+    return JitLoop(fn, x, weights[:1], 500)
+
+
 def run(section: str, k: int, n: int, tokens: Sequence[int]) -> Iterator[Row]:
-    dtype = jnp.dtype("float32" if section in ("cpu", "float32") else "bfloat16")
+    dtype = jnp.dtype({"cpu": "float32", "float32": "float32", "loop": "float16"}.get(section, "bfloat16"))
     sparse = enough(lambda seed: random_weight(seed, (k, n), dtype))
     dense = [w.to_dense() for w in sparse]
     peers = []
@@ -48,7 +54,8 @@ def run(section: str, k: int, n: int, tokens: Sequence[int]) -> Iterator[Row]:
             return training_forms(x, sparse, dense)
         ours = functools.partial(jaxsparse.matmul, backend="portable" if section == "portable" else None)
         theirs = {name: form for peer in peers for name, form in peer.forms(x).items()}
-        return {"ours": Form(ours, x, sparse), "xla": Form(jnp.matmul, x, dense), **theirs}
+        program = lone_product if section == "loop" else JitLoop
+        return {"ours": Form(ours, x, sparse, program), "xla": Form(jnp.matmul, x, dense, program), **theirs}
 
     return compare(
         {m: forms(m) for m in tokens},
