@@ -166,17 +166,26 @@ def test_a_linen_convolution_that_could_be_transposed_is_never_guessed(torch):
         ("conv", from_torch(theirs)),
         ("0", plain),
         ("upconv", plain),
-        ("convtr", plain),
+        ("trans_conv", plain),
+        ("conv1", plain),
         ("ConvTranspose_0", plain),
     ):
         with pytest.raises(ValueError, match=r"Conv or to a ConvTranspose.*layers="):
             to_flax({f"{layer}.{name}": weight for name, weight in weights.items()}, {layer: like})
-    filled = to_flax({f"conv1.{name}": weight for name, weight in plain.items()}, {"conv1": like})
-    np.testing.assert_array_equal(filled["conv1"]["kernel"], plain["weight"].T)
     with pytest.raises(TypeError, match="layers must give a Linen layer"):
         to_flax(plain, like, layers=lambda path: "conv")
     with pytest.raises(TypeError, match="layers must be a function"):
         to_flax(plain, like, layers={})
+
+
+@pytest.mark.parametrize(("name", "layers"), [("Conv_0", None), ("conv1", lambda path: nn.Conv(1, 1))])
+def test_a_linen_convolution_is_known_by_its_automatic_name_or_by_layers(name, layers, torch):
+    theirs, ours, x = torch.nn.Conv1d(4, 4, 3), nn.Conv(4, (3,), padding="VALID"), normal((1, 5, 4))
+    like = {name: ours.init(jax.random.key(0), x)["params"]}
+    filled = to_flax(from_torch(theirs.state_dict(prefix=f"{name}.")), like, layers=layers)
+    assert_trees_close(
+        ours.apply({"params": filled[name]}, x), theirs(torch.tensor(x).mT).mT.detach().numpy()
+    )
 
 
 def test_errors_point_to_layers_and_to_from_torch(torch):

@@ -24,9 +24,6 @@ from jaxsparse._src.ops.convert import asarray
 from jaxsparse._src.ops.trees import is_matrix
 
 _CONVOLUTIONS = (nnx.Conv, nnx.ConvTranspose, nn.Conv, nn.ConvTranspose)
-_NAMED_TRANSPOSED = re.compile(
-    r"transp|deconv|conv_?tr?(ans)?(?![a-z])|(?<![a-z])(tr?_?conv|up)", re.IGNORECASE
-)
 
 # The weights that `from_torch` took from convolutions, by their `id` and by whether the convolution is transposed.
 _NOTED: weakref.WeakValueDictionary[tuple[int, bool], jax.Array] = weakref.WeakValueDictionary()
@@ -56,12 +53,13 @@ def linen_layer(weight: Any, name: str, path: str, shape: tuple[int, ...], like:
                 "pass layers=, a function from that path to its Linen layer."
             )
         return nn.ConvTranspose(second, window)
-    named = "conv" in f"{name} {path}".lower() and not _NAMED_TRANSPOSED.search(f"{name} {path}")
-    if noted == [False] or (not noted and (named or re.search(r"(^|/)Conv_\d+/kernel$", path))):
+    # Linen's automatic name gives the class. A name that the user chose, even `conv1`, does not.
+    if noted == [False] or (not noted and re.search(r"(^|/)Conv_\d+/kernel$", path)):
         return nn.Conv(first, window)
     raise ValueError(
         f"{name!r} is {describe(weight)}, and Linen's variables do not say whether {path!r} belongs to a Conv or to a "
-        "ConvTranspose, or with which transpose_kernel. Pass layers=, a function from that path to its Linen layer."
+        "ConvTranspose, or with which transpose_kernel. Pass layers=, a function from that path to its Linen layer. "
+        "If the model has no ConvTranspose, that can be `lambda path: nn.Conv(1, 1)`."
     )
 
 
