@@ -137,6 +137,46 @@ def test_a_mask_under_any_name_is_applied(key, load):
     np.testing.assert_array_equal(loaded["fc.weight"], w * (CODES != 0))
 
 
+@pytest.mark.parametrize("key", ["attn.causal_mask", "attn.dropout_mask", "attn.routing_mask", "attn_mask"])
+def test_a_mask_that_may_have_another_use_is_refused(key, load):
+    w, mask = normal((8, 8)), np.tri(8, dtype=np.float32)
+    with pytest.raises(ValueError, match=rf"{key}.*rename it to 'attn\.weight_mask'"):
+        load({"attn.weight": w, key: mask})
+    np.testing.assert_array_equal(load({"attn.weight": w, key: mask[:4, :4]})["attn.weight"], w)
+
+
+@pytest.mark.parametrize("key", ["attn.weight_mask", "attn.sparsity_mask", "masks.attn", "masks.attn.weight"])
+def test_an_attention_layer_can_have_a_mask_for_its_weight(key, load):
+    w, mask = normal((8, 8)), np.tri(8, dtype=np.float32)
+    np.testing.assert_array_equal(load({"attn.weight": w, key: mask})["attn.weight"], w * mask)
+
+
+def test_weights_beside_the_state_dict_are_kept(torch, tmp_path):
+    body, head = torch.nn.Linear(8, 8), torch.nn.Linear(8, 2)
+    optimizer = torch.optim.Adam(body.parameters())
+    body(torch.ones(8)).sum().backward(), optimizer.step()
+    saved = {
+        "model": body.state_dict(prefix="module."),
+        "score": head.state_dict(prefix="module."),
+        "logit_scale": torch.tensor(2.5),
+        "mask_heads": [head.state_dict()],
+        "model_ema": body.state_dict(),
+        "adam": optimizer.state_dict(),
+        "val_acc": torch.tensor(0.9),
+        "loss": torch.tensor(0.1),
+        "generator": torch.get_rng_state(),
+    }
+    torch.save(saved, tmp_path / "w.pt")
+    expected = body.state_dict() | head.state_dict(prefix="score.") | {"logit_scale": 2.5}
+    expected |= head.state_dict(prefix="mask_heads.0.")
+    for loaded in load_torch(tmp_path / "w.pt"), from_torch(saved):
+        assert loaded.keys() == expected.keys()
+        for name, weight in loaded.items():
+            np.testing.assert_array_equal(weight, expected[name])
+    with pytest.raises(ValueError, match="names clash"):
+        from_torch({"model": body.state_dict(prefix="head."), "head": head.state_dict()})
+
+
 def test_scores_and_inverted_masks_are_refused(load):
     with pytest.raises(ValueError, match="more than 0 and 1"):
         load({"fc.weight": CODES, "fc.mask_scores": normal(CODES.shape)})
@@ -175,10 +215,11 @@ def test_dynamically_quantised_linear_layers(kind, torch, tmp_path):
             np.testing.assert_allclose(
                 as_dense(loaded[f"{i}.weight"]), model[i].weight().dequantize(), rtol=1e-6
             )
-    with pytest.raises(ValueError, match="only torch can read"):
-        from_torch(
-            quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.LSTM(4, 4), torch.nn.Linear(4, 4)))
-        )
+    lstm = quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.LSTM(4, 4), torch.nn.Linear(4, 4)))
+    torch.save(lstm.state_dict(), tmp_path / "lstm.pt")
+    for read, source in (from_torch, lstm), (load_torch, tmp_path / "lstm.pt"):
+        with pytest.raises(ValueError, match="only torch can read"):
+            read(source)
 
 
 def write(path, value=0):

@@ -137,8 +137,23 @@ def _beside_its_mask(key: str, sources: Sources, _: Config) -> _Group | None:
             shape, named = sources[name].shape, name == stem and re.search(r"(^|[._])(weight|bias)$", name)
             is_weight = len(shape) >= 2 and ("float" in sources[name].dtype or name.endswith("weight"))
             if named or (is_weight and shape == sources[key].shape):
+                if name != stem and not _is_named_for_pruning(
+                    key.removeprefix(layer), name == f"{stem}.weight"
+                ):
+                    raise ValueError(
+                        f"it has the shape of {name!r}, but its name does not say whether it masks that weight. If "
+                        f"it does, rename it to {name + '_mask'!r}. If not, remove it from the state dict."
+                    )
                 return _Group(name, [name, key], functools.partial(_masked, binary=True))
     return None
+
+
+def _is_named_for_pruning(leaf: str, names_a_layer: bool) -> bool:
+    """Tells a weight's mask, such as `pruning_mask` or `fc1_mask`, from another, such as `causal_mask`."""
+    words = re.findall(r"[a-z]+", leaf.lower())
+    if names_a_layer:
+        return "mask" not in leaf or not any(re.fullmatch(_ACTIVATION_MASK, word) for word in words)
+    return all(re.fullmatch(_WEIGHT_MASK, word) for word in words)
 
 
 def _packed_weight(layer: str, sources: Sources, _: Config) -> _Group | None:
@@ -225,6 +240,8 @@ _RULES: dict[str, Callable[[str, Sources, Config], _Group | None]] = {
 }
 
 _CODES = r"u?int8|float8\w+"  # the dtypes that need a scale
+_WEIGHT_MASK = r"(weight|w|kernel|param|prun\w*?|spars\w*?|binary|fixed|score|buffer)?(mask)?s?"
+_ACTIVATION_MASK = r"causal|attn?|attention|pad(ding)?|drop(out)?|window"
 _SCALE = r"scal|zero|absmax|smooth"
 _ASP = r"__\w+_mma_(mask|pruned_p)$"  # its weights hold their zeros already
 _UNREAD = r"(^|\.)(compressed|weight_packed|qweight|weight_scale_inv|SCB|absmax|_packed_params\..*)$"

@@ -161,6 +161,10 @@ def _load(file: OpenFile, mapped: bool, names: list[str]) -> Sources:
                 file.alias if mapped else stream, map_location="cpu", weights_only=True, mmap=mapped
             )
     except pickle.UnpicklingError as error:
+        if "GLOBAL torch.ScriptObject" in str(error):
+            raise ValueError(
+                f"{path} holds a layer that is packed in a way that only torch can read. Dequantise it there first."
+            ) from None
         if named := re.search(r"GLOBAL (\S+)", str(error)):
             raise ValueError(
                 f"{path} names {named[1]!r}, which is unknown code, and loading it could run that code. "

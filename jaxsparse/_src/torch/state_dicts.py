@@ -14,6 +14,14 @@ from jaxsparse._src.torch.sources import Source, Sources
 _WEIGHT_KEYS = ("state_dict", "model_state_dict", "model"), ("model_state", "module", "net", "network")
 _DEEPEST = 8
 
+# Words in the keys of what a checkpoint holds beside its weights: the state of training, masks, and other versions
+# of the model. The second list is not for dictionaries, since a part of a model may be called `score`.
+_TRAINING_STATE = (
+    r"opt|optim\w*|sched\w*|scaler|rng|random|callbacks?|loops|hyper|hparams|args|cfg|config|metrics?|meters?|history"
+    r"|loss(es)?|masks|sparsifier|ema|swa|avg|averaged?|best"
+)
+_FIGURES = r"acc|accuracy|score|error|ppl|perplexity|val|valid\w*|epochs?|steps?|iter\w*|lr|time"
+
 
 def weights_in(saved: Any, origin: Any) -> dict[str, Any]:
     """Returns the model's tensors, without its optimizer's state and counters, and with the masks of its sparsifier."""
@@ -59,7 +67,17 @@ def _state_dict(saved: Any, origin: Any, depth: int) -> dict[str, Any]:
     if depth and (
         inner := named if len(named) == 1 else nested if len(nested) == 1 and only_counters else None
     ):
-        return _state_dict(saved[inner[0]], origin, depth - 1)
+        weights = _state_dict(saved[inner[0]], origin, depth - 1)
+        beside = _weights_beside({key: value for key, value in saved.items() if key != inner[0]}, depth)
+        if not beside:
+            return weights
+        both = dict(zip(unwrapped(weights), weights.values(), strict=True)) | beside
+        if len(both) < len(weights) + len(beside):
+            raise ValueError(
+                f"{origin} holds several sets of tensors whose names clash, under {list(saved)[:8]}. "
+                "Save the model's state dict alone."
+            )
+        return both
     if nested:
         raise ValueError(
             f"{origin} holds several sets of tensors, among them {nested[:8]}. Save the model's state dict alone."
@@ -76,14 +94,51 @@ def _state_dict(saved: Any, origin: Any, depth: int) -> dict[str, Any]:
     return tensors
 
 
+def _weights_beside(saved: Mapping[Any, Any], depth: int) -> dict[str, Any]:
+    """Returns the parts of a model that lie beside its state dict, such as a head, by their keys joined with dots."""
+    from torch import is_tensor
+
+    def says(key: Any, words: str) -> bool:
+        return any(re.fullmatch(words, word) for word in re.findall(r"[a-z]+", str(key).lower()))
+
+    def flat(prefix: str, node: Any, depth: int) -> dict[str, Any]:
+        if is_tensor(node):
+            return {prefix: node}
+        node = dict(enumerate(node)) if isinstance(node, list | tuple) else node
+        if depth == 0 or not isinstance(node, Mapping) or _is_optimizer(node):
+            return {}
+        names = zip(unwrapped(map(str, node)), node.values(), strict=True)
+        return {
+            at: leaf
+            for name, child in names
+            for at, leaf in flat(f"{prefix}.{name}", child, depth - 1).items()
+        }
+
+    weights: dict[str, Any] = {}
+    for key, value in saved.items():
+        is_figure = not isinstance(value, Mapping) and says(key, _FIGURES)
+        is_counter = is_tensor(value) and not value.is_floating_point()
+        is_mask = re.search(r"(^|_)mask(_dict|_state(_dict)?)?$", str(key)) and isinstance(value, Mapping)
+        if not (is_figure or is_counter or is_mask or says(key, _TRAINING_STATE)):
+            weights |= flat(str(key), value, depth)
+    return weights
+
+
 def _has_weights(node: Any, depth: int) -> bool:
     """Whether a node holds a model's weights. The state of an optimizer or a sparsifier does not count."""
     from torch import is_tensor
 
     if not isinstance(node, Mapping):
         return is_tensor(node)
-    groups = "state" in node and ("param_groups" in node or "groups" in node)
-    return depth > 0 and not groups and any(_has_weights(child, depth - 1) for child in node.values())
+    return (
+        depth > 0
+        and not _is_optimizer(node)
+        and any(_has_weights(child, depth - 1) for child in node.values())
+    )
+
+
+def _is_optimizer(node: Mapping[Any, Any]) -> bool:
+    return "state" in node and ("param_groups" in node or "groups" in node)
 
 
 def _listed_masks(saved: Mapping[Any, Any]) -> dict[str, Any]:
