@@ -17,6 +17,7 @@ from jaxsparse._src.formats.csr.reference import Reference
 
 # Rows of x this long are gathered where they lie, and its leading dimensions then count as matrices.
 _LONG_ROW_BYTES = 64
+_VECTOR_BYTES = 16  # that a GPU thread loads at once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,10 +85,22 @@ class CsrKernels:
             values = take(values, order)
         long_rows = source == -2 and x.shape[-1] * x.dtype.itemsize >= _LONG_ROW_BYTES
         leading = x.ndim - 2 if long_rows else len(batch)
-        x = jnp.moveaxis(x, source, leading)
-        stacked = x.reshape(math.prod(x.shape[:leading]), x.shape[leading], -1)
+        tokens = (*x.shape[leading : x.ndim + source], *x.shape[x.ndim + source + 1 :])
+        stacked = self._tokens_last(x, source, leading)
         y = custom_calls.spmm(self._target, stacked, values, indptr, indices, dtype, relu)
-        return jnp.moveaxis(y.reshape(*x.shape[:leading], -1, *x.shape[leading + 1 :]), leading, target)
+        y = y[..., : math.prod(tokens)].reshape(*x.shape[:leading], -1, *tokens)
+        return jnp.moveaxis(y, leading, target)
+
+    def _tokens_last(self, x: jax.Array, source: int, leading: int) -> jax.Array:
+        """Gives x as `[matrices, features, tokens]`.
+
+        Where a GPU has to transpose x, it pads the tokens on the way, so that the kernels load whole vectors.
+        """
+        sizes = math.prod(x.shape[:leading]), x.shape[source]
+        if self.platform != "cuda" or source != -1 or x.size == math.prod(sizes):
+            return jnp.moveaxis(x, source, leading).reshape(*sizes, -1)
+        rows = x.reshape(sizes[0], -1, sizes[1])
+        return jnp.pad(rows, ((0, 0), (0, -rows.shape[1] % (_VECTOR_BYTES // x.dtype.itemsize)), (0, 0))).mT
 
     def _takes(self, dtype: jnp.dtype) -> bool:
         if dtype in dtypes.NATIVE and self.product.dtype in dtypes.FLOATS:
