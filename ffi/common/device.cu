@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <climits>
 #include <map>
+#include <set>
 
 #include "common/device.h"
 
@@ -40,6 +41,17 @@ cudaError_t describe(int ordinal, Device* device) {
   return cudaSuccess;
 }
 
+// Lets a kernel have so much shared memory on the current device. Only a thread's first call asks the driver.
+cudaError_t allow_shared(const void* kernel, int bytes) {
+  thread_local std::set<std::pair<int, const void*>> allowed;
+  int ordinal;
+  JAXSPARSE_TRY(cudaGetDevice(&ordinal));
+  if (allowed.count({ordinal, kernel})) return cudaSuccess;
+  JAXSPARSE_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  allowed.insert({ordinal, kernel});
+  return cudaSuccess;
+}
+
 }  // namespace
 
 std::string device_problem(int ordinal) {
@@ -72,10 +84,7 @@ cudaError_t current_device(Device* device) {
 
 cudaError_t launch(const void* kernel, const Launch& config, const void* argument) {
   if (config.blocks > INT_MAX) return cudaErrorInvalidConfiguration;
-  if (config.shared > 48 * 1024) {
-    JAXSPARSE_TRY(
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, config.shared_limit));
-  }
+  if (config.shared > 48 * 1024) JAXSPARSE_TRY(allow_shared(kernel, config.shared_limit));
   cudaLaunchAttribute attributes[2];
   cudaLaunchConfig_t full = {dim3(config.blocks), dim3(config.threads), size_t(config.shared),
                              config.stream,       attributes,           0};
