@@ -1,7 +1,7 @@
-"""Fits the cost model by which 2:4 products choose a Hopper plan, and tests it on cases that it has not seen.
+"""Fits the cost models by which products choose a Hopper plan, and tests them on cases that they have not seen.
 
 python benchmarks/fit_plans.py cases | build/cuda/time_plans > times.csv
-python benchmarks/fit_plans.py fit times.csv --header ffi/semi/cost_weights.h
+python benchmarks/fit_plans.py fit times.csv --into ffi
 python benchmarks/fit_plans.py test times.csv    judges the plans that time_plans was built to choose
 
 Every fourth weight shape is held out of the fit. Each shape has its own token counts, so those are held out too.
@@ -18,7 +18,7 @@ import numpy as np
 import scipy.optimize
 from draws import SHAPES, token_counts
 
-SUMS, TERMS = 4, 8  # as in ffi/semi/cost_model.h
+SUMS, TERMS = 4, 12  # as in ffi/gemm/cost_model.h
 DTYPES = ["bf16 bf16", "bf16 i8", "i8 i8"]  # of x and the values
 # The benchmarks' shapes and others, so that the fit does not lean on the former.
 FIT_SHAPES = [
@@ -45,6 +45,10 @@ class Case(NamedTuple):
     chosen: np.ndarray
 
     @property
+    def format(self) -> str:
+        return self.name.split()[0].removesuffix("_t")
+
+    @property
     def is_held_out(self) -> bool:
         return tuple(map(int, self.name.split()[4:6])) in HELD_OUT
 
@@ -56,10 +60,16 @@ def print_cases(seed: int) -> None:
             drawn = token_counts(seed + i, (k, n), 8 if i else 16)
             for m in [m for m in drawn if m > 32] + [m for m in drawn if m <= 32][1::2]:
                 print("semi", dtypes, m, k, n)
+    for k, n in FIT_SHAPES:
+        random = np.random.default_rng([seed, k, n])
+        for m in token_counts(seed, (k, n), 16, fewest=16):
+            dtypes = random.choice(DTYPES, p=[0.7, 0.15, 0.15])
+            side, density = random.choice([32, 64, 64, 128]), random.choice([0.05, 0.1, 0.2, 0.5])
+            print("block", dtypes, m, k, n, side, density)
 
 
 def read(paths: Sequence[Path]) -> list[Case]:
-    """Reads the lines of Hopper's 2:4 plans, which end with a mark if chosen, a time, a class and the terms."""
+    """Reads the lines of Hopper's plans, which end with a mark if chosen, a time, a class and the terms."""
     plans = collections.defaultdict(list)
     for path in paths:
         for row in csv.reader(path.read_text().splitlines()):
@@ -68,7 +78,7 @@ def read(paths: Sequence[Path]) -> list[Case]:
             if len(terms := row[-1].split()) == SUMS * TERMS:
                 plans[row[0]].append([row[-4] == "chosen", *map(float, [*row[-3:-1], *terms])])
     if not plans:
-        raise SystemExit("these files hold no times of Hopper's 2:4 plans")
+        raise SystemExit("these files hold no times of Hopper's plans")
     tables = {name: np.array(rows) for name, rows in plans.items()}
     return [
         Case(name, t[:, 2].astype(int), t[:, 3:].reshape(-1, SUMS, TERMS), t[:, 1], t[:, 0] == 1)
@@ -96,10 +106,16 @@ def fit_class(cases: Sequence[Case], number: int) -> np.ndarray:
     def errors(scaled: np.ndarray) -> np.ndarray:
         return importance * np.log(estimate(terms, scaled.reshape(SUMS, TERMS) * units) / times)
 
+    def slopes(scaled: np.ndarray) -> np.ndarray:
+        sums = (terms * (scaled.reshape(SUMS, TERMS) * units)).sum(-1)
+        loop = (sums[:, :-1] ** 4).sum(-1, keepdims=True) ** 0.25
+        by_sum = np.hstack([(sums[:, :-1] / loop) ** 3, np.ones_like(loop)]) / (loop + sums[:, -1:])
+        return (importance[:, None, None] * by_sum[..., None] * terms * units).reshape(len(terms), -1)
+
     starts = np.random.default_rng(0).uniform(0.02, 0.2, (3, SUMS * TERMS))
     fits = (
         scipy.optimize.least_squares(
-            errors, start, bounds=(0, np.inf), loss="soft_l1", f_scale=0.05, max_nfev=60
+            errors, start, slopes, bounds=(0, np.inf), loss="soft_l1", f_scale=0.05, max_nfev=60
         )
         for start in starts
     )
@@ -109,7 +125,8 @@ def fit_class(cases: Sequence[Case], number: int) -> np.ndarray:
 def report(cases: Sequence[Case], choose: Callable[[Case], int]) -> None:
     losses = collections.defaultdict(dict)
     for case in cases:
-        title = f"{'held out' if case.is_held_out else 'fitted'}, {' '.join(case.name.split()[1:3])}"
+        title = f"{'held out' if case.is_held_out else 'fitted'}, {case.format}"
+        title += f" {' '.join(case.name.split()[1:3])}" * (case.format == "semi")
         losses[title][case.name] = case.times[choose(case)] / case.times.min() - 1
     for title, loss in sorted(losses.items()):
         worst = max(loss, key=loss.__getitem__)
@@ -126,10 +143,19 @@ def write_header(path: Path, weights: np.ndarray) -> None:
     classes = "".join("    {" + ",\n     ".join(map(braced, sums)) + "},\n" for sums in weights)
     path.write_text(
         "// The weights of cost_model.h, by class, sum and term. benchmarks/fit_plans.py writes this file.\n"
-        "#pragma once\n\nnamespace jaxsparse::semi {\n\n// clang-format off\n"
+        f"#pragma once\n\nnamespace jaxsparse::{path.parent.name} {{\n\n// clang-format off\n"
         f"constexpr double kCostWeights[{len(weights)}][{SUMS}][{TERMS}] = {{\n{classes}}};\n"
-        "// clang-format on\n\n}  // namespace jaxsparse::semi\n"
+        f"// clang-format on\n\n}}  // namespace jaxsparse::{path.parent.name}\n"
     )
+
+
+def fit_format(cases: Sequence[Case], folder: Path | None) -> None:
+    fitted = [case for case in cases if not case.is_held_out]
+    classes = 1 + max(case.classes.max() for case in cases)
+    weights = np.stack([fit_class(fitted, number) for number in range(classes)])
+    report(cases, lambda case: estimate(case.terms, weights[case.classes]).argmin())
+    if folder:
+        write_header(folder / cases[0].format / "cost_weights.h", weights)
 
 
 def main() -> None:
@@ -140,7 +166,7 @@ def main() -> None:
     )
     fit = commands.add_parser("fit", help="fit the weights to the output of time_plans")
     fit.add_argument("times", type=Path, nargs="+")
-    fit.add_argument("--header", type=Path, help="where to write the weights")
+    fit.add_argument("--into", type=Path, help="the folder whose FORMAT/cost_weights.h to write")
     commands.add_parser("test", help="compare the chosen plans with the best").add_argument(
         "times", type=Path, nargs="+"
     )
@@ -151,12 +177,8 @@ def main() -> None:
     if args.command == "test":
         # A run that was cut short may not have reached its last product's chosen plan.
         return report([case for case in cases if case.chosen.any()], lambda case: case.chosen.argmax())
-    fitted = [case for case in cases if not case.is_held_out]
-    classes = 1 + max(case.classes.max() for case in cases)
-    weights = np.stack([fit_class(fitted, number) for number in range(classes)])
-    report(cases, lambda case: estimate(case.terms, weights[case.classes]).argmin())
-    if args.header:
-        write_header(args.header, weights)
+    for name in sorted({case.format for case in cases}):
+        fit_format([case for case in cases if case.format == name], args.into)
 
 
 if __name__ == "__main__":

@@ -12,12 +12,13 @@
 
 namespace jaxsparse {
 
-// Per call of run(i, stream), for each i below `calls`.
-inline float microseconds(int calls, bool rest, const std::function<cudaError_t(int, cudaStream_t)>& run) {
+// Per call of run(i, stream), for each i below `calls`: the median of so many replays, after one to warm up.
+inline float microseconds(int calls, bool rest, const std::function<cudaError_t(int, cudaStream_t)>& run,
+                          int replays = 3) {
   cudaStream_t stream;
   cudaGraph_t graph;
   cudaGraphExec_t replay;
-  cudaEvent_t marks[4];
+  std::vector<cudaEvent_t> marks(replays + 1);
   MUST(cudaStreamCreate(&stream));
   MUST(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
   for (int i = 0; i < calls; ++i) MUST(run(i, stream));
@@ -29,14 +30,15 @@ inline float microseconds(int calls, bool rest, const std::function<cudaError_t(
     MUST(cudaEventRecord(mark, stream));
   }
   MUST(cudaStreamSynchronize(stream));
-  float times[3];
-  for (int i = 0; i < 3; ++i) MUST(cudaEventElapsedTime(&times[i], marks[i], marks[i + 1]));
+  std::vector<float> times(replays);
+  for (int i = 0; i < replays; ++i) MUST(cudaEventElapsedTime(&times[i], marks[i], marks[i + 1]));
   for (cudaEvent_t& mark : marks) cudaEventDestroy(mark);
   cudaGraphExecDestroy(replay), cudaGraphDestroy(graph), cudaStreamDestroy(stream);
-  std::sort(times, times + 3);
+  std::sort(times.begin(), times.end());
+  const float median = times[replays / 2];
   // Rest for as long again, so that no plan inherits a throttled clock.
-  if (rest) std::this_thread::sleep_for(std::chrono::duration<float, std::milli>(4 * times[1]));
-  return 1e3 * times[1] / calls;
+  if (rest) std::this_thread::sleep_for(std::chrono::duration<float, std::milli>((replays + 1) * median));
+  return 1e3 * median / calls;
 }
 
 inline DType dtype_named(const std::string& name) {

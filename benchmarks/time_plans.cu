@@ -1,12 +1,15 @@
-// Times every plan for the products named on standard input, and prints CSV. A line for a Hopper 2:4 plan
-// ends with its cost class and terms, for fit_plans.py. A time is the median of replays of a CUDA graph whose
-// weights together overflow L2. Each line of input is one of these, with dtypes from bf16, f16, f32, f64, i8
-// and f8:
+// Times every plan for the products named on standard input, and prints CSV. A line for a plan that a cost
+// model weighs ends with its class and terms, for fit_plans.py. A time is the median of replays of a CUDA
+// graph whose weights together overflow L2. Each line of input is one of these, with dtypes from bf16, f16,
+// f32, f64, i8 and f8:
 //   semi      x-dtype values-dtype m k n
-//   portable  x-dtype values-dtype m k n
+//   portable  x-dtype values-dtype m k n [side density]
 //   block     x-dtype values-dtype m k n side density
 //   block_t   x-dtype values-dtype m k n side density    each block stored with k last
 //   sampled   dtype dtype m k n side density
+#include <tuple>
+
+#include "block/cost_model.h"
 #include "block_case.cuh"
 #include "replay.cuh"
 #include "semi/cost_model.h"
@@ -16,11 +19,49 @@ using namespace jaxsparse;
 
 namespace {
 
-struct NoNote {
-  template <typename Plan>
-  std::string operator()(const Plan&) const {
-    return "";
+template <typename Product, typename Plan>
+std::string describe_terms(const Product& p, const Plan& plan, const Device& device) {
+  std::string text = format(",%d,", cost_class(p, plan));
+  for (const auto& sum : cost_terms(p, plan, device)) {
+    for (const double term : sum) text += format(" %.5g", term);
   }
+  return text;
+}
+
+// Where a job writes, and how many elements.
+template <typename Product>
+std::tuple<void*, DType, int64_t> result_of(const Product& p) {
+  return {p.out.y, p.out.dtype, int64_t{p.m} * p.n};
+}
+
+std::tuple<void*, DType, int64_t> result_of(const block::Sampled& p) {
+  return {p.values, p.values_dtype, int64_t{p.walk.blocks} * p.height * p.width};
+}
+
+// Checks the first result against an exact sum. That is slow, so it compares the later ones with the first.
+class Checker {
+ public:
+  template <typename Job, typename Run>
+  bool is_right(const Job& job, Run run) {
+    const auto [data, dtype, count] = result_of(job);
+    MUST(cudaMemset(data, 0xFF, count * size_of(dtype)));
+    MUST(run());
+    if (first_) return !count_far(first_.get(), data, dtype, count);
+    if (wrong_results(job, count / 1000 | 1)) return false;
+    first_ = allocate(count * size_of(dtype));
+    MUST(cudaMemcpy(first_.get(), data, count * size_of(dtype), cudaMemcpyDeviceToDevice));
+    return true;
+  }
+
+  // Two results may round to neighbours, from sums that differ in their last bits.
+  static unsigned count_far(const void* a, const void* b, DType dtype, int64_t count) {
+    return count_wrong(count, count / 100000 | 1, [=] __device__(int64_t i) -> bool {
+      return !(fabs(read(a, dtype, i) - read(b, dtype, i)) <= 0x1p-7 * fabs(read(a, dtype, i)) + 0.01);
+    });
+  }
+
+ private:
+  Buffer first_;
 };
 
 struct Request {
@@ -30,24 +71,38 @@ struct Request {
   double density = 0.5;
 
   int copies() const {
-    return m > 512 ? 4 : std::clamp(2.5e8 / (density * k * n * size_of(kind.values_dtype)), 12.0, 100.0);
+    const double bytes = density * k * n * size_of(kind.values_dtype) + 2.0 * m * n;
+    return std::clamp(1.3e8 / bytes, m > 2048 ? 2.0 : m > 512 ? 4.0 : 10.0, 48.0);
   }
 
   // Checks and times each plan on each of `jobs`. Every job has a result of its own, so those too leave L2.
-  // note(plan) ends each line.
-  template <typename Job, typename Plan, typename Run, typename Note = NoNote>
+  // A short trial finds the plans that are far behind, and their times are scaled from it. note(plan) ends
+  // each line.
+  template <typename Job, typename Plan, typename Run, typename Note>
   void time(const std::vector<Job>& jobs, const std::vector<Plan>& plans, const Plan& chosen, Run run,
-            Note note = {}) const {
+            Note note) const {
+    constexpr float kFarBehind = 1.2;
+    const auto measure = [&](const Plan& plan, int calls, int replays) {
+      return microseconds(
+          calls, m > 256, [&](int i, cudaStream_t stream) { return run(jobs[i], plan, stream); }, replays);
+    };
+    Checker checker;
+    std::vector<std::pair<float, Plan>> trials;
     for (const Plan& plan : plans) {
-      MUST(run(jobs[0], plan, nullptr));
-      if (wrong_results(jobs[0], int64_t{m} * n / 1000 | 1)) {
+      if (checker.is_right(jobs[0], [&] { return run(jobs[0], plan, nullptr); })) {
+        trials.emplace_back(measure(plan, ceil_div(jobs.size(), 3), 1), plan);
+      } else {
         std::printf("%s,%s,wrong\n", line.c_str(), describe(plan).c_str());
-        continue;
       }
-      const float time = microseconds(jobs.size(), m > 256,
-                                      [&](int i, cudaStream_t stream) { return run(jobs[i], plan, stream); });
-      std::printf("%s,%s,%s,%.2f%s\n", line.c_str(), describe(plan).c_str(),
-                  describe(plan) == describe(chosen) ? "chosen" : "", time, note(plan).c_str());
+    }
+    std::sort(trials.begin(), trials.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
+    float scale = 1;
+    for (const auto& [trial, plan] : trials) {
+      const bool is_chosen = describe(plan) == describe(chosen), near = trial < kFarBehind * trials[0].first;
+      const float time = near || is_chosen ? measure(plan, jobs.size(), 3) : scale * trial;
+      if (near) scale = time / trial;
+      std::printf("%s,%s,%s,%.2f%s\n", line.c_str(), describe(plan).c_str(), is_chosen ? "chosen" : "", time,
+                  note(plan).c_str());
     }
   }
 };
@@ -68,19 +123,12 @@ void time_semi(const Request& r, const Device& device) {
   const int64_t scratch_size = hopper_scratch_bytes(1, r.m, r.k, r.n, device.multiprocessors);
   const Buffer scratch = allocate(scratch_size);
   const auto plans = portable ? portable_plans(p) : hopper_plans(p, device, scratch_size);
-  const auto terms = [&](const Plan& plan) {
-    std::string text = format(",%d", cost_class(p, plan));
-    for (const auto& sum : portable ? Terms{} : cost_terms(p, plan, device)) {
-      for (const double term : sum) text += format(" %.5g", term);
-    }
-    return portable ? "" : text;
-  };
   r.time(
       jobs, plans, choose_plan(p, device, portable, scratch_size),
       [&](const Matmul& job, const Plan& plan, cudaStream_t stream) {
         return matmul(job, plan, device, scratch.get(), stream);
       },
-      terms);
+      [&](const Plan& plan) { return portable ? "" : describe_terms(p, plan, device); });
 }
 
 void time_block(const Request& r, const Device& device) {
@@ -102,16 +150,24 @@ void time_block(const Request& r, const Device& device) {
     samples.push_back({1, r.m, r.k, r.n, r.side, r.side, true, false, false, p.dtype, p.dtype, p.x, b.get(),
                        values.get(), p.walk});
   }
-  const auto without_general = [](std::vector<Plan> plans) {
+  const bool portable = r.product == "portable";
+  const auto without_general = [&](std::vector<Plan> plans) {
     return std::vector<Plan>(plans.begin() + (plans.size() > 1), plans.end());
   };
-  if (r.product == "sampled")
+  if (r.product == "sampled") {
     return r.time(samples, without_general(every_plan(samples[0], device)),
-                  choose_plan(samples[0], device, false), sampled);
-  r.time(jobs, without_general(every_plan(p, device)), choose_plan(p, device, false),
-         [&](const Matmul& job, const Plan& plan, cudaStream_t stream) {
-           return matmul(job, plan, device, scratch.get(), stream);
-         });
+                  choose_plan(samples[0], device, false), sampled, [](const Plan&) { return std::string(); });
+  }
+  Device older = device;
+  older.hopper = false;
+  const auto weighed = portable ? std::vector<Plan>() : hopper_plans(p, device);
+  r.time(
+      jobs, weighed.empty() ? without_general(every_plan(p, older)) : weighed,
+      choose_plan(p, device, portable),
+      [&](const Matmul& job, const Plan& plan, cudaStream_t stream) {
+        return matmul(job, plan, device, scratch.get(), stream);
+      },
+      [&](const Plan& plan) { return weighed.empty() ? "" : describe_terms(p, plan, device); });
 }
 
 }  // namespace

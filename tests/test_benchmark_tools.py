@@ -45,30 +45,31 @@ def run(tmp_path, monkeypatch, capsys):
 
 def test_the_fit_finds_known_weights_and_never_sees_the_shapes_that_are_held_out(run, tmp_path):
     random = np.random.default_rng(0)
-    weights = random.uniform(0.5, 2, (2, 4, 8)) * (np.arange(8) < 2)
+    weights = random.uniform(0.5, 2, (2, 4, 12)) * (np.arange(12) < 2)
     lines = []
     for shape in fit_plans.FIT_SHAPES:
         for plan in range(16):
-            terms = random.lognormal(0, 0.5, (4, 8)) * (np.arange(8) < 2)
+            terms = random.lognormal(0, 0.5, (4, 12)) * (np.arange(12) < 2)
             sums = (terms * weights[plan % 2]).sum(1)
             time = np.linalg.norm(sums[:3], 4) + sums[3]
             lines.append(
                 line(shape, plan // 4, time * (10 if shape in fit_plans.HELD_OUT else 1), terms, plan % 2)
             )
-    output = run("fit", lines, "--header", str(tmp_path / "weights.h"))
-    assert "held out, bf16 bf16, 24 cases: the chosen plan is 0.0% behind" in output
-    declaration, numbers = (tmp_path / "weights.h").read_text().split("=")
-    assert declaration.endswith("kCostWeights[2][4][8] ")
+    (tmp_path / "semi").mkdir()
+    output = run("fit", lines, "--into", str(tmp_path))
+    assert "held out, semi bf16 bf16, 24 cases: the chosen plan is 0.0% behind" in output
+    declaration, numbers = (tmp_path / "semi/cost_weights.h").read_text().split("=")
+    assert declaration.endswith("kCostWeights[2][4][12] ")
     found = np.array(re.findall(r"\d[\d.e+-]*", numbers), float)
     np.testing.assert_allclose(found, weights.ravel(), rtol=0.01)
 
 
 def test_the_chosen_plans_are_judged_against_the_best(run):
-    shape, terms = fit_plans.HELD_OUT[0], np.ones((4, 8))
+    shape, terms = fit_plans.HELD_OUT[0], np.ones((4, 12))
     plans = [(1, 10, False), (1, 12, True), (2, 5, True), (2, 9, False), (3, 7, False)]
     lines = [line(shape, m, time, terms, chosen=chosen) for m, time, chosen in plans]
-    assert run("test", [*lines, "block bf16 bf16 8 64 64 32 0.1,split-k,32,16,32,1,6,0,chosen,3.5"]) == (
-        "held out, bf16 bf16, 2 cases: the chosen plan is 10.0% behind the best on average, "
+    assert run("test", [*lines, "portable bf16 bf16 8 64 64 32 0.1,tiled,32,16,32,1,6,0,chosen,3.5"]) == (
+        "held out, semi bf16 bf16, 2 cases: the chosen plan is 10.0% behind the best on average, "
         "and 20.0% at worst (semi bf16 bf16 1 3072 768)\n"
     )
 
@@ -78,7 +79,7 @@ def test_the_chosen_plans_are_judged_against_the_best(run):
     [
         ([], "no times"),
         (["semi bf16 bf16 1 768 2304,persistent,256,160,64,1,0,0,1,wrong"], "wrong answer"),
-        ([line((768, 2304), 1, 5, np.ones((4, 8)), cost_class=1)], "cost class 0"),
+        ([line((768, 2304), 1, 5, np.ones((4, 12)), cost_class=1)], "cost class 0"),
     ],
 )
 def test_the_fit_refuses_times_that_it_cannot_use(run, lines, message):

@@ -43,7 +43,10 @@ cudaError_t matmul_general(const Matmul& p, cudaStream_t stream);
 cudaError_t sampled_tiled(const Sampled& p, const Plan& plan, cudaStream_t stream);
 cudaError_t sampled_general(const Sampled& p, cudaStream_t stream);
 
-// The plans to check and time, with the general one first.
+// The plans that choose_plan weighs on Hopper. There are none for blocks that its kernels do not take.
+std::vector<Plan> hopper_plans(const Matmul& p, const Device& device);
+
+// The plans to check, with the general one first.
 std::vector<Plan> every_plan(const Matmul& p, const Device& device);
 std::vector<Plan> every_plan(const Sampled& p, const Device& device);
 

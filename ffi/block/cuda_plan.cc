@@ -1,9 +1,10 @@
-// Which kernel runs a block product. The rules are fitted to the output of benchmarks/time_plans.cu on an
-// H100, over five weight shapes, three block sizes and 8 to 4096 tokens.
+// Which kernel runs a block product. On Hopper, that is the plan with the lowest estimate. The other rules
+// are fitted to the output of benchmarks/time_plans.cu on an H100.
 #include <algorithm>
 #include <optional>
 
-#include "block/cuda_kernels.h"
+#include "block/cost_model.h"
+#include "block/cost_weights.h"
 
 namespace jaxsparse::block {
 namespace {
@@ -48,52 +49,38 @@ std::optional<TileShape> largest(const std::vector<TileShape>& tiles, Test test)
   return found == tiles.rend() ? std::nullopt : std::optional(*found);
 }
 
-double count_tiles(const Matmul& p, const TileShape& tile) {
-  return double(p.matrices) * ceil_div(p.m, tile.tokens) * ceil_div(p.n, tile.features);
-}
-
 // Makes a plan with as many stages as let a multiprocessor's blocks run at once. More than a few gain
 // nothing.
 Plan split_k_plan(const Matmul& p, const TileShape& tile, int split_k, const Device& device) {
-  const int resident = std::min(4.0, 1 + (count_tiles(p, tile) * split_k - 1) / device.multiprocessors);
-  const int stage = tile.block_k * (tile.tokens * size_of(p.dtype) + tile.features * size_of(p.values_dtype));
-  const int fit = (kHopperShared / resident - 1024) / stage;
+  const int resident =
+      std::min(4.0, 1 + (count_tiles(p, tile) * split_k - 1) / count_usable(split_k, device));
+  const int stage = stage_bytes(p, tile),
+            fit = (kSharedPerMultiprocessor / resident - kSharedPerBlock) / stage;
   return {Kernel::kSplitK, tile, split_k, std::clamp(fit, 3, stage < 8192 || resident == 1 ? 6 : 4)};
 }
 
-std::optional<Plan> choose_split_k(const Matmul& p, const Device& device) {
-  // Returns the average number of squares in a strip.
-  const auto squares = [&](const TileShape& tile) {
-    return double(p.walk.blocks) / p.walk.lines * p.block_k / tile.block_k;
-  };
-  // The tallest tile reads the values less often, but pays only where every multiprocessor has long to work.
-  const auto tile = largest(split_k_tiles(), [&](const TileShape& tile) {
-    return suits_split_k(p, tile) && (tile.tokens / 2 < p.m || tile.tokens == 16) &&
-           (tile.tokens <= 64 || count_tiles(p, tile) * squares(tile) >= 30 * device.multiprocessors);
-  });
-  if (!tile) return std::nullopt;
+// The most parts of a strip with which all blocks still run at once.
+int widest_split(const Matmul& p, const TileShape& tile, const Device& device) {
   int split_k = 1;
   for (const int parts : kSplitKs) {
-    const int resident = parts > 4 ? 1 : tile->tokens <= 32 ? 4 : 2;
-    if (device.clusters[parts] > 0 && parts <= 2 * squares(*tile) &&
-        count_tiles(p, *tile) * parts <= resident * device.multiprocessors)
+    const int resident = parts > 4 ? 1 : count_fitting(p, tile, 3);
+    if (device.clusters[parts] > 0 && parts <= 2 * count_squares(p, tile) &&
+        count_tiles(p, tile) * parts <= resident * count_usable(parts, device))
       split_k = parts;
   }
-  return split_k_plan(p, *tile, split_k, device);
+  return split_k;
 }
 
-std::optional<Plan> choose_on_hopper(const Matmul& p, const Device& device) {
-  const std::optional<Plan> split_k = choose_split_k(p, device);
-  const auto tile =
-      largest(persistent_tiles(), [&](const TileShape& tile) { return suits_persistent(p, tile); });
-  if (!tile ||
-      (split_k && (p.m <= tile->tokens / 2 || count_tiles(p, *tile) < 0.75 * device.multiprocessors)))
-    return split_k;
-  // Small squares are too little of the traffic to share, and a partner with no tokens is a loss.
-  const int down = ceil_div(p.m, tile->tokens);
-  Plan plan = {Kernel::kPersistent, *tile};
-  plan.multicast = device.clusters[2] > 0 && tile->block_k == 64 && (down % 2 == 0 || down > 32);
-  return plan;
+// The estimates cannot see that some strips are far longer than the rest, as they are in pruned models. So
+// few tokens always take the widest split, and much work the persistent kernel, which starts with the longest
+// strips.
+constexpr int kFewTokens = 32, kManyTokens = 512, kManySquares = 48;
+
+void add_split_k(std::vector<Plan>& plans, const Matmul& p, const TileShape& tile, const Device& device) {
+  if (tile.tokens < std::min(p.m / 4, 64) || round_up(int64_t{p.m}, tile.tokens) > 1.25 * p.m + 31) return;
+  const int widest = widest_split(p, tile, device);
+  plans.push_back(split_k_plan(p, tile, widest, device));
+  if (widest > 1 && p.m > kFewTokens) plans.push_back(split_k_plan(p, tile, widest / 2, device));
 }
 
 // The largest tile that is not mostly empty and still occupies the GPU, or else the smallest.
@@ -115,6 +102,24 @@ int64_t estimate_segments(const Sampled& p, const TileShape& tile, const Device&
 }
 
 }  // namespace
+
+std::vector<Plan> hopper_plans(const Matmul& p, const Device& device) {
+  const int side = suits_squares(p, 64) ? 64 : 32;
+  std::vector<Plan> plans;
+  for (const TileShape& tile : persistent_tiles()) {
+    if (tile.block_k != side || !suits_persistent(p, tile)) continue;
+    if (p.m <= tile.tokens / 2 && suits_split_k(p, tile)) continue;
+    plans.push_back({Kernel::kPersistent, tile});
+    if (p.m > tile.tokens && device.clusters[2] > 0)
+      plans.push_back({Kernel::kPersistent, tile, 1, 0, /*multicast=*/true});
+    const double waves = count_tiles(p, tile) / device.multiprocessors;
+    if (p.m > kManyTokens && waves >= 0.75 && waves * count_squares(p, tile) >= kManySquares) return plans;
+  }
+  for (const TileShape& tile : split_k_tiles()) {
+    if (tile.block_k == side && suits_split_k(p, tile)) add_split_k(plans, p, tile, device);
+  }
+  return plans;
+}
 
 std::vector<Plan> every_plan(const Matmul& p, const Device& device) {
   std::vector<Plan> plans = {{Kernel::kGeneral}};
@@ -151,7 +156,8 @@ std::vector<Plan> every_plan(const Sampled& p, const Device& device) {
 }
 
 Plan choose_plan(const Matmul& p, const Device& device, bool portable) {
-  if (const auto plan = device.hopper && !portable ? choose_on_hopper(p, device) : std::nullopt) return *plan;
+  const std::vector<Plan> plans = device.hopper && !portable ? hopper_plans(p, device) : std::vector<Plan>();
+  if (!plans.empty()) return cheapest(plans, p, device, kCostWeights);
   return suits_tiled(p) ? choose_tiled(p, device) : Plan{Kernel::kGeneral};
 }
 

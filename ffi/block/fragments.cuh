@@ -33,7 +33,7 @@ DEVICE void load_square_8bit(uint32_t& even, uint32_t& odd, At at, bool k_major)
   } else {
     uint32_t words[2];
     ptx::load_matrices_transposed(words, at(interleaved_k(lane % 16), 0));
-    deinterleave(words[0], words[1], even, odd);
+    deinterleave(lane, words[0], words[1], even, odd);
   }
 }
 

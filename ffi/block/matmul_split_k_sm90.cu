@@ -8,8 +8,7 @@
 #include "block/strip_maps.h"
 #include "common/wgmma.cuh"
 #include "gemm/pipeline_state.cuh"
-#include "gemm/scaled_epilogue.cuh"
-#include "gemm/split_k_reduce.cuh"
+#include "gemm/split_k_epilogue.cuh"
 
 namespace jaxsparse::block {
 namespace {
@@ -20,8 +19,10 @@ struct SplitKTile {
   static constexpr int kFeatures = Side, kTokens = Tokens, kBlockK = Side;
 };
 
-using Tiles = TileList<SplitKTile<32, 16>, SplitKTile<32, 32>, SplitKTile<32, 64>, SplitKTile<32, 128>,
-                       SplitKTile<64, 16>, SplitKTile<64, 32>, SplitKTile<64, 64>, SplitKTile<64, 128>>;
+using Tiles = TileList<SplitKTile<32, 16>, SplitKTile<32, 32>, SplitKTile<32, 64>, SplitKTile<32, 96>,
+                       SplitKTile<32, 128>, SplitKTile<32, 160>, SplitKTile<64, 16>, SplitKTile<64, 32>,
+                       SplitKTile<64, 48>, SplitKTile<64, 64>, SplitKTile<64, 80>, SplitKTile<64, 96>,
+                       SplitKTile<64, 112>, SplitKTile<64, 128>, SplitKTile<64, 160>, SplitKTile<64, 208>>;
 
 struct SplitKMatmul : Matmul {
   StripMaps maps;
@@ -85,20 +86,6 @@ DEVICE void consume(const SplitKMatmul& p, PipelineState& pipe_state, AccType<T>
   ptx::pin(acc);
 }
 
-// Adds up this block's share of the tile, whose sums lie in each block of the cluster, and stores it.
-template <typename S, int Features>
-DEVICE void reduce(const SplitKMatmul& p, AccTile<S, Features> tile, TileCoord at, int tokens, int part,
-                   bool broken) {
-  const int split_k = p.split_k.value;
-#pragma unroll 1
-  for (int i = part * blockDim.x + threadIdx.x; i < tokens * tile.kQuads; i += split_k * blockDim.x) {
-    const int token = i / tile.kQuads, offset = i % tile.kQuads * 4;
-    finish_segments<1, 4>(
-        p.out, {p.m, p.n}, at.matrix, at.feature + offset, p.n, [&](int) { return at.token + token; },
-        reduce_over_cluster(tile.quad(token, offset), split_k).at, all_broken_if(broken));
-  }
-}
-
 template <typename T, typename Tile>
 __global__ void __launch_bounds__(128 + 32) block_matmul_split_k(const __grid_constant__ SplitKMatmul p) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), part = blockIdx.x % p.split_k;
@@ -127,6 +114,8 @@ __global__ void __launch_bounds__(128 + 32) block_matmul_split_k(const __grid_co
   } else {
     consume<T, Tile, false>(p, pipe_state, acc, warp, last - first);
   }
+  const SplitKEpilogue<AccType<T>, Tile::kFeatures, Tile::kTokens, 128 + 32> epilogue(p.out, {p.m, p.n}, at,
+                                                                                      all_broken_if(broken));
   __syncthreads();
 
   const AccTile<AccType<T>, Tile::kFeatures> tile = {
@@ -136,9 +125,7 @@ __global__ void __launch_bounds__(128 + 32) block_matmul_split_k(const __grid_co
     for (int token = 0; token < Tile::kTokens; token += 8)
       tile.put_fragment(token, 16 * warp, &acc[token / 2], bytes);
   }
-  p.split_k.value > 1 ? ptx::cluster_sync_shared() : __syncthreads();
-  reduce(p, tile, at, min(Tile::kTokens, p.m - at.token), part, broken);
-  if (p.split_k.value > 1) ptx::cluster_sync();  // shared memory goes with its block
+  epilogue.finish(tile, part, p.split_k);
 }
 
 template <typename T, typename Tile>

@@ -41,8 +41,8 @@ DEVICE int interleaved_k(int lane) {
   return lane / 16 * 16 + 4 * t + 2 * (second ^ t / 2) + lane % 2;
 }
 
-DEVICE void deinterleave(uint32_t first, uint32_t second, uint32_t& even, uint32_t& odd) {
-  const uint32_t selector = threadIdx.x % 4 < 2 ? 0x6420 : 0x2064;
+DEVICE void deinterleave(int lane, uint32_t first, uint32_t second, uint32_t& even, uint32_t& odd) {
+  const uint32_t selector = lane % 4 < 2 ? 0x6420 : 0x2064;
   even = __byte_perm(first, second, selector), odd = __byte_perm(first, second, selector + 0x1111);
 }
 

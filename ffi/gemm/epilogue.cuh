@@ -9,6 +9,9 @@
 
 namespace jaxsparse {
 
+// The mask of broken features for a pattern that is broken as a whole, or not at all.
+DEVICE unsigned all_broken_if(bool broken) { return broken ? ~0u : 0; }
+
 template <typename T>
 DEVICE AccType<T> load_bias(const Output& out, int feature, int n) {
   if (!out.bias || feature >= n) return 0;

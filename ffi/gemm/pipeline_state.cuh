@@ -30,6 +30,10 @@ class PipelineState {
   DEVICE void wait_until_full() const { ptx::barrier_wait(full(index_), phase_); }
   DEVICE void wait_until_empty() const { ptx::barrier_wait(empty(index_), phase_ ^ 1); }
 
+  // A whole warp calls this on both sides of a loop. If the code around the loop has to spill the phase, it
+  // then does so outside.
+  DEVICE void copy_phase() { phase_ = __shfl_sync(~0u, phase_, 0); }
+
   // Moves on by no more than a whole round of stages.
   DEVICE void advance(int stages = 1) {
     if ((index_ += stages) >= stages_) index_ -= stages_, phase_ ^= 1;

@@ -5,9 +5,6 @@
 
 namespace jaxsparse {
 
-// The mask of broken features for a pattern that is broken as a whole, or not at all.
-DEVICE unsigned all_broken_if(bool broken) { return broken ? ~0u : 0; }
-
 // Finishes Rows segments of Count results. A segment lies along the contiguous axis of y and starts at
 // `along`; segment r lies at across(r) on the other axis. Results from `end` on, or past the other axis, are
 // dropped. Float result i of each segment becomes NaN if bit i of `broken` is set.

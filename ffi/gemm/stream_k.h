@@ -51,6 +51,10 @@ class Schedule {
   int workers() const { return workers_; }
   bool shares_tiles() const { return shared_ > 0; }
 
+  // Whether every shared tile is cut at the same places, so that their workers read the same part of x
+  // together.
+  bool cuts_alike() const { return !shared_ || sharers_.value % shared_ == 0; }
+
   // The work of the busiest worker, in tiles.
   double waves() const {
     return shared_ ? whole_waves_ + double(shared_) / sharers_.value : ceil_div(whole_tiles_, workers_);
@@ -60,9 +64,7 @@ class Schedule {
   int partials() const {
     return shared_ ? (sharers_.value - std::gcd(shared_, sharers_.value)) * team_.value : 0;
   }
-  int most_partials() const {
-    return shared_ ? ceil_div(sharers_.value, shared_) - (sharers_.value % shared_ == 0) : 0;
-  }
+  int most_partials() const { return shared_ ? ceil_div(sharers_.value, shared_) - cuts_alike() : 0; }
 
   // The partial sums of a piece come from the workers that lie this far before its own, twice as far, and so
   // on.

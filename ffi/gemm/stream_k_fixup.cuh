@@ -36,12 +36,12 @@ class Fixup {
     return launch(clear_fixup_flags, {stream, 1, 256}, Flags{flags_, blocks * kFixupWarps});
   }
 
-  // The block's first kFixupWarps warps call this after each piece. Returns whether `acc` now covers all of
+  // The warpgroups that multiply call this after each piece. Returns whether `acc` now covers all of
   // k.
-  template <typename S, int MTiles, int Count>
+  template <typename Tile, typename S, int MTiles, int Count>
   DEVICE bool complete(S (&acc)[MTiles][Count], const Piece& piece) const {
     if (piece.partials == 0) return true;
-    constexpr int kThreads = 32 * kFixupWarps, kQuads = MTiles * Count / 4;
+    constexpr int kThreads = 128 * Tile::kGroups, kQuads = MTiles * Count / 4;
     const unsigned thread = ptx::thread_here();
     const auto quads = [&](int block) {
       return static_cast<Vector<S, 4>*>(sums_) + block * (kQuads * kThreads) + thread;

@@ -6,7 +6,7 @@
 
 namespace jaxsparse {
 
-constexpr int kFixupWarps = 8;  // of a block, that hold sums
+constexpr int kFixupWarps = 12;  // the most warps of a block that hold sums
 
 // Each block has room for a tile of 32-bit sums, and a flag for each of those warps.
 constexpr int64_t fixup_bytes(int64_t blocks, int features, int tokens) {

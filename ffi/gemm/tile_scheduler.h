@@ -42,6 +42,8 @@ struct TileList {
 // read the same weights and few enough tokens to keep them in L2.
 class Grid {
  public:
+  static constexpr int kBandTokens = 2048;
+
   Grid() = default;
   template <typename Product>
   Grid(const Product& p, int features, int tokens) : features_(features), tokens_(tokens) {
@@ -65,8 +67,6 @@ class Grid {
   }
 
  private:
-  static constexpr int kBandTokens = 2048;
-
   int features_, tokens_, down_;
   Divisor matrix_, band_;  // tiles in each
   Divisor height_, last_height_;

@@ -6,10 +6,12 @@
 #include "common/ptx_sm90.cuh"
 #include "common/wgmma.cuh"
 #include "gemm/epilogue.cuh"
+#include "gemm/prefetch_numbers.cuh"
 
 namespace jaxsparse {
 
-// Results are finished in chunks of 64 features by 32 tokens.
+// Results are finished in chunks of 64 features by 32 tokens. A tile may end with half a chunk, unless y has
+// its tokens last.
 constexpr int kChunkBytes = 64 * 32 * 2;
 
 struct WgmmaOutput : Output {
@@ -21,7 +23,7 @@ struct WgmmaOutput : Output {
     if (size_of(dtype) > 2) return cudaSuccess;
     return y.tokens_last
                ? make_map(&map, {out.y, 2, matrices, y.features, y.tokens, y.features, y.tokens}, 64, 64)
-               : make_map(&map, {out.y, 2, matrices, y.tokens, y.features, y.tokens, y.features}, 32);
+               : make_map(&map, {out.y, 2, matrices, y.tokens, y.features, y.tokens, y.features}, 16);
   }
 };
 
@@ -46,10 +48,19 @@ template <typename T, int MTiles, int Tokens, int Buffers>
 class WgmmaEpilogue {
   using S = AccType<T>;
   using Acc = S[MTiles][Tokens / 2];
-  static constexpr int kChunks = MTiles * Tokens / 32, kBatch = Buffers >= 4 ? 2 : 1;  // that leave together
-  static_assert(MTiles <= 2 && Tokens % 32 == 0 && kChunks % 2 == 0 && Buffers >= 2 && Buffers % 2 == 0);
+  static constexpr int kChunks = MTiles * ceil_div(Tokens, 32),
+                       kBatch = Buffers >= 4 ? 2 : 1;  // that leave together
+  static_assert(MTiles <= 2 && Tokens % 16 == 0 && kChunks % 2 == 0 && Buffers >= 2 && Buffers % 2 == 0);
 
  public:
+  // For a kernel that constructs this only after its main loop.
+  DEVICE static void prefetch(const WgmmaOutput& out, TileCoord at) {
+    const int thread = ptx::thread_here() % 128, token = at.token + 2 * thread;
+    prefetch_numbers(out, at.matrix, at.feature + thread, out.extent.features);
+    if (out.x_scale && token < out.extent.tokens)
+      ptx::prefetch_near(out.x_scale + int64_t{at.matrix} * out.extent.tokens + token);
+  }
+
   // Starts to load this thread's share of the scales and the bias. `barrier` is the warpgroup's own.
   DEVICE WgmmaEpilogue(const WgmmaOutput& out, TileCoord at, WgmmaScratch<Buffers>& scratch, int barrier)
       : out_(out), at_(at), scratch_(scratch), barrier_(barrier) {
@@ -84,7 +95,7 @@ class WgmmaEpilogue {
         out_.activation == Activation::kNone) {
       return with_flag(out_.extent.tokens_last, [&](auto tokens_last) {
         for_each_chunk(
-            [&](int i) { store_rounded<Half, tokens_last>(chunk_of(acc, i), i, /*interleaved=*/false); });
+            [&](int i) { store_rounded<Half, tokens_last>(chunk_of(acc, i).at, i, /*interleaved=*/false); });
       });
     }
     if (!half || out_.extent.tokens_last || out_.activation > Activation::kRelu)
@@ -93,7 +104,7 @@ class WgmmaEpilogue {
       with_flag(out_.activation == Activation::kRelu, [&](auto relu) {
         for_each_chunk([&](int i) {
           float results[16];
-          scale(results, chunk_of(acc, i), i, interleaved);
+          scale(results, chunk_of(acc, i).at, i, interleaved);
 #pragma unroll
           for (int j = 0; j < 16 * relu; ++j) results[j] = ptx::max_or_nan(results[j], 0);
           store_rounded<Half, false>(results, i, interleaved);
@@ -104,19 +115,23 @@ class WgmmaEpilogue {
 
   // Waits until TMA has read the buffers, which must outlive that.
   DEVICE static void drain() {
-    if (sends()) ptx::store_wait<0>();
+    if (ptx::elect_one()) ptx::store_wait<0>();
   }
 
  private:
-  DEVICE static bool sends() { return __shfl_sync(~0u, threadIdx.x / 32 % 4, 0) == 0 && ptx::elect_one(); }
-
   template <typename Fn>
   DEVICE static void for_each_chunk(Fn fn) {
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) fn(i);
   }
 
-  DEVICE static const S* chunk_of(const Acc& acc, int i) { return acc[i % MTiles] + i / MTiles * 16; }
+  DEVICE static Vector<S, 16> chunk_of(const Acc& acc, int i) {
+    Vector<S, 16> chunk = {};
+#pragma unroll
+    for (int j = 0; j < least(16, Tokens / 2 - i / MTiles * 16); ++j)
+      chunk.at[j] = acc[i % MTiles][i / MTiles * 16 + j];
+    return chunk;
+  }
 
   // Too much code to unroll.
   DEVICE void finish_any(const Acc& acc, bool interleaved) const {
@@ -126,7 +141,7 @@ class WgmmaEpilogue {
       for_each_chunk([&](int constant) {  // as registers need; a test of i would let the compiler index by it
         if (!(bit >> constant & 1)) return;
 #pragma unroll
-        for (int j = 0; j < 16; ++j) chunk[j] = chunk_of(acc, constant)[j];
+        for (int j = 0; j < 16; ++j) chunk[j] = chunk_of(acc, constant).at[j];
         ptx::pin(chunk);
       });
       if (std::is_integral_v<S> && out_.dtype == DType::kI32) {
@@ -180,7 +195,7 @@ class WgmmaEpilogue {
     for (int half = 0; half < 2; ++half) {
       const TileCoord first = {at_.matrix, at_.token + token(i, 0),
                                at_.feature + feature(i, 2 * half, interleaved)};
-      const int tokens = first.feature < y.features ? y.tokens - first.token : 0;
+      const int tokens = first.feature < y.features ? min(y.tokens - first.token, Tokens - token(i, 0)) : 0;
       E* to = static_cast<E*>(out_.y) + y.offset(first);
 #pragma unroll
       for (int j = 0; j < 8; to += j++ % 2 ? 7 * step : step) {
@@ -222,19 +237,21 @@ class WgmmaEpilogue {
     if (i % kBatch == kBatch - 1) send<TokensLast>(i + 1 - kBatch);
   }
 
-  // The batch of chunks from `first` on. The barrier also says that the next batch's buffers are free.
+  // The batch of chunks from `first` on. The barrier also says that the next batch's buffers are free. Each
+  // warp sends half a chunk, or every other warp a whole one if tokens come last.
   template <bool TokensLast>
   DEVICE void send(int first) const {
     ptx::async_fence();
-    if (first + kBatch >= Buffers && first + kBatch < kChunks && sends())
+    if (first + kBatch >= Buffers && first + kBatch < kChunks && ptx::elect_one())
       ptx::store_wait<Buffers / kBatch - 2>();
     ptx::named_sync(barrier_, 128);
-    if (!sends()) return;
-#pragma unroll
-    for (int i = first; i < first + kBatch; ++i) {
-      const int token = at_.token + i / MTiles * 32, feature = at_.feature + i % MTiles * 64;
+    const int warp = __shfl_sync(~0u, thread_ / 32, 0), i = first + warp / 2, half = warp % 2;
+    const int skip = i / MTiles * 32 + half * 16, token = at_.token + skip,
+              feature = at_.feature + i % MTiles * 64;
+    if (warp >= 2 * kBatch || (TokensLast && half) || !ptx::elect_one()) return;
+    if (skip < Tokens && token < out_.extent.tokens) {
       ptx::store_box(out_.map, {TokensLast ? token : feature, TokensLast ? feature : token, at_.matrix},
-                     ptx::shared_address(scratch_.buffers[i % Buffers]));
+                     ptx::shared_address(scratch_.buffers[first % Buffers]) + warp * (kChunkBytes / 2));
     }
     ptx::store_commit();
   }

@@ -2,9 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
-
-#include "semi/cost_weights.h"
 
 namespace jaxsparse::semi {
 namespace {
@@ -69,7 +66,8 @@ Terms cost_terms(const Matmul& p, const Plan& plan, const Device& device) {
       {weights, inputs, outputs, rereads * weights, weights / features, !plan.multicast * inputs,
        clustered * rereads * weights},
       {1, busiest, rounds, !reduces * results, reduces * results, plan.split_k - 1.0, clustered * rereads * weights,
-       clustered * (down > 2) * steps}}};
+       clustered * (down > 2) * steps, reduces * (down > 2) * k * features, reduces * (down > 2) * weights,
+       reduces * (busiest > 1) * k, reduces * results * (plan.split_k > 2)}}};
   // clang-format on
   if (shares_tiles) {
     const double blocks = schedule.partials() * (plan.multicast ? 2 : 1), chain = schedule.most_partials();
@@ -78,20 +76,22 @@ Terms cost_terms(const Matmul& p, const Plan& plan, const Device& device) {
     // Teams that are out of step each read the weights for themselves.
     const double waves = std::ceil(busiest), reread = (1.0 * down / schedule.partner_distance() - 1) / waves;
     const double area = features * tokens, streamed = (plan.tail_split == kStreamK) * partials;
-    terms[kLimits] = {1, waves, results, chain, chain * area, partials, streamed, reread * weights};
+    // Tiles that are cut at different places read all of their tokens' x at once, which may outgrow L2.
+    const double apart = !schedule.cuts_alike() * std::min(busiest, 2.0) * k * tokens * share;
+    terms[kLimits] = {1,
+                      waves,
+                      results,
+                      chain,
+                      chain * area,
+                      partials,
+                      streamed,
+                      reread * weights,
+                      apart * outgrows(p, 8),
+                      apart * outgrows(p, 16),
+                      apart * outgrows(p, 32),
+                      !schedule.cuts_alike() * weights};
   }
   return terms;
-}
-
-double estimate_microseconds(const Matmul& p, const Plan& plan, const Device& device) {
-  if (cost_class(p, plan) >= int(std::size(kCostWeights))) return INFINITY;
-  const Terms terms = cost_terms(p, plan, device);
-  const auto total = [&](int i) {
-    return std::inner_product(terms[i].begin(), terms[i].end(), kCostWeights[cost_class(p, plan)][i], 0.0);
-  };
-  double fourth_powers = 0;
-  for (int i = 0; i < kLimits; ++i) fourth_powers += std::pow(total(i), 4);
-  return std::sqrt(std::sqrt(fourth_powers)) + total(kLimits);
 }
 
 }  // namespace jaxsparse::semi

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "semi/cost_model.h"
+#include "semi/cost_weights.h"
 
 namespace jaxsparse::semi {
 namespace {
@@ -26,8 +27,9 @@ int split_k_stages(const Matmul& p, const Plan& plan, const Device& device) {
 
 // Whether tiles of this height cover the tokens with little to spare.
 bool suits_tokens(const Matmul& p, const TileShape& tile) {
-  if (p.m <= 64) return tile.tokens >= p.m && (tile.tokens / 2 < p.m || tile.tokens == 8);
-  return tile.tokens >= 64 && round_up(int64_t{p.m}, tile.tokens) <= 1.5 * p.m;
+  if (p.m <= 32) return tile.tokens >= p.m && (tile.tokens / 2 < p.m || tile.tokens == 8);
+  return tile.tokens >= std::clamp(p.m / 4, 32, 64) &&
+         round_up(int64_t{p.m}, tile.tokens) <= std::max(1.5 * p.m, 64.0);
 }
 
 // The largest tile that is not mostly empty and still occupies the GPU, if there is one.
@@ -87,16 +89,6 @@ void add_persistent(std::vector<Plan>& plans, Plan plan, const Matmul& p, const 
   }
 }
 
-Plan cheapest_hopper_plan(const Matmul& p, const Device& device, int64_t scratch_size) {
-  Plan best = {};
-  double least_time = INFINITY;
-  for (const Plan& plan : hopper_plans(p, device, scratch_size)) {
-    if (const double time = estimate_microseconds(p, plan, device); time < least_time)
-      best = plan, least_time = time;
-  }
-  return best;
-}
-
 }  // namespace
 
 int64_t scratch_bytes(const Matmul& p, const Plan& plan, const Device& device) {
@@ -143,7 +135,7 @@ Plan choose_plan(const Matmul& p, const Device& device, bool portable, int64_t s
       p.matrices, p.m, p.k, p.n, size_of(p.dtype), size_of(p.values_dtype), device.ordinal, scratch_size};
   if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
   if (remembered.size() == kMostRemembered) remembered.clear();
-  return remembered[key] = cheapest_hopper_plan(p, device, scratch_size);
+  return remembered[key] = cheapest(hopper_plans(p, device, scratch_size), p, device, kCostWeights);
 }
 
 cudaError_t matmul(const Matmul& p, const Plan& plan, const Device& device, void* scratch,

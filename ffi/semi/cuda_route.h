@@ -42,7 +42,7 @@ inline Route choose_route(int64_t m, int64_t k, int64_t n, int x_size, int value
 
 // Dividing a tile among blocks costs a trip through memory. So it must save the busiest block this much of k,
 // and one part in so many of its work.
-constexpr int kLeastSavedK = 512, kMostSharingWaves = 10;
+constexpr int kLeastSavedK = 640, kMostSharingWaves = 10;
 
 // The scratch memory to give a product on Hopper. It gets none where no plan that divides tiles could be the
 // fastest: the split-k kernels serve few tokens and small results, and a large result has too many waves for

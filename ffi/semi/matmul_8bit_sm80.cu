@@ -64,12 +64,13 @@ __global__ void __launch_bounds__(Tile::kThreads) semi_matmul_tiled_8bit(const M
   pipelined<Layout::kStages>(ceil_div(p.k, kBlockK), fill, [&](int index, int) {
     const char* stage = shared + index * Layout::kBytes;
     Fragments8Bit<T> a[2];
-    const int block_k = part * Fragments8Bit<T>::kBlockK;
+    const int block_k = part * Stored8Bit<T>::kBlockK;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int first = feature + 16 * i;
-      a[i].load(
-          p.values_dtype == DType::kF8,
+      Stored8Bit<T> stored;
+      stored.load(
+          threadIdx.x % 32,
           [&](int row) {
             return ptx::shared_address(stage) + (block_k / 2 + row) * Layout::kValuesPitch + first;
           },
@@ -77,6 +78,7 @@ __global__ void __launch_bounds__(Tile::kThreads) semi_matmul_tiled_8bit(const M
             return *reinterpret_cast<const uint32_t*>(
                 stage + Layout::kMeta + (block_k / 16 + word) * Layout::kMetaPitch + 2 * first + 4 * q);
           });
+      a[i].decode(stored, threadIdx.x % 32, p.values_dtype == DType::kF8);
     }
 #pragma unroll
     for (int j = 0; j < 2 * kTokenFragments; ++j) {

@@ -3,8 +3,7 @@
 // either way. The two kernels divide the work as their 16-bit namesakes do. Needs rows_aligned.
 #include <algorithm>
 
-#include "gemm/scaled_epilogue.cuh"
-#include "gemm/split_k_reduce.cuh"
+#include "gemm/split_k_epilogue.cuh"
 #include "gemm/wgmma_epilogue.cuh"
 #include "semi/fragments_8bit.cuh"
 #include "semi/persistent_sm90.cuh"
@@ -21,7 +20,8 @@ struct Outline {
 
 using SplitKTiles = TileList<Outline<1, 8>, Outline<1, 16>, Outline<1, 32>, Outline<1, 64>, Outline<1, 96>,
                              Outline<1, 128>, Outline<1, 144>, Outline<1, 192>>;
-using PersistentTiles = TileList<Outline<2, 128>, Outline<2, 160>, Outline<2, 192>>;
+using PersistentTiles =
+    TileList<Outline<2, 96>, Outline<2, 128>, Outline<2, 144>, Outline<2, 176>, Outline<2, 192>>;
 
 // Is like HopperTile, but values lie as [two M tiles][stored row][128 features].
 template <typename T, typename Shape>
@@ -47,66 +47,67 @@ template <typename T, typename Tile, bool MayMulticast>
 class Pipeline8Bit : public Pipeline<T, Tile, MayMulticast> {
   using Base = Pipeline<T, Tile, MayMulticast>;
   using Base::pipe_state_;
+  // A running wgmma keeps shared memory so busy that loads are slow. So a turn that has values to widen
+  // starts the loads of the next before it multiplies.
+  static constexpr bool kLoadsAhead = sizeof(T) == 2;
 
  public:
   using Base::Base;
 
-  // Warpgroup `group` calls this. It multiplies the next `steps` stages. Each turn loads while the one before
-  // multiplies.
+  // Warpgroup `group` calls this. It multiplies the next `steps` stages.
   DEVICE void consume(typename Tile::Acc& acc, int group, int steps) {
     this->clear(acc);
+    if (steps == 0) return;
+    const unsigned thread = ptx::thread_here();
+    Stored8Bit<T> stored;
+    pipe_state_.copy_phase();
+    if (kLoadsAhead) load(stored, group, thread, 0);
     int previous = 0;
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, pipe_state_.advance()) {
-      pipe_state_.wait_until_full();
+    for (int step = 0; step < steps; ++step) {
+      const int index = pipe_state_.index();
+      const uint32_t x = this->stage() + Tile::kX;
       Fragments8Bit<T> fragments[2];  // a wgmma reads them for as long as it runs
 #pragma unroll
       for (int turn = 0; turn < 2; ++turn) {
-        issue(acc[turn % Tile::kMTiles], fragments[turn], group * Tile::kMTiles + turn % Tile::kMTiles,
-              turn / Tile::kMTiles);
+        if (!kLoadsAhead) load(stored, group, thread, turn);
+        fragments[turn].decode(stored, thread % 32, this->p_.values_dtype == DType::kF8);
+        if (turn == 1) pipe_state_.advance();
+        if (kLoadsAhead && (turn == 0 || step + 1 < steps)) load(stored, group, thread, 1 - turn);
+        multiply(acc[turn % Tile::kMTiles], fragments[turn], x + turn / Tile::kMTiles * Tile::kChunkX);
         ptx::wgmma_wait<1>();
         if (turn == 0 && step > 0) this->release(previous);
       }
-      previous = pipe_state_.index();
+      previous = index;
     }
     ptx::wgmma_wait<0>();
-    if (steps > 0) this->release(previous);
+    this->release(previous);
+    pipe_state_.copy_phase();
     this->pin(acc);
   }
 
  private:
-  DEVICE void issue(AccType<T> (&acc)[Tile::kTokens / 2], Fragments8Bit<T>& a, int m_tile, int chunk) const {
-    const int warp = threadIdx.x / 32 % 4, block_k = chunk * a.kBlockK;
-    const uint32_t values = this->stage() + m_tile / 2 * 2 * Tile::kMTileValues + m_tile % 2 * 64 + warp * 16;
-    const uint32_t meta = this->stage() + Tile::kMeta + m_tile * Tile::kMTileMeta + warp * 32;
-    a.load(
-        this->p_.values_dtype == DType::kF8,
-        [&](int row) { return ptx::swizzle(values + (block_k / 2 + row) * 128); },
+  DEVICE void load(Stored8Bit<T>& stored, int group, unsigned thread, int turn) const {
+    const int warp = thread / 32 % 4, m_tile = group * Tile::kMTiles + turn % Tile::kMTiles,
+              block_k = turn / Tile::kMTiles * stored.kBlockK;
+    const uint32_t values = m_tile / 2 * 2 * Tile::kMTileValues + m_tile % 2 * 64 + warp * 16;
+    const uint32_t meta = Tile::kMeta + m_tile * Tile::kMTileMeta + warp * 32, stage = this->stage();
+    if (turn == 0) pipe_state_.wait_until_full();
+    stored.load(
+        thread % 32, [&](int row) { return ptx::swizzle(stage + values + (block_k / 2 + row) * 128); },
         [&](int word, int q) {
-          return ptx::load_shared<uint32_t>(ptx::swizzle(meta + (block_k / 16 + word) * 128 + 4 * q));
+          return ptx::load_shared<uint32_t>(ptx::swizzle(stage + meta + (block_k / 16 + word) * 128 + 4 * q));
         });
-    const uint64_t x = ptx::operand(this->stage() + Tile::kX + chunk * Tile::kChunkX);
+  }
+
+  DEVICE static void multiply(AccType<T> (&acc)[Tile::kTokens / 2], Fragments8Bit<T>& a, uint32_t chunk) {
+    const uint64_t x = ptx::operand(chunk);
     ptx::wgmma_fence();
     ptx::wgmma_sparse<0>(T{}, acc, a.values[0], x, a.codes[0]);
     ptx::wgmma_sparse<sizeof(T) == 2>(T{}, acc, a.values[1], x + 64 / 16, a.codes[sizeof(T) == 1]);
     ptx::wgmma_commit();
   }
 };
-
-// Finishes a lane's accumulators of one M tile: two neighbouring features of two tokens in every eight. Eight
-// lanes write a whole sector. `at` is the corner of the M tile, and `broken` has a bit for each of the warp's
-// features.
-template <int Count, typename S>
-DEVICE void finish_m_tile(const Matmul& p, TileCoord at, const S (&acc)[Count], unsigned broken) {
-  S segments[Count];
-#pragma unroll
-  for (int i = 0; i < Count; ++i) segments[i] = acc[i / 4 * 4 + i % 2 * 2 + i / 2 % 2];
-  const int feature = at.feature + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 * 2,
-            token = at.token + threadIdx.x % 4 * 2;
-  finish_segments<Count / 2, 2>(
-      p.out, {p.m, p.n}, at.matrix, feature, p.n, [&](int r) { return token + r / 2 * 8 + r % 2; }, segments,
-      broken >> threadIdx.x % 32 / 4 * 2);
-}
 
 struct SplitKMatmul : HopperMatmul {
   Divisor split_k;
@@ -115,40 +116,39 @@ struct SplitKMatmul : HopperMatmul {
 
 template <typename T, typename Tile>
 __global__ void __launch_bounds__(256 + 32) semi_matmul_split_k_8bit(const __grid_constant__ SplitKMatmul p) {
-  using Quad = Vector<AccType<T>, 4>;
   const uint32_t base = ptx::shared_address(ptx::shared_memory());
-  const int part = blockIdx.x % p.split_k, warp = __shfl_sync(~0u, threadIdx.x / 32, 0),
-            split_k = p.split_k.value;
+  const int part = blockIdx.x % p.split_k, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   Pipeline8Bit<T, Tile, /*MayMulticast=*/false> pipeline(p, base, base + p.barriers);
   const TileCoord at = pipeline.tile_coord(blockIdx.x / p.split_k);
   const int steps = ceil_div(p.k, Tile::kBlockK), first = steps * part / p.split_k,
             last = steps * (part + 1) / p.split_k;
+  const AccTile<AccType<T>, Tile::kFeatures> tile = {
+      reinterpret_cast<AccType<T>*>(ptx::shared_memory())};  // over the spent stages
 
+  if (warp < 8) pipeline.prefetch(at, first);
   if (warp < 4) prefetch_numbers(p.out, at.matrix, at.feature + threadIdx.x, p.n);
   pipeline.start(warp);
-  const FragmentSample sample(p, at.matrix, at.feature + 16 * warp);
+  const ColumnSample<4, true> sample(p, at.matrix, at.feature + tile.own_feature());
   typename Tile::Acc acc;
   if (warp == 8) {
     if (ptx::elect_one()) pipeline.produce(at, first, last);
   } else {
     pipeline.consume(acc, warp / 4, last - first);
   }
+  const SplitKEpilogue<AccType<T>, Tile::kFeatures, Tile::kTokens, 256 + 32> epilogue(p.out, {p.m, p.n}, at,
+                                                                                      sample.broken());
   __syncthreads();
-
-  // Over the spent stages, each thread leaves its sums for the same thread of the block that finishes them.
-  Quad* const mine = reinterpret_cast<Quad*>(ptx::shared_memory()) + threadIdx.x;
   if (warp < 8) {
 #pragma unroll
-    for (int i = 0; i < Tile::kTokens / 2; ++i) mine[i / 4 * 256].at[i % 4] = acc[0][i];
+    for (int token = 0; token < Tile::kTokens; token += 8)
+      tile.put_fragment(token, 16 * warp, &acc[0][token / 2], /*interleaved=*/true);
   }
-  const unsigned broken = sample.broken();
-  if (split_k > 1) ptx::cluster_sync_shared();
-#pragma unroll 1
-  for (int i = part; warp < 8 && 8 * i < min(Tile::kTokens, p.m - at.token); i += split_k) {
-    const Quad total = reduce_over_cluster(mine[i * 256], split_k);
-    finish_m_tile(p, {at.matrix, at.token + 8 * i, at.feature + warp / 4 * 64}, total.at, broken);
-  }
-  if (split_k > 1) ptx::cluster_sync();  // shared memory goes with its block
+  epilogue.finish(tile, part, p.split_k);
+}
+
+DEVICE void prefetch_sample(const Matmul& p, int matrix, int feature) {
+#pragma unroll
+  for (int i = 0; i < 2; ++i) ptx::prefetch_near(p.meta + p.sample_offset(matrix, i) + min(feature, p.n - 1));
 }
 
 struct PersistentMatmul : ScheduledMatmul {
@@ -160,7 +160,8 @@ template <typename T, typename Tile>
 struct Persistent {
   static constexpr int kStages = Tile::most_stages(2 * sizeof(WgmmaScratch<2>));
   static constexpr int kScratch = kStages * Tile::kStage, kBarriers = kHopperShared - kBarrierBytes;
-  static constexpr int kBuffers = m_tile_buffers(kBarriers - kScratch, Tile::kMTiles* Tile::kTokens / 32);
+  static constexpr int kBuffers =
+      m_tile_buffers(kBarriers - kScratch, Tile::kMTiles* ceil_div(Tile::kTokens, 32));
 
   using Epilogue = WgmmaEpilogue<T, Tile::kMTiles, Tile::kTokens, kBuffers>;
 };
@@ -179,12 +180,7 @@ __global__ void __launch_bounds__(384, 1)
   pipeline.start(warp);
   if (group == Tile::kGroups) {
     ptx::shrink_registers<24>();
-    if (warp % 4 == 0 && ptx::elect_one()) {
-      Piece piece;
-      for (int turn = 0; !(piece = p.piece(turn)).empty(); ++turn)
-        pipeline.produce(pipeline.tile_coord(piece.tile), step(piece.first), step(piece.last));
-      if (p.cluster_size > 1) pipeline.drain();
-    }
+    if (warp % 4 == 0 && ptx::elect_one()) p.produce(pipeline, step);
   } else {
     ptx::grow_registers<240>();
     auto& scratch =
@@ -193,11 +189,17 @@ __global__ void __launch_bounds__(384, 1)
     for (int turn = 0; !(piece = p.piece(turn)).empty(); ++turn) {
       TileCoord at = pipeline.tile_coord(piece.tile);
       at.feature += group * Tile::kMTiles * 64;
-      typename Layout::Epilogue epilogue(p.result, at, scratch, 1 + group);
-      const ColumnSample<1, false> sample(p, at.matrix, at.feature + threadIdx.x % 128);
+      // The main loop has no registers to spare for these numbers, so they wait in L1.
+      Layout::Epilogue::prefetch(p.result, at);
+      prefetch_sample(p, at.matrix, at.feature + ptx::thread_here() % 128);
       typename Tile::Acc acc;
       pipeline.consume(acc, group, step(piece.last) - step(piece.first));
-      if (p.fixup.complete(acc, piece)) epilogue.finish(acc, /*interleaved=*/true, sample.broken());
+      if (p.fixup.complete<Tile>(acc, piece)) {
+        const ColumnSample<1, false> sample(p, at.matrix, at.feature + ptx::thread_here() % 128);
+        typename Layout::Epilogue epilogue(p.result, at, scratch, 1 + group);
+        epilogue.finish(acc, /*interleaved=*/true, sample.broken());
+      }
+      __syncwarp();  // which lets the compiler keep the pipeline state in uniform registers
     }
     Layout::Epilogue::drain();
   }
@@ -210,7 +212,8 @@ cudaError_t run_split_k(const Matmul& matmul, const Plan& plan, cudaStream_t str
   JAXSPARSE_TRY(
       p.prepare<Tile>(matmul, /*multicast=*/false, std::clamp(plan.stages, 2, Tile::most_stages(0))));
   p.split_k = Divisor(plan.split_k);
-  p.barriers = std::max(p.stages * Tile::kStage, Tile::kFeatures * Tile::kTokens * 4);
+  p.barriers = std::max(p.stages * Tile::kStage, AccTile<float, Tile::kFeatures>::bytes(Tile::kTokens));
+  p.plan_prefetch<Tile>(p.grid.count() * plan.split_k, plan.split_k);
   return launch(semi_matmul_split_k_8bit<T, Tile>,
                 {stream, p.grid.count() * plan.split_k, 256 + 32, p.barriers + kBarrierBytes, kHopperShared,
                  plan.split_k},

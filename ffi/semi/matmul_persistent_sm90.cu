@@ -7,20 +7,29 @@
 namespace jaxsparse::semi {
 namespace {
 
-// Two warpgroups, and what the stages leave of shared memory as a ring of store buffers for each.
-// A buffer holds 16 tokens of each of the group's M tiles.
-template <int MTiles, int Tokens, int Stages>
-struct PersistentTile : HopperTile<2, MTiles, Tokens, 1> {
-  static constexpr int kStages = Stages, kAllStages = Stages * HopperTile<2, MTiles, Tokens, 1>::kStage;
-  static constexpr int kBuffer = MTiles * 16 * 128,
-                       kBuffers = (kHopperShared - kBarrierBytes - kAllStages) / (2 * kBuffer);
-  static constexpr int kBarriers = kAllStages + 2 * kBuffers * kBuffer;
-  static_assert(Tokens % 16 == 0 && kBuffers >= 2);
+// Results leave through TMA in boxes of 64 features by 16 tokens.
+constexpr int kBoxBytes = 16 * 128;
+
+// What the stages leave of shared memory is a ring of boxes for each warpgroup. They leave in batches, each
+// box sent by another warp, because the fence and barrier before a store take longer than filling a box does.
+template <int Groups, int MTiles, int Tokens>
+struct PersistentTile : HopperTile<Groups, MTiles, Tokens, 1> {
+  static constexpr int kStage = HopperTile<Groups, MTiles, Tokens, 1>::kStage,
+                       kRoom = kHopperShared - kBarrierBytes;
+  static constexpr int kStages = std::min(kMaxStages, (kRoom - 4 * Groups * kBoxBytes) / kStage);
+  static constexpr int kFitting = (kRoom - kStages * kStage) / (Groups * kBoxBytes);
+  static constexpr int kBatch = kFitting >= 8 ? 4 : 2, kBatches = kFitting / kBatch;  // in a ring
+  static constexpr int kRing = kBatches * kBatch * kBoxBytes, kBarriers = kStages * kStage + Groups * kRing;
+  static_assert(Tokens % 16 == 0);
 };
 
-using Tiles = TileList<PersistentTile<1, 128, 8>, PersistentTile<1, 160, 7>, PersistentTile<1, 192, 6>,
-                       PersistentTile<1, 256, 5>, PersistentTile<2, 128, 5>, PersistentTile<2, 144, 5>,
-                       PersistentTile<2, 160, 5>, PersistentTile<2, 176, 5>, PersistentTile<2, 192, 5>>;
+using Tiles = TileList<PersistentTile<2, 1, 80>, PersistentTile<2, 1, 96>, PersistentTile<2, 1, 112>,
+                       PersistentTile<2, 1, 128>, PersistentTile<2, 1, 144>, PersistentTile<2, 1, 176>,
+                       PersistentTile<2, 1, 192>, PersistentTile<2, 1, 208>, PersistentTile<2, 1, 224>,
+                       PersistentTile<2, 1, 256>, PersistentTile<3, 1, 96>, PersistentTile<3, 1, 128>,
+                       PersistentTile<2, 2, 96>, PersistentTile<2, 2, 112>, PersistentTile<2, 2, 128>,
+                       PersistentTile<2, 2, 144>, PersistentTile<2, 2, 160>, PersistentTile<2, 2, 176>,
+                       PersistentTile<2, 2, 192>>;
 
 struct PersistentMatmul : ScheduledMatmul {
   CUtensorMap y_map;
@@ -68,30 +77,32 @@ DEVICE void store_float(const Matmul& p, TileCoord at, const typename Tile::Acc&
 
 template <typename T, typename Tile>
 DEVICE void store_half(const PersistentMatmul& p, TileCoord at, const typename Tile::Acc& acc, int group,
-                       uint32_t buffers, int& buffer) {
+                       uint32_t ring) {
+  constexpr int kBoxes = Tile::kMTiles * Tile::kTokens / 16, kSlots = Tile::kBatches * Tile::kBatch;
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32 % 4, 0);
   const uint32_t row = ptx::swizzle((lane / 16 * 8 + lane % 8) * 128 + warp * 32 + lane / 8 % 2 * 16);
+  if (ptx::elect_one()) ptx::store_wait<0>();  // for the last tile's
+  ptx::named_sync(1 + group, 128);
 #pragma unroll
-  for (int token = 0; token < Tile::kTokens; token += 16) {
-    const uint32_t to = buffers + buffer * Tile::kBuffer;
-    if (++buffer == Tile::kBuffers) buffer = 0;
+  for (int first = 0; first < kBoxes; first += Tile::kBatch) {
 #pragma unroll
-    for (int m_tile = 0; m_tile < Tile::kMTiles; ++m_tile) {
+    for (int box = first; box < least(first + Tile::kBatch, kBoxes); ++box) {
+      const float* const sums = acc[box % Tile::kMTiles] + box / Tile::kMTiles * 8;
       uint32_t pairs[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        pairs[i] = round_pair<T>(acc[m_tile][token / 2 + 2 * i], acc[m_tile][token / 2 + 2 * i + 1]);
-      ptx::store_matrices</*Transposed=*/true>(to + m_tile * 16 * 128 + row, pairs);
+      for (int i = 0; i < 4; ++i) pairs[i] = round_pair<T>(sums[2 * i], sums[2 * i + 1]);
+      ptx::store_matrices</*Transposed=*/true>(ring + box % kSlots * kBoxBytes + row, pairs);
     }
     ptx::async_fence();
-    if (warp == 0 && ptx::elect_one())
-      ptx::store_wait<Tile::kBuffers - 2>();  // frees the next buffer, so one barrier serves both ends
+    // This frees the next batch's slots, so one barrier serves both ends.
+    if (const int next = first + Tile::kBatch; next >= kSlots && next < kBoxes && ptx::elect_one())
+      ptx::store_wait<Tile::kBatches - 2>();
     ptx::named_sync(1 + group, 128);
-    if (warp == 0 && ptx::elect_one()) {
-#pragma unroll
-      for (int m_tile = 0; m_tile < Tile::kMTiles; ++m_tile) {
-        ptx::store_box(p.y_map, {at.feature + m_tile * 64, at.token + token, at.matrix},
-                       to + m_tile * 16 * 128);
+    const int box = first + warp, token = at.token + box / Tile::kMTiles * 16;
+    if (warp < Tile::kBatch && ptx::elect_one()) {
+      if (box < kBoxes && token < p.m) {
+        ptx::store_box(p.y_map, {at.feature + box % Tile::kMTiles * 64, token, at.matrix},
+                       ring + (first % kSlots + warp) * kBoxBytes);
       }
       ptx::store_commit();
     }
@@ -99,7 +110,8 @@ DEVICE void store_half(const PersistentMatmul& p, TileCoord at, const typename T
 }
 
 template <typename T, typename Tile>
-__global__ void __launch_bounds__(384, 1) semi_matmul_persistent(const __grid_constant__ PersistentMatmul p) {
+__global__ void __launch_bounds__(kPersistentThreads<Tile>, 1)
+    semi_matmul_persistent(const __grid_constant__ PersistentMatmul p) {
   char* const shared = ptx::shared_memory();
   const uint32_t base = ptx::shared_address(shared);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;
@@ -109,16 +121,10 @@ __global__ void __launch_bounds__(384, 1) semi_matmul_persistent(const __grid_co
 
   pipeline.start(warp);
   if (group == Tile::kGroups) {
-    ptx::shrink_registers<40>();
-    if (warp % 4 == 0 && ptx::elect_one()) {
-      Piece piece;
-      for (int turn = 0; !(piece = p.piece(turn)).empty(); ++turn)
-        pipeline.produce(pipeline.tile_coord(piece.tile), kSteps * piece.first, kSteps * piece.last);
-      if (p.cluster_size > 1) pipeline.drain();
-    }
+    ptx::shrink_registers<Tile::kGroups == 2 ? 40 : 32>();
+    if (warp % 4 == 0 && ptx::elect_one()) p.produce(pipeline, [](int slice) { return kSteps * slice; });
   } else {
-    ptx::grow_registers<232>();
-    int buffer = 0;
+    ptx::grow_registers<Tile::kGroups == 2 ? 232 : 160>();
     Piece piece;
     for (int turn = 0; !(piece = p.piece(turn)).empty(); ++turn) {
       TileCoord at = pipeline.tile_coord(piece.tile);
@@ -128,17 +134,17 @@ __global__ void __launch_bounds__(384, 1) semi_matmul_persistent(const __grid_co
       for (int m_tile = 0; m_tile < Tile::kMTiles; ++m_tile)
         samples[m_tile] = {p, at.matrix, at.feature + m_tile * 64 + warp % 4 * 16};
       typename Tile::Acc acc;
-      pipeline.consume_overlapped(acc, group, kSteps * (piece.last - piece.first));
-      if (!p.fixup.complete(acc, piece)) continue;
+      pipeline.template consume_overlapped</*EvenSteps=*/true>(acc, group,
+                                                               kSteps * (piece.last - piece.first));
+      if (!p.fixup.complete<Tile>(acc, piece)) continue;
       bias_and_activate<T, Tile>(p, at, acc, samples);
       if (p.out.dtype == DType::kF32) {
         store_float<Tile>(p, at, acc);
       } else {
-        store_half<T, Tile>(p, at, acc, group,
-                            base + Tile::kAllStages + group * Tile::kBuffers * Tile::kBuffer, buffer);
+        store_half<T, Tile>(p, at, acc, group, base + Tile::kStages * Tile::kStage + group * Tile::kRing);
       }
     }
-    if (warp % 4 == 0 && ptx::elect_one()) ptx::store_wait<0>();
+    if (ptx::elect_one()) ptx::store_wait<0>();
   }
 }
 

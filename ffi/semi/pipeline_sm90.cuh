@@ -38,6 +38,17 @@ struct HopperMatmul : Matmul {
   int cluster_size;  // 2 if blocks 2i and 2i + 1 are a cluster that loads its tokens once for both, else 1
   int stages;
   uint64_t weight_policy;
+  int prefetched_words;  // how far along k, in 16 inputs, each block asks L2 for its weights at the start
+  int prefetchers;       // the tiles along the tokens that divide those rows among them
+
+  // The split-k kernels ask, in all, for about what memory delivers before TMA starts.
+  template <typename Tile>
+  void plan_prefetch(int64_t blocks, int split_k) {
+    constexpr int kBytes = 2800 << 10, kWordBytes = (8 * Tile::kValueBytes + 2) * Tile::kFeatures;
+    prefetchers = std::min(grid.down(), 16);
+    const int64_t words_each = kBytes / kWordBytes * prefetchers / blocks;
+    prefetched_words = std::min<int64_t>({words_each, 64, ceil_div(words(), split_k)});
+  }
 
   template <typename Tile>
   cudaError_t prepare(const Matmul& p, bool multicast, int stage_count) {
@@ -69,6 +80,25 @@ class Pipeline {
     }
     __syncthreads();
     if (multicast()) ptx::cluster_sync();
+  }
+
+  // TMA's first load waits for its descriptor. Meanwhile the warpgroups ask L2 for the weights from step
+  // `first` on.
+  DEVICE void prefetch(TileCoord at, int first) const {
+    constexpr int kThreads = 128 * Tile::kGroups;
+    const auto ask = [&](const auto* matrix, int rows_per_word) {
+      constexpr int kLine = 128 / sizeof *matrix, kLines = Tile::kFeatures / kLine;
+      const int feature = at.feature + threadIdx.x % kLines * kLine, word = first * (Tile::kBlockK / 16);
+      const int last = feature < p_.n ? min(word + p_.prefetched_words, p_.words()) * rows_per_word : 0;
+      const int down = p_.prefetchers;
+#pragma unroll 1
+      for (int row = word * rows_per_word + threadIdx.x / kLines * down + at.token / Tile::kTokens;
+           row < last; row += kThreads / kLines * down)
+        ptx::prefetch(matrix + int64_t{row} * p_.n + feature);
+    };
+    using Value = std::conditional_t<Tile::kValueBytes == 2, uint16_t, uint8_t>;
+    ask(p_.meta + p_.meta_offset(at.matrix), 1);
+    ask(static_cast<const Value*>(p_.values) + p_.values_offset(at.matrix), 8);
   }
 
   DEVICE TileCoord tile_coord(int index) const {
@@ -139,7 +169,8 @@ class Pipeline {
     pin(acc);
   }
 
-  // Works like consume for an even count of steps, with a wgmma always in flight.
+  // Works like consume with a wgmma always in flight.
+  template <bool EvenSteps>
   DEVICE void consume_overlapped(typename Tile::Acc& acc, int group, int steps) {
     clear(acc);
     int previous = 0;
@@ -147,6 +178,7 @@ class Pipeline {
       Codes codes[2];  // a wgmma reads its codes for as long as it runs
 #pragma unroll
       for (int i = 0; i < 2; ++i, pipe_state_.advance()) {
+        if (!EvenSteps && i > 0 && step + i == steps) break;
         issue(acc, codes[i], group);
         ptx::wgmma_wait<1>();
         if (step + i > 0) release(previous);
@@ -154,7 +186,7 @@ class Pipeline {
       }
     }
     ptx::wgmma_wait<0>();
-    release(previous);
+    if (EvenSteps || steps > 0) release(previous);
     pin(acc);
   }
 
