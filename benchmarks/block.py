@@ -19,7 +19,7 @@ import jaxsparse
 
 SHAPES = ["4096x14336", "14336x4096"]
 SECTIONS = {
-    "drawn": Section(published(least_entries=16_000_000), 5),
+    "drawn": Section(published(least_entries=16_000_000), 9),
     "product": Section(SHAPES, [4096]),
     "decode": Section(SHAPES, [1, 8, 16]),
     "skewed": Section(SHAPES, [16, 4096]),

@@ -60,6 +60,11 @@ def _program(form: Form, m: int, k: int, n: int) -> Any:
     return program(fn, x, weights, max(1, round(1.5e12 / work)))
 
 
+def _rest(tokens: int) -> float:
+    """The seconds between samples, which keep the GPU below its power limit."""
+    return 0.02 if tokens > 128 else 0
+
+
 def _under_load(programs: Mapping[str, Any]) -> Row:
     results = []
     for name, program in programs.items():
@@ -87,8 +92,7 @@ def compare(
     for m, forms in cases.items():
         programs = {name: compiled.pop((m, name), None) or _program(forms[name], m, k, n) for name in forms}
         training = forms["xla"].fn is forward_and_backward
-        rest = 0.02 if m > 128 else 0
-        times = _under_load(programs) if sustained else measure(programs, 21 if training else 7, rest)
+        times = _under_load(programs) if sustained else measure(programs, 21 if training else 7, _rest(m))
         expected = jax.tree.leaves(programs["xla"].result())
         if training:
             expected[2] = forms["ours"].weights[0].pattern.gather(expected[2])
@@ -97,6 +101,19 @@ def compare(
                 result = result.T if name.endswith("tokens last") else result
                 check(f"{name} at {m} x {k} x {n}", result, answer, tolerance)
         yield {"m": m, "k": k, "n": n, **times}
+
+
+def time_alone(forms: Mapping[int, Form], k: int, n: int, expected: Any, tolerance: float) -> Iterator[Row]:
+    """Times one form for each count of tokens, whose answer must be the first rows of `expected`."""
+    with ThreadPoolExecutor() as pool:
+        programs = dict(zip(forms, pool.map(lambda m: _program(forms[m], m, k, n), forms), strict=True))
+        rows, results = [], {}
+        for m in forms:
+            program = programs.pop(m)
+            rows.append({"m": m, "k": k, "n": n, **measure({"ours": program}, 7, _rest(m))})
+            results[m] = program.result()
+        list(pool.map(lambda m: check(f"{m} x {k} x {n}", results[m], expected[:m], tolerance), forms))
+    return iter(rows)
 
 
 def main(

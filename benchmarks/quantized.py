@@ -18,7 +18,7 @@ import jaxsparse
 
 SHAPES = ["4096x14336", "14336x4096"]
 SECTIONS = {
-    "drawn": Section(published(least_entries=16_000_000), 5),
+    "drawn": Section(published(least_entries=16_000_000), 9),
     "weights": Section(SHAPES, [1, 8, 16, 64, 4096]),
     "both": Section(SHAPES, [32, 4096]),
 }

@@ -3,13 +3,15 @@
 python benchmarks/sweep.py drawn    on a GPU
 """
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 
 import block
 import jax
 import jax.numpy as jnp
+import numpy as np
 import semi
-from cases import Form, Row, Section, compare, main
+from cases import Form, Row, Section, main, time_alone
 from timing import enough
 
 import jaxsparse
@@ -29,13 +31,10 @@ FORMATS: dict[str, Callable[[int, tuple[int, int]], jaxsparse.SparseMatrix]] = {
 
 def run_format(name: str, k: int, n: int, tokens: Sequence[int]) -> Iterator[Row]:
     sparse = enough(lambda seed: FORMATS[name](seed, (k, n)))
-    dense = enough(lambda seed: sparse[seed % len(sparse)].to_dense())
-
-    def forms(m: int) -> dict[str, Form]:
-        x = jax.random.normal(jax.random.key(m), (m, k), jnp.bfloat16)
-        return {"ours": Form(jaxsparse.matmul, x, sparse), "xla": Form(jnp.matmul, x, dense)}
-
-    return compare({m: forms(m) for m in tokens}, k, n, 5e-3)
+    rows = np.random.default_rng(0).standard_normal((max(tokens), k), np.float32).astype(jnp.bfloat16)
+    expected = np.asarray(jnp.matmul(rows, sparse[0].to_dense()))  # fewer tokens are its first rows
+    forms = {m: Form(jaxsparse.matmul, jax.device_put(rows[:m]), sparse) for m in tokens}
+    return time_alone(forms, k, n, expected, 5e-3)
 
 
 def run(_: str, k: int, n: int, tokens: Sequence[int]) -> Iterator[Row]:
@@ -45,4 +44,6 @@ def run(_: str, k: int, n: int, tokens: Sequence[int]) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
+    # CSR's dense route takes cuBLAS, because tuning XLA's own kernels for every count of tokens takes too long.
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_enable_triton_gemm=false {os.environ.get('XLA_FLAGS', '')}"
     main(__doc__, "sweep", SECTIONS, run)
