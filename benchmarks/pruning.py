@@ -33,7 +33,7 @@ def operands(k: int, n: int, tokens: int) -> tuple[jax.Array, jax.Array]:
 def timed(w: jax.Array, x: jax.Array, method: str, pattern: str) -> tuple[float, jax.Array]:
     start = time.perf_counter()
     (pruned,) = jaxsparse.prune_model(
-        [w], pattern, 0.5, method=method, calibrate=lambda p: x @ p[0], progress=False
+        [w], pattern, 0.5, method=method, apply=lambda p, x: x @ p[0], data=[x], progress=False
     )
     pruned.block_until_ready()
     return round(time.perf_counter() - start, 3), pruned

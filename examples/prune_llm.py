@@ -127,19 +127,14 @@ def run(args: argparse.Namespace, out: Path) -> None:
     print(f"Perplexity on {held_out.size:,} held-out tokens, with {seen.size:,} to learn from:")
     print(f"  dense: {perplexity(dense, held_out):.2f}", flush=True)
 
-    def calibrate(model: llama.Llama) -> None:
-        for batch in in_batches(seen[: args.samples]):
-            hidden(model, batch).block_until_ready()
-
     def in_a_block(path: str) -> bool:
         return path.startswith("layers/")
 
+    options = {"apply": hidden, "data": in_batches(seen[: args.samples]), "where": in_a_block}
     pruned, seconds = timed(
-        lambda: jaxsparse.prune_model(
-            dense, args.pattern, args.amount, method=args.method, calibrate=calibrate, where=in_a_block
-        )
+        lambda: jaxsparse.prune_model(dense, args.pattern, args.amount, method=args.method, **options)
     )
-    model = jaxsparse.reformat_model(pruned)
+    model = jaxsparse.reformat_model(pruned, **options)
     del pruned
     print(f"  {args.pattern} by {args.method}, in {seconds}: {perplexity(model, held_out):.2f}", flush=True)
     if args.steps:

@@ -9,6 +9,7 @@ from jaxsparse._src.core.diagnostics import SparseEfficiencyWarning
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.flax.attention import attention_fn
 from jaxsparse._src.flax.linen import BlockSparseDense, SemiSparseDense, SparseDense, TrainState, intercept
+from jaxsparse._src.flax.rewrite import rewrite
 from jaxsparse._src.flax.runtime import RuntimeSparseDense
 from jaxsparse._src.flax.serialization import register_serialization as _register_serialization
 from jaxsparse._src.flax.shardings import shardings
@@ -29,11 +30,13 @@ from jaxsparse._src.pruning.prune_model import prune_model
 from jaxsparse._src.pruning.reformat import reformat_model
 from jaxsparse._src.pruning.report import report
 from jaxsparse._src.pruning.spy import spy
+from jaxsparse._src.pruning.to_dense_model import to_dense_model
 from jaxsparse._src.quant.quantized import Quantized, quantize
 from jaxsparse._src.torch.from_torch import from_torch
 from jaxsparse._src.torch.load_torch import load_torch
 from jaxsparse._src.torch.to_flax import to_flax
 from jaxsparse._src.torch.to_torch import to_torch
+from jaxsparse._src.transform.general_products import dot_general, einsum
 
 __version__ = _version("jaxsparse")
 
@@ -57,6 +60,8 @@ __all__ = [
     "asarray",
     "attention",
     "attention_fn",
+    "dot_general",
+    "einsum",
     "from_torch",
     "intercept",
     "load",
@@ -69,6 +74,7 @@ __all__ = [
     "quantize",
     "reformat_model",
     "report",
+    "rewrite",
     "sampled_matmul",
     "save",
     "shardings",
@@ -78,6 +84,7 @@ __all__ = [
     "split",
     "spy",
     "stack",
+    "to_dense_model",
     "to_flax",
     "to_torch",
 ]

@@ -1,7 +1,5 @@
 """Which kernels prune_model finds, and the inputs that calibration gathers for them."""
 
-import gc
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -15,7 +13,6 @@ from models import KINDS, WIDTH, Scanned, Transformer, X, case, correlated
 
 import jaxsparse
 from jaxsparse import prune, prune_model, reformat_model, report
-from jaxsparse._src.pruning import calibration
 
 
 def alone(w, x, method="sparsegpt"):
@@ -53,7 +50,7 @@ def test_each_layer_gets_its_own_inputs_with_heads_joined():
     )
     query = alone(block.attention.query.kernel[...].reshape(WIDTH, WIDTH), block.norm(X))
     assert_close(result.attention.query.kernel[...], query.reshape(WIDTH, 2, 16))
-    hidden = jax.nn.gelu(block.up(X + block.attention(block.norm(X))))
+    hidden = jax.nn.gelu(result.up(X + result.attention(block.norm(X))))  # from the layers before it, pruned
     assert_close(result.down.kernel[...], alone(block.down.kernel[...], hidden))
 
 
@@ -80,9 +77,7 @@ def test_calibrate_may_use_any_transform(way):
     assert_close(result.kernel[...], alone(layer.kernel[...], X))
 
 
-@pytest.mark.parametrize("budget", [0, 1 << 30])
-def test_a_scanned_stack_is_pruned_as_its_layers_are(budget, monkeypatch):
-    monkeypatch.setattr(calibration, "GROUP_BYTES", budget)
+def test_a_scanned_stack_is_pruned_as_its_layers_are():
     blocks, run = Transformer(3).layers, jax.jit(lambda m: m(X))
     stacked = prune_model(Scanned(blocks), method="sparsegpt", calibrate=run)
     separate = prune_model(nnx.Sequential(*blocks), method="sparsegpt", calibrate=run)
@@ -194,34 +189,6 @@ def test_a_kernel_tied_to_an_embedding_is_left_alone():
     assert densities(prune_model(model)) == {"a/kernel": 1, "b/kernel": 0.5}
 
 
-def test_statistics_are_bounded_and_later_groups_see_pruned_layers(monkeypatch):
-    monkeypatch.setattr(calibration, "GROUP_BYTES", 0)
-    x, traces, most = correlated(50, 44), [], {}
-
-    @jax.jit
-    def run(params):
-        traces.append(1)
-        return [x @ w for w in params.values()]
-
-    for depth in 6, 18:
-        params, zeros, live = {f"w{i}": jnp.asarray(normal((44, 2), seed=i)) for i in range(depth)}, [], []
-
-        def calibrate(params, zeros=zeros, live=live):
-            zeros.append([name for name, w in params.items() if not w.T.all()])
-            for w in params.values():
-                x @ w
-            gc.collect()
-            live.append(sum(array.shape == (44, 44) for array in jax.live_arrays()))
-            run(params)
-
-        prune_model(params, method="sparsegpt", calibrate=calibrate)
-        assert [sorted(names) for names in zeros] == [
-            sorted(f"w{i}" for i in range(n)) for n in range(0, depth, 4)
-        ]
-        most[depth] = max(live)
-    assert set(most.values()) <= {4, 5} and len(traces) == 2
-
-
 def test_calibrate_cannot_change_the_model():
     model = nnx.Sequential(nnx.Linear(WIDTH, 8, rngs=nnx.Rngs(0)), nnx.BatchNorm(8, rngs=nnx.Rngs(0)))
     result = prune_model(model, method="wanda", calibrate=lambda m: m(X))
@@ -296,13 +263,11 @@ def test_linen_axes():
             prune_model(model, axes=lambda *_, wrong=wrong: wrong)
     only_dense = prune_model(model, where=lambda path: "Dense" in path)
     assert_same_bits(prune_model(model, axes=lambda *_: None), only_dense)
-    with pytest.raises(ValueError, match=r"out/kernel' got 32 input features, but .* it has 2"):
+    with pytest.raises(
+        ValueError, match=r"out/kernel' is taken for .* the axes \(0,\), but the product at .*linear.py"
+    ):
         prune_model(
             model, method="wanda", calibrate=lambda v: case("linen").run(v, X), axes=lambda *_: (0, 1, 2)
-        )
-    with pytest.raises(ValueError, match="was run as a stack"):
-        prune_model(
-            model, method="wanda", calibrate=lambda v: case("linen").run(v, X), axes=lambda *_: (1, 1, 1)
         )
 
     cnn = nn.Sequential([nn.Conv(4, (3,)), nn.Dense(8)]).init(jax.random.key(0), X)["params"]
@@ -398,7 +363,12 @@ def test_the_bar_shows_only_on_a_terminal(capsys, monkeypatch):
         ({"method": "wanda"}, ValueError, "needs calibrate="),
         ({"method": "wanda", "calibrate": X}, TypeError, "calibrate must be a function"),
         ({"method": "wanda", "calibrate": lambda p: X @ p["a"]}, ValueError, "calibrate never ran 'c'"),
-        ({"method": "wanda", "calibrate": lambda p: jnp.dot(X, p["a"])}, TypeError, "as x @ w"),
+        ({"method": "wanda", "calibrate": lambda p: float((X @ p["a"]).sum())}, TypeError, "or pass apply="),
+        (
+            {"method": "wanda", "calibrate": lambda p: np.asarray(X @ p["a"])},
+            TypeError,
+            "cannot read the values",
+        ),
         ({"where": lambda path: False}, ValueError, "matches none of the 2 kernels, such as 'a', 'c'"),
         ({"where": "a"}, TypeError, "where must be a function"),
     ],
@@ -421,13 +391,3 @@ def test_bad_models():
             prune_model(model)
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(prune_model)(layer)
-    batches = iter([X])
-    with pytest.raises(ValueError, match="each time it is called"):
-        prune_model(
-            layer,
-            "unstructured",
-            0.5,
-            method="sparsegpt",
-            scope="global",
-            calibrate=lambda m: list(map(m, batches)),
-        )

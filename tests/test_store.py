@@ -181,7 +181,7 @@ def inflated(text):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": "2"}, "version '2' in place of 1, which is newer"),
+        ({"format_version": "3"}, "version '3' in place of 2, which is newer"),
         ({"format_version": "one"}, "so it is damaged"),
         ({"format": "pt"}, "use jaxsparse.load_torch"),
         ({"tree_crc32": "0"}, "checksum of its tree"),

@@ -1,14 +1,13 @@
 """Workarounds for JAX: for what differs between its versions, and for what it offers only in a roundabout way."""
 
-import functools
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend import core
-from jax.interpreters import partial_eval
 from jax.sharding import Mesh
 
 from jaxsparse._src.core.sharding import Axes
@@ -22,15 +21,35 @@ def open_jaxpr(jaxpr: core.Jaxpr | core.ClosedJaxpr) -> tuple[core.Jaxpr, Sequen
     return jaxpr.jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else jaxpr, getattr(jaxpr, "consts", ())
 
 
-def register_dead_code_rule(primitive: core.Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
-    """Registers `rule(used, equation)`. Newer versions of JAX pass another argument between those two."""
-    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+def type_of(atom: Any) -> Any:
+    """Returns the type of a jaxpr's variable or literal, which JAX's annotations do not know to be an array's."""
+    return atom.aval
 
 
-@functools.cache
-def callback_effects() -> Any:
-    """Returns the effects of `jax.debug.callback`, which JAX does not export."""
-    return jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
+def bind(equation: core.JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
+    """Runs an equation on other inputs."""
+    primitive = equation.primitive
+    results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def scan_carry(equation: core.JaxprEqn) -> tuple[int, int]:
+    """Returns where a scan's carry starts and ends among its inputs. Newer versions of JAX keep a tree of them."""
+    params = equation.params
+    constants, carry, *_ = (
+        map(len, params["ft_in"].unpack())
+        if "ft_in" in params
+        else (params["num_consts"], params["num_carry"])
+    )
+    return constants, constants + carry
+
+
+def is_jnp_converting() -> bool:
+    """Whether the caller's caller is `jax.numpy`, about to take an object for an array.
+
+    It asks for `__jax_array__`, but so do the operators, which a matrix needs to defer to its own.
+    """
+    return sys._getframe(2).f_globals.get("__name__") in ("jax._src.numpy.util", "jax._src.numpy.einsum")
 
 
 def spec_on(mesh: Mesh, array: Any) -> list[Axes]:

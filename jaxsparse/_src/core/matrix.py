@@ -7,7 +7,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NoReturn, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,9 @@ import numpy as np
 import scipy.sparse
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxsparse._src.core import compat
 from jaxsparse._src.core.arguments import as_values
+from jaxsparse._src.core.dense_weights import Label, inverse, places
 from jaxsparse._src.core.diagnostics import describe, first_true, is_traced, poison_matrices
 from jaxsparse._src.core.dot import dot
 from jaxsparse._src.core.dtypes import acc_dtype
@@ -90,13 +92,33 @@ class SparseMatrix:
 
     @property
     def kernel_shape(self) -> tuple[int, ...] | None:
-        """The shape of the N-d Flax kernel that each matrix stands for, such as `[in, heads, width]`, if any."""
+        """The input and then the output axes of the N-d weight that each matrix stands for, if any."""
         return self.pattern.kernel_shape
 
     @property
+    def kernel_axes(self) -> tuple[int, ...] | None:
+        """Where each axis of `kernel_shape` lies in that weight, from its end, unless they come last and in order."""
+        return self.pattern.kernel_axes
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        """The shape of the dense weight that this stands for, as `rewrite` and `to_dense_model` show it."""
+        sizes, order = self._weight_axes()
+        return tuple(sizes[i] for i in inverse(order))
+
+    def _weight_axes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Returns the shape with its rows and columns split as in the dense weight, and where each axis lies there."""
+        if self.kernel_shape is None:
+            return self.shape, tuple(range(self.ndim))
+        order = places(self.ndim - 2, len(self.kernel_shape), self.kernel_axes)
+        return (*self.shape[:-2], *self.kernel_shape), order
+
+    @property
     def mT(self) -> Self:
-        """A view of the same leaves in which each matrix is transposed."""
-        return self._with(self.values, self.pattern.flipped())
+        """A view of the same leaves in which each matrix is transposed. It has no `kernel_shape`."""
+        return self._with(
+            self.values, dataclasses.replace(self._in_order().pattern.flipped(), kernel_shape=None)
+        )
 
     @property
     def T(self) -> Self:
@@ -202,10 +224,10 @@ class SparseMatrix:
     def __matmul__(self, other: ArrayLike) -> jax.Array:
         if answers_for_itself(other, "__rmatmul__"):
             return NotImplemented
-        return self._dot(dense_operand(self, other), sparse_first=True)
+        return self._in_order()._dot(dense_operand(self, other), sparse_first=True)
 
     def __rmatmul__(self, other: ArrayLike) -> jax.Array:
-        return self._dot(dense_operand(self, other), sparse_first=False)
+        return self._in_order()._dot(dense_operand(self, other), sparse_first=False)
 
     def __neg__(self) -> Self:
         return self.map(operator.neg)
@@ -251,7 +273,38 @@ class SparseMatrix:
     __hash__ = object.__hash__
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(f"{self} is not expanded implicitly. Use to_dense().")
+        raise TypeError(self._no_array("is not expanded implicitly"))
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(self._no_array("cannot be indexed"))
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            return self._missing(name, name == "__jax_array__" and compat.is_jnp_converting())
+
+    def _missing(self, name: str, for_jnp: bool) -> Any:
+        """Raises for an attribute that was not found, with the remedy if code has taken the matrix for an array."""
+        if for_jnp:
+            raise TypeError(self._no_array("is no argument for a function of jax.numpy"))
+        if name[:1] != "_" and hasattr(jax.Array, name) and not hasattr(type(self), name):
+            raise AttributeError(self._no_array(f"has no attribute {name!r}"))
+        return object.__getattribute__(self, name)
+
+    def _no_array(self, problem: str) -> str:
+        name = getattr(self.pattern, "label", Label()).name
+        return (
+            f"{f'the weight {name!r}, now ' * bool(name)}{self}{',' * bool(name)} {problem}. Use to_dense(), or wrap "
+            "the function that uses it in jaxsparse.rewrite, which takes matrices in the place of arrays."
+        )
+
+    def _in_order(self) -> Self:
+        """Refuses a matrix that model code would take for its weight, and multiply along the wrong axes."""
+        if self.kernel_axes is not None:
+            raise TypeError(
+                self._no_array("has its axes in another order than the weight that it stands for")
+            )
+        return self
 
     def __repr__(self) -> str:
         name = type(self).__name__

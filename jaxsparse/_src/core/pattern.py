@@ -10,8 +10,11 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
+from jaxsparse._src.core.dense_weights import Label
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.sharding import replicate, shard_by_batch
+
+_OF_THE_WEIGHT = "kernel_shape", "kernel_axes", "label"  # the fields that describe what a matrix stands for
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -22,7 +25,11 @@ class Pattern(abc.ABC):
     """
 
     transposed: bool = False  # users see the transpose of the stored matrix
-    kernel_shape: tuple[int, ...] | None = None  # of the N-d Flax kernel that one matrix stands for
+    kernel_shape: tuple[int, ...] | None = None  # of the N-d weight that one matrix stands for, inputs first
+    kernel_axes: tuple[int, ...] | None = (
+        None  # where those axes lie in that weight, from its end, unless in order
+    )
+    label: Label = dataclasses.field(default_factory=Label)
 
     format: ClassVar[str]
     index_names: ClassVar[tuple[str, ...]]  # the fields that are leaves; the others are static
@@ -149,7 +156,7 @@ class Pattern(abc.ABC):
     @property
     def sizes(self) -> tuple[Any, ...]:
         """The static fields that decide whether the leaves are valid."""
-        return tuple(pair for pair in self._flatten()[1] if pair[0] not in ("transposed", "kernel_shape"))
+        return tuple(pair for pair in self._flatten()[1] if pair[0] not in ("transposed", *_OF_THE_WEIGHT))
 
     def validate(self) -> None:
         """Raises `ValueError` if the pattern is marked, or at its first bad index."""
@@ -170,8 +177,14 @@ class Pattern(abc.ABC):
 
     def is_like(self, other: "Pattern") -> bool:
         """Whether the two have one format, orientation and shape, whatever their batch dimensions and indices."""
-        mine, theirs = (dict(pattern._flatten()[1], kernel_shape=None) for pattern in (self, other))
+        mine, theirs = (
+            dict(pattern._flatten()[1]) | dict.fromkeys(_OF_THE_WEIGHT) for pattern in (self, other)
+        )
         return self.format == other.format and mine == theirs and self.shape == other.shape
+
+    def standing_for(self, other: "Pattern") -> Self:
+        """Returns the pattern of a matrix that stands for the same dense weight as `other`'s does."""
+        return dataclasses.replace(self, **{name: getattr(other, name) for name in _OF_THE_WEIGHT})
 
     def flipped(self) -> Self:
         return dataclasses.replace(self, transposed=not self.transposed)

@@ -42,6 +42,15 @@ def axes_of(entry: Any) -> Axes:
     return entry if isinstance(entry, tuple) else (entry,) if isinstance(entry, str) else ()
 
 
+def count_shards(entry: Any, mesh: Any) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes_of(entry))
+
+
+def single_device_like(mesh: Any) -> AbstractMesh:
+    """Returns a mesh with the same names, whose axes divide every size."""
+    return AbstractMesh((1,) * len(mesh.axis_names), mesh.axis_names)
+
+
 def dividing(axes: Iterable[str], size: int, mesh: Any) -> Axes:
     """Returns as many of the first axes as together divide `size`."""
     axes = tuple(axes)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from flax import linen as nn
+from flax.core import Scope
+from flax.errors import ScopeParamShapeError
 
 SHARDING_KEY = "out_sharding"  # in the metadata of an NNX variable
 _OLDER_SHARDING_KEYS = "sharding", "sharding_names"
@@ -30,3 +32,19 @@ def before_construction(cls: type, check: Callable[[Any, Any], None]) -> None:
         construct(self, layer_instance, *args, **kwargs)
 
     cls.__init__ = __init__  # type: ignore[misc]
+
+
+def on_wrong_shape(hint: Callable[[Any], str | None]) -> None:
+    """Adds `hint(value)` to the error that Linen raises for a parameter of the wrong shape, since it offers no hook."""
+    param = Scope.param
+
+    @functools.wraps(param)
+    def with_hint(self: Scope, name: str, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return param(self, name, *args, **kwargs)
+        except ScopeParamShapeError as error:
+            if note := hint(self.get_variable("params", name)):
+                error.add_note(note)
+            raise
+
+    Scope.param = with_hint  # type: ignore[assignment]

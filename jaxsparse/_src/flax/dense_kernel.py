@@ -27,8 +27,7 @@ class DenseKernel:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        matrix = self.layer.matrix
-        return (*matrix.shape[:-2], *(matrix.kernel_shape or matrix.shape[-2:]))
+        return self.layer.matrix.weight_shape
 
     @property
     def dtype(self) -> Any:

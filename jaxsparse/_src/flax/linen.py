@@ -16,6 +16,7 @@ from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.format import FORMATS, wrap
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
+from jaxsparse._src.flax import compat
 from jaxsparse._src.flax.annotations import boxed
 from jaxsparse._src.flax.boxes import unboxed
 from jaxsparse._src.flax.features import as_tuple, has_stock_product, joined
@@ -199,12 +200,24 @@ def _check_dense(layer: nn.Module, reader: nn.Module) -> None:
             name = "/".join([*layer.path, path_name(path[1:])])
             raise TypeError(
                 f"{type(reader).__name__} reads {name!r} itself, and so needs a dense kernel. "
-                "Leave it out of reformat_model with where=."
+                "Leave it out of reformat_model with where=, or use jaxsparse.rewrite."
             )
 
 
 def _is_sparse(node: Any) -> bool:
     return isinstance(node, SparseMatrix | Pattern)
+
+
+def _hint(value: Any) -> str | None:
+    if not isinstance(value, SparseMatrix):
+        return None
+    return (
+        f"That parameter is {unboxed(value)}. Wrap the function that applies the model in jaxsparse.rewrite "
+        "or, if only Dense and DenseGeneral are sparse, apply it under jaxsparse.intercept()."
+    )
+
+
+compat.on_wrong_shape(_hint)
 
 
 def _interceptor(
@@ -231,6 +244,10 @@ def _interceptor(
         raise TypeError(f"{name} has batch_dims, and so needs a dense kernel, not {kernel}")
     if not has_stock_product(layer):
         raise TypeError(f"{name} has a dot_general of its own, and so needs a dense kernel, not {kernel}")
+    if kernel.kernel_axes:
+        raise TypeError(
+            f"{name} has a kernel whose axes lie in another order, {kernel}. Use jaxsparse.rewrite."
+        )
     if kernel.shape[1:] != (math.prod(features),):
         raise TypeError(f"{name} has {layer.features} features, but its kernel is {kernel}")
     y = _apply(layer, joined(args[0] if args else kwargs["inputs"], getattr(layer, "axis", -1)), kernel)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from flax import nnx, traverse_util
 
+from jaxsparse._src.flax.holders import MatrixHolder
 from jaxsparse._src.flax.nnx import SparseLayer
 from jaxsparse._src.flax.replacements import has_replacement, with_replacements
 from jaxsparse._src.flax.variables import Pattern
@@ -17,14 +18,14 @@ from jaxsparse._src.ops.trees import is_matrix, key_of
 
 
 @dataclasses.dataclass(frozen=True)
-class StockKernel:
-    """The kernel of a layer that can give way to a sparse one."""
+class DenseWeight:
+    """A parameter that can give way to a sparse matrix."""
 
     array: Any
+    is_stock: bool  # it is the kernel of a layer that has a sparse form
 
     def stands_for(self, matrix: Any) -> bool:
-        shape = (*matrix.shape[:-2], *(matrix.kernel_shape or matrix.shape[-2:]))
-        return (shape, matrix.dtype) == (self.array.shape, self.array.dtype)
+        return (matrix.weight_shape, matrix.dtype) == (self.array.shape, self.array.dtype)
 
 
 def is_module(node: Any) -> bool:
@@ -32,14 +33,15 @@ def is_module(node: Any) -> bool:
 
 
 def _places(module: nnx.Module) -> dict[tuple[Any, ...], tuple[Any, Any]]:
-    """Returns each variable and its layer, by its first path. A sparse layer stands for its kernel."""
+    """Returns each variable and its layer, by its first path. A `MatrixHolder` stands for its matrix."""
     nodes = dict(nnx.iter_graph(module))
-    leaves = {path: node for path, node in nodes.items() if isinstance(node, nnx.Variable)}
+    leaves: dict[Any, Any] = {path: node for path, node in nodes.items() if isinstance(node, nnx.Variable)}
     for path, variable in list(leaves.items()):
         for layer in (path[:i] for i, key in enumerate(path) if key == "pattern"):
-            if isinstance(variable, Pattern) and isinstance(nodes.get(layer), SparseLayer):
+            if isinstance(variable, Pattern) and isinstance(holder := nodes.get(layer), MatrixHolder):
                 del leaves[path]
-                leaves[(*layer, "kernel")] = nodes[layer]
+                leaves.pop((*layer, "kernel"), None)
+                leaves[(*layer, "kernel") if isinstance(holder, SparseLayer) else layer] = holder
     return {path: (leaf, nodes.get(path[:-1])) for path, leaf in leaves.items()}
 
 
@@ -65,12 +67,19 @@ def _map_bare(module: nnx.Module, fn: Callable[[tuple[Any, ...], Any], Any]) -> 
                 vars(node)[name] = jax.tree.unflatten(structure, made)
 
 
-def as_tree(module: nnx.Module, stock: Callable[[Any], Any] = lambda kernel: kernel) -> dict[Any, Any]:
+def as_tree(module: nnx.Module, mark_weights: bool = False) -> dict[Any, Any]:
     def value(path: tuple[Any, ...], leaf: Any, layer: Any) -> Any:
-        if isinstance(leaf, SparseLayer):
+        if isinstance(leaf, MatrixHolder):
             return leaf.matrix
         array = leaf.get_raw_value()
-        return stock(array) if path[-1] == "kernel" and has_replacement(layer) else array
+        if (
+            mark_weights
+            and isinstance(leaf, nnx.Param)
+            and getattr(array, "ndim", 0) >= 2
+            and not is_matrix(array)
+        ):
+            return DenseWeight(array, path[-1] == "kernel" and has_replacement(layer))
+        return array
 
     flat = {path: value(path, *at) for path, at in _places(module).items()}
     _map_bare(nnx.clone(module), flat.setdefault)
@@ -78,7 +87,7 @@ def as_tree(module: nnx.Module, stock: Callable[[Any], Any] = lambda kernel: ker
 
 
 def filled(like: nnx.Module, tree: dict[Any, Any]) -> nnx.Module:
-    """Fills a copy from a tree like `as_tree`'s. A stock layer that gets a matrix is replaced by a sparse one."""
+    """Fills a copy from a tree like `as_tree`'s. A layer or parameter that gets a matrix is replaced."""
 
     def at(path: tuple[Any, ...]) -> Any:
         return functools.reduce(operator.getitem, path, tree)
@@ -86,7 +95,7 @@ def filled(like: nnx.Module, tree: dict[Any, Any]) -> nnx.Module:
     module, matrices = nnx.clone(like), {}
     _map_bare(module, lambda path, _: at(path))
     for path, (leaf, _) in _places(module).items():
-        if isinstance(leaf, SparseLayer):
+        if isinstance(leaf, MatrixHolder):
             leaf._store(at(path))
         elif is_matrix(at(path)) and not is_matrix(leaf.get_raw_value()):
             matrices[id(leaf)] = at(path)

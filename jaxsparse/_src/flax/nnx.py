@@ -13,14 +13,14 @@ from flax.nnx.nn.dtypes import promote_dtype
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.format import FORMATS, wrap
 from jaxsparse._src.core.matrix import SparseMatrix
-from jaxsparse._src.flax.annotations import leaf_metadata
 from jaxsparse._src.flax.dense_kernel import DenseKernel
+from jaxsparse._src.flax.holders import MatrixHolder
 from jaxsparse._src.flax.initializers import initial_values, quantized
 from jaxsparse._src.flax.normalisers import guard_nnx_wrappers
-from jaxsparse._src.flax.variables import Pattern, holds_stored_values
+from jaxsparse._src.flax.variables import holds_stored_values
 from jaxsparse._src.ops.conform import conform
 from jaxsparse._src.ops.matmul import matmul
-from jaxsparse._src.ops.trees import is_fixed, merge, split
+from jaxsparse._src.ops.trees import is_fixed
 
 _KERNEL_INIT = nnx.initializers.lecun_normal()
 _BIAS_INIT = nnx.initializers.zeros_init()
@@ -28,11 +28,7 @@ _BIAS_INIT = nnx.initializers.zeros_init()
 guard_nnx_wrappers()
 
 
-def _is_variable(node: Any) -> bool:
-    return isinstance(node, nnx.Variable)
-
-
-class SparseLayer(nnx.Module):
+class SparseLayer(MatrixHolder):
     """What the sparse layers share. `random_pattern(key, shape, name)` says how each starts."""
 
     def __init__(
@@ -73,12 +69,7 @@ class SparseLayer(nnx.Module):
             kernel, kernel_metadata = kernel.raw_value, {**kernel_metadata, **kernel.metadata}
         pattern = random_pattern(rngs.params(), (in_features, out_features), type(self).__name__)
         matrix = quantized(wrap(initial_values(kernel, pattern), pattern), self)
-        leaves, structure = jax.tree.flatten(matrix)
-        kinds = [Pattern if i or is_fixed(matrix) else nnx.Param for i in range(len(leaves))]
-        each = zip(kinds, leaves, leaf_metadata(kernel_metadata, matrix), strict=True)
-        values, fixed = split(jax.tree.unflatten(structure, [kind(leaf, **own) for kind, leaf, own in each]))
-        self.kernel = nnx.data(values)
-        self.pattern: Any = nnx.data(fixed)
+        self._hold(matrix, kernel_metadata)
         self.bias: nnx.Param | None = nnx.data(None)
         if use_bias:
             self.bias = nnx.Param(bias_init(rngs.params(), (out_features,), param_dtype), **bias_metadata)
@@ -89,18 +80,9 @@ class SparseLayer(nnx.Module):
         return DenseKernel.of(self) if name == "kernel" and "pattern" in vars(self) else value
 
     @property
-    def _stored(self) -> Any:
-        """The `nnx.Param` of the stored values, or None in a quantised layer."""
-        return vars(self)["kernel"]
-
-    @property
     def matrix(self) -> Any:
         """The kernel, `[in_features, out_features]`. Setting it keeps the layer's `param_dtype` and `quantize`."""
-        return merge(
-            *jax.tree.map(
-                lambda variable: variable.get_value(), (self._stored, self.pattern), is_leaf=_is_variable
-            )
-        )
+        return self._matrix()
 
     @matrix.setter
     def matrix(self, matrix: SparseMatrix) -> None:
@@ -117,14 +99,6 @@ class SparseLayer(nnx.Module):
             self._store(conform(matrix, like, resize=True))
         except ValueError as error:
             raise ValueError(f"the matrix does not fit {type(self).__name__}: {error}") from None
-
-    def _store(self, matrix: SparseMatrix) -> None:
-        for variable, leaf in zip(self._variables(), jax.tree.leaves(matrix), strict=True):
-            variable.set_value(leaf)
-
-    def _variables(self) -> list[Any]:
-        """Returns one variable for each leaf of `matrix`."""
-        return jax.tree.leaves((self._stored, self.pattern), is_leaf=_is_variable)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "kernel" and isinstance(value, DenseKernel):  # which ties two layers
@@ -235,4 +209,4 @@ class SparseLinear(SparseLayer):
 
 def kernel_variable(layer: Any) -> Any:
     """Returns the variable that a stock or a sparse layer keeps under `kernel`, or None in a quantised layer."""
-    return layer._stored if isinstance(layer, SparseLayer) else layer.kernel
+    return layer._stored if isinstance(layer, MatrixHolder) else layer.kernel

@@ -1,5 +1,6 @@
-"""The sparse layers that take the place of stock NNX layers."""
+"""Swaps stock NNX layers and parameters for sparse ones, and back."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -14,7 +15,8 @@ from jaxsparse._src.core.format import format_of
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.flax.annotations import dense_metadata, leaf_metadata, unsharded
-from jaxsparse._src.flax.features import has_stock_product, joined
+from jaxsparse._src.flax.features import as_tuple, has_stock_product, joined
+from jaxsparse._src.flax.holders import SparseParam
 from jaxsparse._src.flax.nnx import (
     BlockSparseLinear,
     SemiSparseLinear,
@@ -66,9 +68,10 @@ def normalised(model: Any) -> dict[int, str]:
 
 
 def with_replacements(model: Any, matrices: Mapping[int, SparseMatrix]) -> Any:
-    """Puts a sparse layer in place of each one whose kernel's `id` has a matrix. What was shared stays shared.
+    """Puts each matrix in the place of the variable with that `id`. What was shared stays shared.
 
-    It changes the model. `nnx.recursive_map` would not, but fails on layers in a tuple.
+    A variable that only stock layers hold takes them with it, and any other becomes a `SparseParam`. It changes the
+    model. `nnx.recursive_map` would not, but fails on layers in a tuple.
     """
     wrappers = normalised(model)
     for path, node in nnx.iter_graph(model):
@@ -77,21 +80,78 @@ def with_replacements(model: Any, matrices: Mapping[int, SparseMatrix]) -> Any:
                 f"{'/'.join(map(str, path))!r} is inside a {wrappers[id(node)]}, and so needs a dense kernel, "
                 f"not {matrices[id(node)]}. Use to_dense(), or compress=False in load_torch."
             )
-    nodes = [node for _, node in nnx.iter_graph(model) if _is_node(node)]
-    firsts: dict[int, SparseLayer] = {}
-    replacements = {}
-    for node in nodes:
-        if has_replacement(node) and id(kernel_variable(node)) in matrices:
-            replacements[id(node)] = replacement = replacement_layer(
-                node, matrices[id(kernel_variable(node))]
-            )
-            first = firsts.setdefault(id(kernel_variable(node)), replacement)
-            replacement.kernel = first.kernel
+    owners, variables = collections.defaultdict(list), {}
+    for node in _nodes(model):
+        for name, child in vars(node).items():
+            for variable in jax.tree.leaves(child, is_leaf=_is_node):
+                if id(variable) in matrices:
+                    owners[id(variable)].append((node, name))
+                    variables[id(variable)] = variable
+    replacements: dict[int, Any] = {}
+    for key, own in owners.items():
+        matrix, variable, first = matrices[key], variables[key], own[0][0]
+        if all(name == "kernel" and _can_hold(node, matrix) for node, name in own):
+            for node, _ in own:
+                replacements[id(node)] = replacement_layer(node, matrix)
+                replacements[id(node)].kernel = replacements[id(first)].kernel
+        elif isinstance(first, SparseParam):
+            replacements[id(first)] = SparseParam(matrix, first.kind, first._dense_metadata())
+        else:
+            replacements[key] = SparseParam(matrix, type(variable), variable.get_metadata())
+    return _swapped(model, replacements)
 
+
+def _can_hold(layer: Any, matrix: SparseMatrix) -> bool:
+    if not has_replacement(layer) or matrix.kernel_axes:
+        return False
+    sides = as_tuple(layer.in_features), as_tuple(layer.out_features)
+    return matrix.shape[-2:] == tuple(map(math.prod, sides))
+
+
+def with_stock_layers(model: Any, weight: Callable[[SparseMatrix], Any]) -> Any:
+    """Undoes `with_replacements`, in place. The new variables hold `weight(matrix)`.
+
+    A sparse layer stays if no stock layer does the same.
+    """
+    replacements: dict[int, Any] = {}
+    variables: dict[int, nnx.Variable] = {}
+    for node in _nodes(model):
+        if isinstance(node, SparseParam) or (
+            isinstance(node, SparseLayer) and has_replacement(node) and not node.activation
+        ):
+            if (key := id(node._variables()[0])) not in variables:
+                variables[key] = getattr(node, "kind", nnx.Param)(weight(node.matrix))
+                variables[key].set_metadata(variables[key].get_metadata() | node._dense_metadata())
+            replacements[id(node)] = (
+                variables[key] if isinstance(node, SparseParam) else _stock(node, variables[key])
+            )
+    return _swapped(model, replacements)
+
+
+def _stock(layer: Any, kernel: nnx.Variable) -> Any:
+    settings = {name: getattr(layer, name) for name in _SETTINGS}
+    if isinstance(layer, SparseLinearGeneral):
+        settings["axis"] = layer.axis
+    stock = nnx.clone(_empty_stock(layer.in_features, layer.out_features, **settings))
+    stock.kernel, stock.bias = kernel, layer.bias
+    return stock
+
+
+@functools.lru_cache(maxsize=256)
+def _empty_stock(*features: Any, **settings: Any) -> Any:
+    cls = nnx.LinearGeneral if "axis" in settings else nnx.Linear
+    return nnx.eval_shape(lambda: cls(*features, **settings, rngs=nnx.Rngs(0)))
+
+
+def _nodes(model: Any) -> list[Any]:
+    return [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Pytree)]
+
+
+def _swapped(model: Any, replacements: Mapping[int, Any]) -> Any:
     def swapped(tree: Any) -> Any:
         return jax.tree.map(lambda leaf: replacements.get(id(leaf), leaf), tree, is_leaf=_is_node)
 
-    for node in nodes:
+    for node in _nodes(model) if replacements else ():
         for name, child in list(vars(node).items()):
             if any(id(leaf) in replacements for leaf in jax.tree.leaves(child, is_leaf=_is_node)):
                 vars(node)[name] = swapped(child)
@@ -99,7 +159,7 @@ def with_replacements(model: Any, matrices: Mapping[int, SparseMatrix]) -> Any:
 
 
 def _is_node(node: Any) -> bool:
-    return isinstance(node, nnx.Pytree)
+    return isinstance(node, nnx.Pytree | nnx.Variable)
 
 
 def replacement_layer(stock: Any, matrix: SparseMatrix) -> SparseLayer:

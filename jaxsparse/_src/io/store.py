@@ -19,12 +19,12 @@ from jaxsparse._src.io import near_matches, safetensors_files
 from jaxsparse._src.io.errors import blaming
 from jaxsparse._src.io.open_files import OpenFile
 from jaxsparse._src.io.tree_codec import Decoder, Encoder, Stored, is_whole, name_of
-from jaxsparse._src.ops.conform import as_kernel, with_kernel_shape
+from jaxsparse._src.ops.conform import as_kernel, labelled, standing_like
 from jaxsparse._src.ops.panels import Panels
 from jaxsparse._src.ops.placing import place_like, place_matrix
 from jaxsparse._src.ops.trees import key_of
 
-VERSION = 1
+VERSION = 2  # and every earlier one opens
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
@@ -57,7 +57,8 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         path: The file.
         like: A tree, real or from `eval_shape`, whose structure and shardings the result takes. Without it,
             containers other than dictionaries, lists, tuples, named tuples and `Panels` come back as
-            dictionaries. In an NNX module, a stock linear layer whose saved kernel is sparse becomes a sparse layer.
+            dictionaries. In an NNX module, a stock linear layer whose saved kernel is sparse becomes a sparse layer,
+            and any other such parameter a `SparseParam`.
 
     Raises:
         ValueError: The file is damaged, is of a newer version, or does not fit `like`.
@@ -76,7 +77,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         return _rebuilt(tree, lambda steps, _: read[steps])
 
     def opened(node: Any) -> Any:
-        return modules.as_tree(node, modules.StockKernel) if modules.is_module(node) else node
+        return modules.as_tree(node, mark_weights=True) if modules.is_module(node) else node
 
     def closed(node: Any, values: Any) -> Any:
         return modules.filled(node, values) if modules.is_module(node) else values
@@ -96,9 +97,12 @@ def _read_like(path: Path, tree: Any, like: Any) -> Any:
     def fit(steps: tuple[Any, ...], leaf: Any) -> Any:
         if steps not in likes:
             return None
-        if isinstance(mine := likes[steps], modules.StockKernel):
+        if isinstance(mine := likes[steps], modules.DenseWeight):
             if isinstance(leaf, SparseMatrix) and mine.stands_for(leaf):
-                return place_matrix(with_kernel_shape(as_kernel(leaf), leaf.kernel_shape), mine.array)
+                matrix = (
+                    standing_like(as_kernel(leaf), leaf) if mine.is_stock and not leaf.kernel_axes else leaf
+                )
+                return place_matrix(labelled(matrix, name_of(steps)), mine.array)
             mine = mine.array
         if isinstance(mine, SparseMatrix):
             mine = mine._as_saved()
@@ -150,7 +154,7 @@ def open_tree(path: Path) -> Any:
     tensors, metadata = safetensors_files.read_header(file)
     if not is_ours(metadata):
         raise ValueError(f"{path} was not written by jaxsparse.save. For torch's, use jaxsparse.load_torch.")
-    if (version := metadata.get("format_version", "")) != str(VERSION):
+    if (version := metadata.get("format_version", "")) not in map(str, range(1, VERSION + 1)):
         newer = version.isdecimal() and version.lstrip("0")
         advice = "which is newer. Upgrade jaxsparse" if newer else "so it is damaged"
         raise ValueError(f"{path} has format version {version!r} in place of {VERSION}, {advice}.")

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import math
 import sys
 import zlib
 from collections.abc import Callable, Mapping
@@ -30,6 +31,7 @@ from jaxsparse._src.quant.scheme import scheme_of
 Node = dict[str, Any]
 
 _SCALARS: dict[str, Any] = {"bool": bool, "int": int, "float": float, "complex": complex, "str": str}
+_STATIC = "transposed", "block_shape", "kernel_shape", "kernel_axes"  # of a pattern
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": collections.OrderedDict, "frozen_dict": FrozenDict}
 
@@ -112,7 +114,7 @@ class Encoder:
             return {"type": "quantized", **settings, **parts("matrix", "scale")}
         if isinstance(node, SparseMatrix):
             return {"type": "matrix", **parts("values", "pattern")}
-        static = {name: getattr(node, name, None) for name in ("transposed", "block_shape", "kernel_shape")}
+        static = {name: getattr(node, name, None) for name in _STATIC}
         return {
             "type": "pattern",
             "format": node.format,
@@ -236,14 +238,27 @@ def _built(node: Node, arrays: Mapping[str, np.ndarray]) -> Any:
 
 def _pattern(node: Node, leaves: dict[str, Any]) -> Pattern:
     shape = as_sizes(node["stored_shape"], "stored_shape", "load", least=0)
-    kernel_shape = node["kernel_shape"] and tuple(map(int, node["kernel_shape"]))
-    fields: dict[str, Any] = leaves | {"transposed": bool(node["transposed"]), "kernel_shape": kernel_shape}
+    fields: dict[str, Any] = leaves | {"transposed": bool(node["transposed"]), **_weight_fields(node, shape)}
     if not isinstance(name := node["format"], str) or name not in FORMATS:
         raise ValueError(f"its format {name!r} is unknown")
     pattern = FORMATS[name].decode(fields, shape, node)
     if pattern.problem() or pattern.stored_shape != shape:
         raise ValueError(f"its shape {shape} does not fit its data, {pattern}")
     return pattern
+
+
+def _weight_fields(node: Node, stored_shape: tuple[int, ...]) -> dict[str, Any]:
+    """Reads what a pattern says of the weight that it stands for. Version 1 has no `kernel_axes`."""
+    shape, axes = (
+        field and tuple(map(int, field)) for field in (node["kernel_shape"], node.get("kernel_axes"))
+    )
+    if shape is not None and math.prod(shape) != math.prod(stored_shape):
+        raise ValueError(f"its kernel_shape {shape} does not fit its shape {stored_shape}")
+    if axes is not None and not (
+        shape and len(set(axes)) == len(axes) == len(shape) and -64 <= min(axes) <= max(axes) < 0
+    ):
+        raise ValueError(f"its kernel_axes {axes} do not place the axes of its kernel_shape {shape}")
+    return {"kernel_shape": shape, "kernel_axes": axes}
 
 
 def _named_tuple(items: dict[Any, Any], module: str, name: str) -> Any:

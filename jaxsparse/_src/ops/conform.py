@@ -1,10 +1,16 @@
 """Fits a weight to the kernel of a layer."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
+import jax
+
+from jaxsparse._src.core.dense_weights import Label, inverse
 from jaxsparse._src.core.format import format_of, wrap
 from jaxsparse._src.core.matrix import SparseMatrix
+from jaxsparse._src.core.pattern import Pattern
+from jaxsparse._src.core.sharding import replicate
 from jaxsparse._src.quant.quantized import quantized_like
 
 
@@ -18,10 +24,32 @@ def as_kernel(matrix: SparseMatrix) -> SparseMatrix:
     return matrix._map_storage(oriented)
 
 
-def with_kernel_shape(matrix: SparseMatrix, shape: tuple[int, ...] | None) -> SparseMatrix:
-    return matrix._map_storage(
-        lambda stored: wrap(stored.values, dataclasses.replace(stored.pattern, kernel_shape=shape))
-    )
+def with_kernel_shape(
+    matrix: SparseMatrix, shape: tuple[int, ...] | None, axes: tuple[int, ...] | None = None
+) -> SparseMatrix:
+    return _with_pattern(matrix, lambda own: dataclasses.replace(own, kernel_shape=shape, kernel_axes=axes))
+
+
+def labelled(matrix: SparseMatrix, name: str) -> SparseMatrix:
+    return _with_pattern(matrix, lambda own: dataclasses.replace(own, label=Label(name)))
+
+
+def standing_like(matrix: SparseMatrix, other: SparseMatrix) -> SparseMatrix:
+    """Makes a matrix stand for the same dense weight as another."""
+    return _with_pattern(matrix, lambda own: own.standing_for(other.pattern))
+
+
+def _with_pattern(matrix: SparseMatrix, change: Callable[[Pattern], Pattern]) -> SparseMatrix:
+    return matrix._map_storage(lambda stored: wrap(stored.values, change(stored.pattern)))
+
+
+def dense_weight(matrix: SparseMatrix) -> jax.Array:
+    """Expands a matrix to the weight that it stands for."""
+    sizes, order = matrix._weight_axes()
+    dense = matrix.to_dense()
+    if sizes == dense.shape and order == tuple(range(dense.ndim)):
+        return dense
+    return replicate(dense, -2, -1).reshape(sizes).transpose(inverse(order))
 
 
 def recompressed(matrix: SparseMatrix, like: SparseMatrix) -> SparseMatrix:
@@ -50,4 +78,4 @@ def conform(weight: Any, like: SparseMatrix, resize: bool = False) -> SparseMatr
     if not matrix.pattern.is_like(like.pattern):
         raise ValueError(f"it is {matrix}, in another format or block shape than {like}")
     matrix = quantized_like(matrix, like)
-    return with_kernel_shape(matrix if resize else matrix._map_storage(padded), like.kernel_shape)
+    return standing_like(matrix if resize else matrix._map_storage(padded), like)

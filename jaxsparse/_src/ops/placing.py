@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 
+from jaxsparse._src.core.diagnostics import is_traced
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.ops.shardings import dense_spec, leaf_shardings
 from jaxsparse._src.ops.trees import is_matrix
@@ -41,3 +42,12 @@ def place_matrix(matrix: SparseMatrix, old: Any) -> SparseMatrix:
         matrix,
         jax.tree.unflatten(jax.tree.structure(matrix), leaf_shardings(matrix, sharding)),
     )
+
+
+def place_dense(weight: jax.Array, matrix: SparseMatrix) -> jax.Array:
+    """Shards the weight that a matrix stands for as the matrix is."""
+    sharding = None if is_traced(matrix.values) else getattr(matrix.values, "sharding", None)
+    if not isinstance(sharding, jax.NamedSharding):
+        return weight
+    spec = jax.P(*dense_spec(matrix, tuple(sharding.spec)))
+    return _place(weight, *leaf_shardings(weight, sharding.update(spec=spec)))

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxsparse._src.core.dense_weights import inverse, places
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.core.sharding import axes_of, dividing
@@ -41,7 +42,8 @@ def leaf_specs(node: Any, spec: Spec, mesh: Any) -> list[Spec]:
         else (node, node.batch_shape, node.leaf_sides[1:])
     )
     groups = _groups(pattern)
-    full = _filled(spec, (*batch, *itertools.chain(*groups)))
+    given = _filled(spec, (*batch, *itertools.chain(*groups)))
+    full = tuple(given[place] for place in _places(pattern, len(batch)))
     rest = iter(full[len(batch) :])
     entries = [next(filter(None, [next(rest) for _ in group]), None) for group in groups]
     names = "nk" if pattern.transposed else "kn"
@@ -61,10 +63,15 @@ def dense_spec(matrix: SparseMatrix, spec: Spec) -> Spec:
     full = _filled(spec, matrix.values.shape)
     along = dict(zip(pattern.leaf_sides[0], full[batch_ndim:], strict=True))
     groups = zip("nk" if pattern.transposed else "kn", _groups(pattern), strict=True)
-    return (
+    entries = (
         *full[:batch_ndim],
         *(None if i else along.get(side) for side, group in groups for i in range(len(group))),
     )
+    return tuple(entries[i] for i in inverse(_places(pattern, batch_ndim)))
+
+
+def _places(pattern: Pattern, batch_ndim: int) -> tuple[int, ...]:
+    return places(batch_ndim, sum(map(len, _groups(pattern))), pattern.kernel_axes)
 
 
 def _groups(pattern: Pattern) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -9,6 +9,7 @@ from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.format import wrap
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
+from jaxsparse._src.core.sharding import if_explicit
 from jaxsparse._src.quant.scheme import scheme_of
 
 Matrix = TypeVar("Matrix", bound=SparseMatrix)
@@ -147,4 +148,11 @@ def merge(params: Any, sparsity: Any) -> Any:
 def one_matrix(batch: SparseMatrix, index: tuple[Any, ...]) -> SparseMatrix:
     """Returns the matrix at an index for each batch dimension. A `Quantized` gives its 8-bit matrix."""
     at = tuple(i if size > 1 else 0 for i, size in zip(index, batch.pattern.batch_shape, strict=False))
-    return wrap(batch.values[index], batch.pattern.map_index(lambda leaf: leaf[at]))
+    return wrap(at_index(batch.values, index), batch.pattern.map_index(lambda leaf: at_index(leaf, at)))
+
+
+def at_index(array: Any, index: tuple[Any, ...]) -> Any:
+    """Returns `array[index]`, even if an Explicit mesh shards an axis that is indexed."""
+    if isinstance(array, jax.Array) and index and (sharding := if_explicit(array)):
+        return array.at[index].get(out_sharding=sharding.update(spec=jax.P()))
+    return array[index]

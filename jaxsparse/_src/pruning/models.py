@@ -15,7 +15,7 @@ Model = NnxModel | TreeModel
 
 
 def opened(model: Any, caller: str, layers: bool = False) -> Model:
-    """Wraps any kind of model. A caller that taps or replaces `layers` needs an NNX module, and not its state."""
+    """Wraps any kind of model. A caller that runs or replaces `layers` needs an NNX module, and not its state."""
     if isinstance(model, train_state.TrainState):
         raise TypeError(f"{caller} takes the variables of a TrainState, such as {{'params': state.params}}")
     if isinstance(model, nn.Module):

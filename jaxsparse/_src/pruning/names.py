@@ -7,6 +7,7 @@ from collections.abc import Container, Sequence
 
 import jax.numpy as jnp
 
+from jaxsparse._src.core.dense_weights import Roles
 from jaxsparse._src.pruning.weights import Weight
 
 # These words mark what is not a linear kernel.
@@ -48,20 +49,22 @@ def with_experts(weights: Sequence[Weight], of_other_layers: Container[str] = ()
     """Counts bare parameters that look like experts as linear kernels, so that they are never passed over.
 
     Their axes stay unknown, so the caller has to count them or to leave them out. `of_other_layers` holds the paths
-    of weights whose layers are known to be something else.
+    of weights whose layers are known to be something else. Any other bare matrix is marked as unknown.
     """
     linear = [weight.value.shape for weight in weights if weight.linear]
     routers, size = {shape[-2:] for shape in linear}, sum(map(math.prod, linear))
     stacks = {weight.value.shape[:-2] for weight in weights if weight.value.ndim > 2}
 
-    def looks_like_experts(weight: Weight) -> bool:
+    def is_unknown(weight: Weight) -> bool:
         path, shape = weight.path, weight.value.shape
         if weight.linear or path in of_other_layers or not jnp.issubdtype(weight.value.dtype, jnp.floating):
             return False
-        if is_convolution(path) or not all(
+        return not is_convolution(path) and all(
             may_be_linear(each, shape[:-1] in stacks) for each in weight.paths
-        ):
-            return False
+        )
+
+    def looks_like_experts(weight: Weight) -> bool:
+        path, shape = weight.path, weight.value.shape
         named = bool(_EXPERTS.search(path))
         if len(shape) == 2:
             return named and min(shape) > 1
@@ -69,7 +72,15 @@ def with_experts(weights: Sequence[Weight], of_other_layers: Container[str] = ()
         return named or routed or (1 not in shape and math.prod(shape) > size > 0)
 
     def as_linear(weight: Weight) -> Weight:
-        axes = (0, 1, 1) if weight.value.ndim == 2 and is_kernel(weight.path) else None
-        return dataclasses.replace(weight, linear=True, axes=axes, obstacle="it is a bare parameter")
+        roles = Roles.counted(0, 1, 1) if weight.value.ndim == 2 and is_kernel(weight.path) else None
+        return dataclasses.replace(weight, linear=True, roles=roles, obstacle="it is a bare parameter")
 
-    return [as_linear(weight) if looks_like_experts(weight) else weight for weight in weights]
+    def marked(weight: Weight) -> Weight:
+        if not is_unknown(weight):
+            return weight
+        if looks_like_experts(weight):
+            return as_linear(weight)
+        is_matrix = sum(size > 1 for size in weight.value.shape) > 1
+        return dataclasses.replace(weight, is_unknown=is_matrix)
+
+    return list(map(marked, weights))

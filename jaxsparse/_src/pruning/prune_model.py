@@ -3,12 +3,11 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.progress import bar
@@ -17,12 +16,12 @@ from jaxsparse._src.core.sharding import if_explicit
 from jaxsparse._src.flax.copying import unshared
 from jaxsparse._src.ops.placing import place_like
 from jaxsparse._src.ops.restrict import sparsify_like
-from jaxsparse._src.ops.trees import is_matrix
+from jaxsparse._src.ops.trees import at_index, is_matrix
 from jaxsparse._src.pruning import scores
-from jaxsparse._src.pruning.calibration import Calibration, Matrix, groups, in_order
-from jaxsparse._src.pruning.models import opened
+from jaxsparse._src.pruning.calibration import Matrix, calibrated
 from jaxsparse._src.pruning.prune import Layout, as_pattern
 from jaxsparse._src.pruning.sparsegpt import by_sparsegpt
+from jaxsparse._src.pruning.tracing import Apply, examined, stored, trace_calibrate
 from jaxsparse._src.pruning.weights import Axes, Weight, Where, kernels
 from jaxsparse._src.quant.scheme import scheme_of
 
@@ -40,6 +39,8 @@ def prune_model(
     *,
     method: str = "magnitude",
     scope: str = "local",
+    apply: Apply | None = None,
+    data: Iterable[Any] | None = None,
     calibrate: Callable[[Any], Any] | None = None,
     where: Where | None = None,
     axes: Axes | None = None,
@@ -56,11 +57,15 @@ def prune_model(
         method: `"magnitude"`; `"wanda"`, which weighs each entry by the size of its input; or `"sparsegpt"`, which
             also adjusts the entries that stay, to make up for the rest.
         scope: `"local"` drops `amount` of each matrix, and `"global"` of all of them together.
-        calibrate: For Wanda and SparseGPT, a function that runs the model it is handed on sample data. It may use
-            `jit`, `scan` and `vmap`, and is called again for each group of layers.
-        where: Picks kernels by their paths, such as `"layers/0/mlp/kernel"`.
-        axes: `axes(path, kernel)` counts the `(batch, in, out)` axes of a weight that has more than two, or gives
-            None to leave it alone. NNX's linear layers know their own.
+        apply: `apply(model, batch)` runs the model, and can be traced as by `jit`. Its trace tells which weights
+            meet products and along which axes. Without it, kernels are known by their layers and names.
+        data: A sequence of batches for `apply`. Wanda and SparseGPT calibrate on all of them.
+        calibrate: In place of those two, a function that runs the model it is handed on sample data. It is traced
+            too, but only to calibrate.
+        where: Picks kernels by their paths, such as `"layers/0/mlp/kernel"`. With `apply` it overrules the defaults,
+            which leave routers, tied embeddings and convolutions alone.
+        axes: Without `apply`, `axes(path, kernel)` counts the `(batch, in, out)` axes of a weight that has more than
+            two, or gives None to leave it alone. NNX's linear layers know their own.
         progress: Whether to show a bar, on a terminal or in a notebook.
 
     Examples:
@@ -68,26 +73,28 @@ def prune_model(
         >>> params, x = {"w": jnp.array([[1.0], [2.0], [3.0], [4.0]])}, jnp.array([9.0, 1.0, 1.0, 1.0])
         >>> jaxsparse.prune_model(params)["w"].ravel().tolist()
         [0.0, 0.0, 3.0, 4.0]
-        >>> jaxsparse.prune_model(params, method="wanda", calibrate=lambda p: x @ p["w"])["w"].ravel().tolist()
+        >>> apply = lambda params, x: jnp.einsum("i,io->o", x, params["w"])
+        >>> jaxsparse.prune_model(params, method="wanda", apply=apply, data=[x])["w"].ravel().tolist()
         [1.0, 0.0, 0.0, 4.0]
     """
     pattern = as_pattern(pattern, amount, "prune_model")
-    _check_method(method, scope, calibrate)
-    whole = opened(model, "prune_model", layers=method != "magnitude")
-    picked = [
-        kernel for kernel in kernels(whole.weights, where, axes, "prune_model") if 0 not in kernel.shape
-    ]
+    _check_method(method, scope, apply, calibrate)
+    calibrates = method != "magnitude"
+    whole, weights, traces, _ = examined(
+        model, apply, data, axes, "prune_model", calibrates, None if calibrates else 1
+    )
+    picked = [kernel for kernel in kernels(weights, where, axes, "prune_model") if 0 not in kernel.shape]
     for kernel in picked:
         _check_kernel(kernel, method)
-    matrices, values = in_order(picked), {kernel.path: kernel.value for kernel in picked}
+    if calibrates and calibrate is not None:
+        traces = trace_calibrate(whole, calibrate)
+    matrices = [(kernel, i) for kernel in picked for i in range(kernel.count)]
+    values = {kernel.path: kernel.value for kernel in picked}
 
     def gathered(diagonal: bool) -> Iterator[tuple[Matrix, Any]]:
-        if method == "magnitude" or calibrate is None:
-            yield from ((matrix, None) for matrix in matrices)
-            return
-        calibration = Calibration(whole, picked, calibrate, diagonal)
-        for group in groups(matrices, diagonal):
-            yield from zip(group, calibration.statistics(group, values), strict=True)
+        if calibrates and traces:
+            return calibrated(traces, picked, values, diagonal)
+        return ((matrix, None) for matrix in matrices)
 
     with bar(
         "Pruning", sum(math.prod(kernel.shape) for kernel in picked), progress, in_bytes=False
@@ -95,13 +102,18 @@ def prune_model(
         statistics = gathered(diagonal=method != "sparsegpt")
         if scope == "global" and pattern != "2:4":
             squares = list(gathered(diagonal=True))
-            counts = _global_counts(squares, pattern, amount)
+            counts = dict(
+                zip((matrix for matrix, _ in squares), _global_counts(squares, pattern, amount), strict=True)
+            )
             statistics = statistics if method == "sparsegpt" else iter(squares)
         else:
-            sizes = (scores.units(kernel.shape, pattern) for kernel, _ in matrices)
-            counts = [count_kept(size, 0.5 if amount is None else amount, "amount") for size in sizes]
-        for ((kernel, i), sums), count in zip(statistics, counts, strict=True):
-            pruned = _METHODS[method](kernel.dense(i), sums, pattern, count)
+            share = 0.5 if amount is None else amount
+            counts = {
+                matrix: count_kept(scores.units(matrix[0].shape, pattern), share, "amount")
+                for matrix in matrices
+            }
+        for (kernel, i), sums in statistics:
+            pruned = _METHODS[method](kernel.dense(i), sums, pattern, counts[kernel, i])
             if method == "sparsegpt" and not jnp.isfinite(pruned).all():
                 raise ValueError(
                     f"prune_model: the adjusted weights of {kernel.name(i)} overflow {pruned.dtype}"
@@ -111,16 +123,18 @@ def prune_model(
     return unshared(whole.rebuilt(values), model)
 
 
-def _check_method(method: Any, scope: Any, calibrate: Any) -> None:
+def _check_method(method: Any, scope: Any, apply: Any, calibrate: Any) -> None:
     for name, given, choices in ("method", method, tuple(_METHODS)), ("scope", scope, ("local", "global")):
         if given not in choices:
             raise ValueError(
                 f"prune_model: {name} must be one of {', '.join(map(repr, choices))}, not {given!r}"
             )
-    if method != "magnitude" and calibrate is None:
+    if method != "magnitude" and calibrate is None and apply is None:
         raise ValueError(
-            f"prune_model: {method!r} needs calibrate=, a function that runs the model on sample data"
+            f"prune_model: {method!r} needs calibrate=, or apply= and data=, to run the model on sample batches"
         )
+    if calibrate is not None and apply is not None:
+        raise TypeError("prune_model calibrates on apply and data, so leave out calibrate=")
     if calibrate is not None and not callable(calibrate):
         raise TypeError(
             f"prune_model: calibrate must be a function, such as lambda model: model(x), not {describe(calibrate)}"
@@ -155,19 +169,21 @@ def _global_counts(squares: Sequence[tuple[Matrix, Any]], pattern: Layout, amoun
 
 def _with_matrix(kernel: Weight, value: Any, i: int, pruned: jax.Array) -> Any:
     """Writes one pruned matrix into a kernel's stack, in place once `value` is a copy of the kernel."""
-    index = np.unravel_index(i, kernel.shape[:-2])
-    array, pruned = value.values if is_matrix(value) else value, pruned.T if kernel.outputs_first else pruned
+    index, roles = kernel.index(i), kernel.known_roles
+    shape = [size for axis, size in enumerate(kernel.value.shape) if axis not in roles.batch]
+    array, part = stored(value), roles.unstacked().as_weight(pruned, shape)
     if is_matrix(value):
-        pattern = value.pattern.broadcast_to(value.shape[:-2]).map_index(lambda leaf: leaf[index])
-        pruned = sparsify_like(pruned, pattern).values
-    part = pruned.reshape(array.shape[len(index) :])
+        pattern = value.pattern.broadcast_to(value.shape[:-2]).map_index(lambda leaf: at_index(leaf, index))
+        part = sparsify_like(part, pattern).values
     if index:
-        array = _put(jnp.array(array, copy=True) if value is kernel.value else array, index, part)
+        places = tuple(None if isinstance(place, slice) else place for place in index)
+        array = _put(jnp.array(array, copy=True) if value is kernel.value else array, places, part)
     else:
         array = place_like(part, array)
     return value.with_values(array) if is_matrix(value) else array
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _put(stack: jax.Array, index: tuple[jax.Array, ...], part: jax.Array) -> jax.Array:
+def _put(stack: jax.Array, places: tuple[jax.Array | None, ...], part: jax.Array) -> jax.Array:
+    index = tuple(slice(None) if place is None else place for place in places)
     return stack.at[index].set(part, out_sharding=if_explicit(stack))

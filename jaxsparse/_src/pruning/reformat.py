@@ -1,6 +1,6 @@
 """Swapping the kernels of a whole model for sparse matrices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -10,11 +10,11 @@ from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.flax.copying import unshared
 from jaxsparse._src.ops.choose import pack_stack
-from jaxsparse._src.ops.conform import as_kernel, with_kernel_shape
+from jaxsparse._src.ops.conform import as_kernel, labelled, standing_like, with_kernel_shape
 from jaxsparse._src.ops.placing import place_like, place_matrix, replicated
 from jaxsparse._src.ops.trees import is_matrix
 from jaxsparse._src.pruning import formats
-from jaxsparse._src.pruning.models import opened
+from jaxsparse._src.pruning.tracing import Apply, examined
 from jaxsparse._src.pruning.weights import Axes, Weight, Where, kernels
 from jaxsparse._src.quant.scheme import scheme_of
 
@@ -22,18 +22,25 @@ Func = Callable[[jax.Array], SparseMatrix | None]
 
 
 def reformat_model(
-    model: Any, func: Func | None = None, *, where: Where | None = None, axes: Axes | None = None
+    model: Any,
+    func: Func | None = None,
+    *,
+    apply: Apply | None = None,
+    data: Iterable[Any] | None = None,
+    where: Where | None = None,
+    axes: Axes | None = None,
 ) -> Any:
     """Returns a new model whose pruned kernels are sparse matrices. `report` shows what became of each.
 
     By default each kernel takes the smallest format that holds it exactly and is faster than dense, or else stays
-    as it is. NNX layers are replaced by sparse ones. Linen variables need `jaxsparse.intercept()`, and in any other
-    tree a kernel must be used as `x @ w`, or as `x @ w.T` or `w @ x` if it is named `weight`.
-    What layers shared, they still share.
+    as it is. With `apply` and `data`, `rewrite(apply)` runs the result, whatever the model. Stock NNX layers are
+    replaced by sparse ones, and need no more. What layers shared, they still share.
 
     Args:
         model: An NNX module, Linen variables, or any pytree of parameters. It is not changed.
         func: Maps a dense kernel `[..., in, out]` to a matrix, which may be quantised, or to None to leave it.
+        apply: Runs the model, as in `prune_model`.
+        data: Batches for `apply`, of which only the first is traced.
         where: Picks kernels by their paths, as in `prune_model`.
         axes: Counts the axes of larger weights, as in `prune_model`.
 
@@ -46,8 +53,8 @@ def reformat_model(
         raise TypeError(
             f"reformat_model: func must be a function of a kernel, such as CSC.from_dense, not {func!r}"
         )
-    whole, values = opened(model, "reformat_model", layers=True), {}
-    for kernel in kernels(whole.weights, where, axes, "reformat_model", to_replace=True):
+    (whole, weights, *_), values = examined(model, apply, data, axes, "reformat_model", layers=True), {}
+    for kernel in kernels(weights, where, axes, "reformat_model", to_replace=True):
         if scheme_of(kernel.value):
             continue
         try:
@@ -74,7 +81,9 @@ def _chosen(kernel: Weight) -> SparseMatrix | None:
 
 def _made(kernel: Weight, func: Func) -> SparseMatrix | None:
     dense = jax.tree.map(lambda leaf: place_like(leaf, replicated(leaf)), kernel.value)
-    matrix = func(kernel.as_matrices(dense.to_dense() if is_matrix(dense) else jnp.asarray(dense)))
+    matrix = func(
+        kernel.known_roles.as_matrices(dense.to_dense() if is_matrix(dense) else jnp.asarray(dense))
+    )
     if matrix is None:
         return None
     if not isinstance(matrix, SparseMatrix):
@@ -87,10 +96,9 @@ def _made(kernel: Weight, func: Func) -> SparseMatrix | None:
 
 
 def _in_place_of(kernel: Weight, matrix: SparseMatrix) -> SparseMatrix:
-    old = kernel.value
-    if kernel.outputs_first:
-        return place_matrix(matrix.mT, old)
-    if is_matrix(old):
-        return place_matrix(with_kernel_shape(matrix, old.kernel_shape), old)
-    heads = old.shape[matrix.ndim - 2 :]
-    return place_matrix(with_kernel_shape(matrix, heads if len(heads) > 2 else None), old)
+    old, roles = kernel.value, kernel.known_roles
+    if roles.is_transpose:
+        matrix = matrix.mT
+    elif not is_matrix(old):
+        matrix = with_kernel_shape(matrix, *roles.recorded(old.shape))
+    return place_matrix(labelled(standing_like(matrix, old) if is_matrix(old) else matrix, kernel.path), old)

@@ -3,6 +3,7 @@
 import dataclasses
 import html
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -12,12 +13,12 @@ from jaxsparse._src.core.format import format_name
 from jaxsparse._src.core.text import plain, table
 from jaxsparse._src.ops.trees import is_matrix
 from jaxsparse._src.pruning import formats
-from jaxsparse._src.pruning.models import opened
+from jaxsparse._src.pruning.tracing import Apply, examined
 from jaxsparse._src.pruning.weights import Axes, Weight, check_concrete, in_natural_order, with_axes
 from jaxsparse._src.quant.scheme import scheme_of
+from jaxsparse._src.transform.finder import Findings, Uses
 
-_HEADER = ("layer", "shape", "format", "density", "bytes before", "bytes after", "why dense")
-_TEXT = (0, 1, 2, 6)  # columns
+_HEADER = ("layer", "shape", "format", "density", "bytes before", "bytes after", "FLOPs", "why dense")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Row:
     dense_bytes: int
     nbytes: int
     reason: str  # why it is dense
+    flops: int | None = None  # of its products with the first batch, counted as if they were dense
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -38,11 +40,29 @@ class Report:
     rows: tuple[Row, ...]
     dense_bytes: int  # of the whole model, biases and norms included
     nbytes: int
+    flops: int | None = None  # of all products with the first batch, those between activations included
+    sparse_flops: int | None = None
+
+    @property
+    def _header(self) -> tuple[str, ...]:
+        return self._shown(_HEADER)
+
+    @property
+    def _text(self) -> tuple[int, ...]:
+        """The columns that hold no numbers."""
+        return 0, 1, 2, len(self._header) - 1
+
+    def _shown(self, cells: tuple[str, ...]) -> tuple[str, ...]:
+        return cells if self.flops else (*cells[:-2], cells[-1])
+
+    def _share(self, flops: int | None) -> str:
+        return f"{(flops or 0) / (self.flops or 1):.1%}"
 
     def _cells(self) -> list[tuple[str, ...]]:
         sparse = sum(row.format != "dense" for row in self.rows)
         share = f"{self.nbytes / self.dense_bytes:.0%} of the bytes" if self.dense_bytes else ""
-        return [
+        whole = ("whole model", share, f"{sparse} sparse", "", f"{self.dense_bytes:,}", f"{self.nbytes:,}")
+        lines = [
             *(
                 (
                     row.path,
@@ -51,38 +71,45 @@ class Report:
                     f"{100 * row.density:.3g}%",
                     f"{row.dense_bytes:,}",
                     f"{row.nbytes:,}",
+                    self._share(row.flops),
                     row.reason,
                 )
                 for row in self.rows
             ),
-            ("whole model", share, f"{sparse} sparse", "", f"{self.dense_bytes:,}", f"{self.nbytes:,}", ""),
+            (*whole, f"{self._share(self.sparse_flops)} sparse", ""),
         ]
+        return list(map(self._shown, lines))
 
     def __repr__(self) -> str:
-        return table(_HEADER, self._cells(), _TEXT)
+        return table(self._header, self._cells(), self._text)
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: tuple[str, ...]) -> str:
+            sides = ("left" if i in self._text else "right" for i in range(len(cells)))
             return "".join(
-                f'<{tag} style="text-align: {"left" if i in _TEXT else "right"}">{html.escape(plain(cell))}</{tag}>'
-                for i, cell in enumerate(cells)
+                f'<{tag} style="text-align: {side}">{html.escape(plain(cell))}</{tag}>'
+                for side, cell in zip(sides, cells, strict=True)
             )
 
         body = "".join(f"<tr>{line('td', cells)}</tr>" for cells in self._cells())
-        head = f"<thead><tr>{line('th', _HEADER)}</tr></thead>"
+        head = f"<thead><tr>{line('th', self._header)}</tr></thead>"
         return f'<table class="tex2jax_ignore">{head}<tbody>{body}</tbody></table>'
 
 
-def report(model: Any, *, axes: Axes | None = None) -> Report:
+def report(
+    model: Any, *, apply: Apply | None = None, data: Iterable[Any] | None = None, axes: Axes | None = None
+) -> Report:
     """Lists each weight's format, density and bytes, or why it is dense. Print the result for a table.
 
     Args:
         model: As in `reformat_model`, before or after it.
+        apply: Runs the model, as in `prune_model`. The reasons then come from its trace, and FLOPs are counted.
+        data: Batches for `apply`, of which only the first is traced.
         axes: Counts the axes of larger weights, as in `prune_model`.
 
     Returns:
-        An object with the whole model's `dense_bytes` and `nbytes`, and `rows`. Each row has those two, and
-        `path`, `shape`, `format`, `density` and `reason`. A shared weight has one row.
+        An object with the whole model's `dense_bytes`, `nbytes`, `flops` and `sparse_flops`, and `rows`. Each row
+        has the first three, and `path`, `shape`, `format`, `density` and `reason`. A shared weight has one row.
 
     Examples:
         >>> import jax.numpy as jnp, jaxsparse
@@ -92,16 +119,17 @@ def report(model: Any, *, axes: Axes | None = None) -> Report:
         w2           8 x 2             dense        100%            64           64  not pruned
         whole model  55% of the bytes  1 sparse                  2,112        1,152
     """
-    whole = opened(model, "report")
-    rows = tuple(_row(weight, axes) for weight in sorted(whole.weights, key=in_natural_order))
+    whole, weights, _, findings = examined(model, apply, data, axes, "report", layers=False)
+    rows = tuple(_row(weight, axes, findings) for weight in sorted(weights, key=in_natural_order))
     listed = {id(leaf) for weight in whole.weights for leaf in jax.tree.leaves(weight.value)}
     rest = sum(
         {id(leaf): getattr(leaf, "nbytes", 0) for leaf in whole.leaves() if id(leaf) not in listed}.values()
     )
-    return Report(rows, rest + sum(row.dense_bytes for row in rows), rest + sum(row.nbytes for row in rows))
+    sizes = rest + sum(row.dense_bytes for row in rows), rest + sum(row.nbytes for row in rows)
+    return Report(rows, *sizes, findings and findings.flops, findings and findings.sparse_flops)
 
 
-def _row(weight: Weight, axes: Axes | None) -> Row:
+def _row(weight: Weight, axes: Axes | None, findings: Findings | None) -> Row:
     check_concrete(weight, "report")
     value = weight.value
     if is_matrix(value):
@@ -110,18 +138,21 @@ def _row(weight: Weight, axes: Axes | None) -> Row:
     else:
         name, (density, reason) = "dense", _why_dense(weight, axes)
     size = math.prod(value.shape) * value.dtype.itemsize
-    return Row(weight.path, tuple(value.shape), name, density, size, value.nbytes, reason)
+    flops = findings and findings.uses.get(weight.path, Uses()).flops
+    return Row(weight.path, tuple(value.shape), name, density, size, value.nbytes, reason, flops)
 
 
 def _why_dense(weight: Weight, axes: Axes | None) -> tuple[float, str]:
     if weight.linear and weight.takes_axes and axes:
         weight = with_axes(weight, axes, "report")
-    if weight.linear and weight.axes and not weight.obstacle:
+    if weight.linear and weight.roles and not (weight.obstacle or weight.spared):
         verdict = formats.judge(weight)
         if verdict.chosen is None:
             return verdict.density, verdict.reason
         return verdict.density, f"not reformatted, though {verdict.chosen.label} would pay"
     density = float(jnp.mean(weight.value != 0)) if weight.value.size else 1.0
-    if weight.linear and not weight.axes and not axes:
-        return density, "its axes are not known: pass axes="
-    return density, (weight.linear and weight.obstacle) or "not a linear kernel"
+    if weight.linear and not weight.roles and not axes:
+        return density, "its axes are not known: pass axes=, or apply= and data="
+    if weight.is_unknown:
+        return density, "its use is not known: pass apply= and data="
+    return density, weight.spared or (weight.linear and weight.obstacle) or "not a linear kernel"

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxsparse._src.core import dtypes
+from jaxsparse._src.core import compat, dtypes
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
@@ -142,7 +142,7 @@ class Quantized(SparseMatrix):
         """Forwards the format's index leaves and settings, such as `meta` and `block_shape`."""
         if "matrix" in self.__dict__ and isinstance(getattr(type(self.matrix), name, None), property):
             return getattr(self.matrix, name)
-        raise AttributeError(f"'Quantized' object has no attribute {name!r}")
+        return self._missing(name, name == "__jax_array__" and compat.is_jnp_converting())
 
     def __repr__(self) -> str:
         return name_quantized(self.matrix, self.scale, self.dtype, self.activations)

@@ -1,8 +1,9 @@
 """The names of weights, and the paths in a Flax model that they stand for."""
 
+import collections
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from flax import nnx, traverse_util
@@ -10,9 +11,11 @@ from flax.core import meta
 
 from jaxsparse._src.core.arguments import as_values
 from jaxsparse._src.core.diagnostics import describe
+from jaxsparse._src.flax.holders import SparseParam
 from jaxsparse._src.flax.nnx import SparseLayer
 from jaxsparse._src.flax.variables import Pattern, holds_stored_values
 from jaxsparse._src.io.tree_codec import name_of
+from jaxsparse._src.ops.conform import dense_weight
 from jaxsparse._src.ops.trees import is_matrix, merge
 from jaxsparse._src.torch import flax_layouts
 
@@ -42,7 +45,11 @@ def nnx_weights(model: nnx.Module) -> dict[tuple[Any, ...], tuple[Any, Any]]:
     """Maps the path of each parameter and statistic to it and its layer. A sparse layer's variables make one kernel."""
     nodes, weights = dict(nnx.iter_graph(model)), {}
     for path, node in nodes.items():
-        if isinstance(node, nnx.Param | nnx.BatchStat):
+        if isinstance(node, SparseParam):
+            weights[path] = dense_weight(node.matrix), nodes.get(path[:-1])
+        elif isinstance(node, nnx.Param | nnx.BatchStat) and not isinstance(
+            nodes.get(path[:-1]), SparseParam
+        ):
             weights[path] = node.get_value(), nodes.get(path[:-1])
     kernels = {
         (*path, "kernel"): (node.matrix, node)
@@ -50,6 +57,11 @@ def nnx_weights(model: nnx.Module) -> dict[tuple[Any, ...], tuple[Any, Any]]:
         if isinstance(node, SparseLayer)
     }
     return weights | kernels
+
+
+def in_own_order(matrix: Any) -> Any:
+    """Expands a matrix whose axes lie in another order than its weight's, which names alone would not tell."""
+    return dense_weight(matrix) if matrix.kernel_axes else matrix
 
 
 def with_patterns(tree: Mapping[Any, Any]) -> Any:
@@ -69,7 +81,7 @@ def named(weights: Any) -> list[Named]:
         leaf = leaf.get_value() if isinstance(leaf, nnx.Variable) else leaf
         return Named(
             name_of(path),
-            lambda: leaf if is_matrix(leaf) else as_values(leaf, "to_flax"),
+            lambda: in_own_order(leaf) if is_matrix(leaf) else as_values(leaf, "to_flax"),
             from_torch,
             optional,
         )
@@ -85,7 +97,11 @@ def named(weights: Any) -> list[Named]:
         buffers = nnx.to_flat_state(nnx.state(weights, nnx.All(nnx.Variable, nnx.Not(_NO_BUFFERS))))
         return [
             *(entry(path, leaf) for path, (leaf, _) in required.items()),
-            *(entry(path, leaf, optional=True) for path, leaf in buffers if path not in required),
+            *(
+                entry(path, leaf, optional=True)
+                for path, leaf in buffers
+                if path not in required and not holds_stored_values(leaf)
+            ),
         ]
     if not isinstance(weights, Mapping):
         raise TypeError(
@@ -113,6 +129,22 @@ def _is_torch_name(path: tuple[Any, ...]) -> bool:
     if re.search(r"(^|[./])kernel$", last):
         return False
     return len(path) == 1 or "." in last or last == "weight" or last.endswith("_weight")
+
+
+def torch_names(paths: Iterable[tuple[Any, ...]]) -> dict[tuple[Any, ...], str]:
+    """Gives each path its torch name. If several leaves of a layer would share one, the first in `LEAVES` takes it."""
+    layers: dict[tuple[Any, ...], dict[Any, Any]] = collections.defaultdict(dict)
+    for *parents, leaf in paths:
+        layers[tuple(parents)][leaf] = leaf
+    for leaves in layers.values():
+        for theirs, ours in LEAVES.items():
+            if first := next((leaf for leaf in (theirs, *ours) if leaf in leaves), None):
+                leaves[first] = theirs
+    return {
+        (*parents, leaf): ".".join(map(str, [*parents, name]))
+        for parents, leaves in layers.items()
+        for leaf, name in leaves.items()
+    }
 
 
 class Paths:

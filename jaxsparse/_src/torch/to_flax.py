@@ -1,47 +1,31 @@
 """Fills a Flax model with named weights."""
 
 import contextlib
-import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import linen as nn
 from flax import nnx, traverse_util
 
-from jaxsparse._src.core.diagnostics import describe, is_traced
+from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.format import FORMATS
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.flax.annotations import reboxed
-from jaxsparse._src.flax.boxes import unboxed
 from jaxsparse._src.flax.copying import copied, unshared
+from jaxsparse._src.flax.holders import SparseParam
 from jaxsparse._src.flax.nnx import SparseLayer
 from jaxsparse._src.flax.replacements import has_replacement, with_replacements
-from jaxsparse._src.flax.variables import Pattern
 from jaxsparse._src.io import near_matches
-from jaxsparse._src.io.tree_codec import name_of
 from jaxsparse._src.ops.conform import as_kernel, conform, recompressed, with_kernel_shape
 from jaxsparse._src.ops.convert import asarray
 from jaxsparse._src.ops.placing import place_like, place_matrix
-from jaxsparse._src.ops.trees import is_fixed, is_matrix, merge, split, stack
+from jaxsparse._src.ops.trees import is_matrix, split, stack
 from jaxsparse._src.torch import flax_layouts
-from jaxsparse._src.torch.flax_names import REQUIRED_COLLECTIONS, Named, Paths, is_variables, named
-
-Rename = Callable[[str], str | tuple[str, int] | None]
-Layers = Callable[[str], nn.Module | None]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Slot:
-    """A leaf to fill. `like` is an array or a matrix, real or abstract."""
-
-    like: Any
-    required: bool = True
-    kernel: bool = False
-    layer: Any = None  # that owns it, in NNX
-    alias: str | None = None  # another name for it, unless a leaf has that one
+from jaxsparse._src.torch.casts import cast_loses_values
+from jaxsparse._src.torch.flax_names import Named, is_variables, named
+from jaxsparse._src.torch.slots import Layers, LinenLeaves, Rename, Slot, nnx_slots, paths_of
 
 
 def to_flax(weights: Any, like: Any, *, rename: Rename | None = None, layers: Layers | None = None) -> Any:
@@ -73,35 +57,17 @@ def to_flax(weights: Any, like: Any, *, rename: Rename | None = None, layers: La
     return unshared(filled, like)
 
 
-Filler = Callable[[dict[str, _Slot]], dict[str, Any]]
+Filler = Callable[[dict[str, Slot]], dict[str, Any]]
 
 
 def _fill_linen(like: Any, fill: Filler) -> dict[str, Any]:
     if not isinstance(like, Mapping):
         raise TypeError(f"to_flax: like must be an NNX module or Linen variables, not {describe(like)}")
-    collections = like if is_variables(like) else {"params": like}
-    boxes = traverse_util.flatten_dict(dict(collections))
-    flat = {path: unboxed(box) for path, box in boxes.items()}
-
-    def slot_name(collection: str, *path: Any) -> str:
-        """Names a leaf. Other collections may repeat the paths of the parameters, so their leaves are named in full."""
-        shadowed = collection == "batch_stats" and ("params", *path) in flat
-        bare = collection in (*REQUIRED_COLLECTIONS, "sparsity") and not shadowed
-        return name_of(path if bare else (collection, *path))
-
-    slots = {}
-    for (collection, *path), leaf in flat.items():
-        name = slot_name(collection, *path)
-        if collection in ("params", "sparsity") and is_fixed(fixed := flat.get(("sparsity", *path))):
-            slots[name] = _Slot(merge(flat.get(("params", *path)), fixed), kernel=True)
-        elif collection != "sparsity":
-            slots[name] = _Slot(
-                leaf, collection in REQUIRED_COLLECTIONS, path[-1] == "kernel", alias=name_of(tuple(path))
-            )
-    filled = fill(slots)
+    leaves = LinenLeaves(like)
+    filled, boxes = fill(leaves.slots()), dict(leaves.boxes)
     for key, box in boxes.items():
-        leaf = filled.get(slot_name(*key))
-        if leaf is not None and key[0] in ("params", "sparsity") and ("sparsity", *key[1:]) in flat:
+        leaf = filled.get(leaves.name(*key))
+        if leaf is not None and key[0] in ("params", "sparsity") and ("sparsity", *key[1:]) in boxes:
             leaf = split(leaf)[key[0] == "sparsity"]
         if leaf is not None:
             boxes[key] = reboxed(box, leaf)
@@ -111,43 +77,28 @@ def _fill_linen(like: Any, fill: Filler) -> dict[str, Any]:
 
 def _fill_nnx(like: nnx.Module, fill: Filler) -> nnx.Module:
     model = nnx.clone(like)
-    nodes = dict(nnx.iter_graph(model))
-    variables = {
-        path: node
-        for path, node in nodes.items()
-        if isinstance(node, nnx.Variable) and not isinstance(node, Pattern)
-    }
-    slots = {
-        name_of(path): _Slot(
-            variable.get_value(),
-            required=isinstance(variable, nnx.Param | nnx.BatchStat),
-            kernel=path[-1] == "kernel",
-            layer=nodes.get(path[:-1]),
-        )
-        for path, variable in variables.items()
-    }
-    kernels = {(*path, "kernel"): node for path, node in nodes.items() if isinstance(node, SparseLayer)}
-    slots |= {name_of(path): _Slot(layer.matrix, kernel=True, layer=layer) for path, layer in kernels.items()}
-    filled = fill(slots)
-    for path, layer in kernels.items():
-        layer._store(filled.pop(name_of(path)))
-    matrices = {}
-    for path, variable in variables.items():
-        if isinstance(leaf := filled.get(name_of(path)), SparseMatrix) and not is_matrix(
-            variable.get_value()
-        ):
-            matrices[id(variable)] = leaf
-        elif leaf is not None:
-            variable.set_value(leaf)
+    slots, matrices = nnx_slots(model), {}
+    for path, leaf in fill(slots).items():
+        holder = slots[path].holder
+        if isinstance(holder, SparseLayer):
+            holder._store(leaf)
+        elif is_matrix(leaf) and not is_matrix(holder.get_value()):
+            matrices[id(holder)] = leaf
+        else:
+            holder.set_value(leaf)
     return with_replacements(model, matrices)
 
 
 def _fill(
-    slots: dict[str, _Slot], weights: list[Named], rename: Rename, layers: Layers | None
+    slots: dict[str, Slot], weights: list[Named], rename: Rename, layers: Layers | None
 ) -> dict[str, Any]:
-    paths = Paths(
-        {slot.alias: path for path, slot in slots.items() if slot.alias} | {path: path for path in slots}
-    )
+    for path, slot in slots.items():
+        if isinstance(slot.holder, SparseParam) or (is_matrix(slot.like) and slot.like.kernel_axes):
+            raise TypeError(
+                f"to_flax: reformat_model has made {path!r} sparse for rewrite. Fill the dense model, as from "
+                "to_dense_model, and reformat that."
+            )
+    paths = paths_of(slots)
     sources: dict[str, dict[int | None, Named]] = {}
     left_over, problems = {}, []
     for weight in weights:
@@ -178,7 +129,7 @@ def _fill(
     return filled
 
 
-def _assemble(path: str, slot: _Slot, parts: dict[int | None, Named], layer_of: Layers | None) -> Any:
+def _assemble(path: str, slot: Slot, parts: dict[int | None, Named], layer_of: Layers | None) -> Any:
     """Builds one leaf, from a whole weight (index None) or from each layer of a stack."""
     shape = tuple(getattr(slot.like, "shape", ()))
     if set(parts) == {None}:
@@ -214,48 +165,21 @@ def _stacked(layers: list[Any]) -> SparseMatrix:
     return stack(with_kernel_shape(layer, layers[0].kernel_shape) for layer in alike)
 
 
-def _stated_layer(layer_of: Layers | None, path: str) -> nn.Module | None:
-    layer = layer_of and layer_of(path)
-    if layer is not None and not isinstance(layer, nn.Module):
-        raise TypeError(
-            f"to_flax: layers must give a Linen layer, such as nn.Conv(8, (3, 3)), not {layer!r} for {path!r}"
-        )
-    return layer
-
-
-def _cast_loses_values(weight: Any, dtype: Any) -> bool:
-    """Whether a cast would do more than round floats: drop a fraction or an imaginary part, or overflow."""
-    if weight.dtype == dtype or is_traced(*jax.tree.leaves(weight)):
-        return False
-    to_floats = jnp.issubdtype(dtype, jnp.inexact)
-    if jnp.issubdtype(weight.dtype, jnp.complexfloating) and not jnp.issubdtype(dtype, jnp.complexfloating):
-        return True
-    if to_floats and jnp.finfo(dtype).maxexp >= jnp.finfo(jnp.float32).maxexp:
-        return False
-    values = weight.pattern.cleared(weight._plain().values) if is_matrix(weight) else weight
-    cast = values.astype(dtype)
-    if to_floats:
-        return bool((jnp.isfinite(values) & ~jnp.isfinite(cast)).any())
-    return bool(((cast.astype(values.dtype) != values) | ((cast < 0) != (values < 0))).any())
-
-
-def _convert(path: str, slot: _Slot, shape: tuple[int, ...], source: Named, layer_of: Layers | None) -> Any:
+def _convert(path: str, slot: Slot, shape: tuple[int, ...], source: Named, layer_of: Layers | None) -> Any:
     name, weight, like = source.name, source.read(), slot.like
     dtype = like.dtype if hasattr(like, "dtype") else jnp.result_type(like)
     if slot.kernel and jnp.issubdtype(weight.dtype, jnp.integer) and jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"{name!r} is {weight.dtype}, so it is quantised and {path!r} would lack its scale")
-    if _cast_loses_values(weight, dtype):
+    if cast_loses_values(weight, dtype):
         raise ValueError(f"{name!r} is {weight.dtype}, and holds values that the {dtype} of {path!r} cannot")
     if slot.kernel:
-        layer = slot.layer
-        if layer is None and source.from_torch and weight.ndim > 2:
-            layer = _stated_layer(layer_of, path) or flax_layouts.linen_layer(weight, name, path, shape, like)
+        layer = slot.layer_for(weight, name, path, shape, layer_of) if source.from_torch else slot.layer
         weight = flax_layouts.kernel(weight, source.from_torch, shape, like, layer)
     elif is_matrix(weight) and not is_matrix(like):
         weight = weight.to_dense()  # an embedding, say
     elif path.rpartition("/")[2] == "bias" and weight.shape == (math.prod(shape),):
         weight = weight.reshape(shape)  # into heads
-    headed = is_matrix(weight) and weight.kernel_shape and (*weight.shape[:-2], *weight.kernel_shape)
+    headed = is_matrix(weight) and weight.kernel_shape and weight.weight_shape
     if shape not in (weight.shape, headed):
         raise ValueError(f"{name!r} gives shape {weight.shape}, but {path!r} needs {shape}")
     if is_matrix(weight) and not (is_matrix(like) or slot.layer is None or has_replacement(slot.layer)):

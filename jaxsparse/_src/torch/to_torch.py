@@ -1,6 +1,5 @@
 """To torch's tensors and state dicts in memory."""
 
-import collections
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +15,7 @@ from jaxsparse._src.flax.variables import holds_stored_values
 from jaxsparse._src.io.safetensors_files import DTYPES
 from jaxsparse._src.ops.trees import is_matrix
 from jaxsparse._src.torch import flax_layouts
-from jaxsparse._src.torch.flax_names import LEAVES, nnx_weights, with_patterns
+from jaxsparse._src.torch.flax_names import in_own_order, nnx_weights, torch_names, with_patterns
 from jaxsparse._src.torch.torch_state import alone_and_quiet
 
 
@@ -45,7 +44,7 @@ def to_torch(obj: Any, *, dense: bool = False, copy: bool = True) -> Any:
             raise TypeError(
                 f"to_torch needs the values of {describe(leaf)}, so call it outside jit, vmap and grad"
             )
-        if not is_matrix(leaf):
+        if not is_matrix(leaf := in_own_order(leaf) if is_matrix(leaf) else leaf):
             tensor = _tensor(leaf)
         elif dense or not format_of(leaf.pattern).standard_layout(leaf.pattern):
             return _tensor(leaf.to_dense())
@@ -58,7 +57,7 @@ def to_torch(obj: Any, *, dense: bool = False, copy: bool = True) -> Any:
             raise TypeError(
                 "to_torch takes an NNX model with sparse layers whole, not its state: use nnx.merge first"
             )
-        return _state_dict(node) if isinstance(node, nnx.Module) else node
+        return state_dict(node) if isinstance(node, nnx.Module) else node
 
     tree = with_patterns(obj) if isinstance(obj, Mapping) else obj
     tree = jax.tree.map(
@@ -67,9 +66,9 @@ def to_torch(obj: Any, *, dense: bool = False, copy: bool = True) -> Any:
     return jax.tree.map(convert, tree, is_leaf=is_matrix)
 
 
-def _state_dict(model: nnx.Module) -> dict[str, Any]:
+def state_dict(model: nnx.Module) -> dict[str, Any]:
     weights, state = nnx_weights(model), {}
-    names = _torch_names(list(weights))
+    names = torch_names(weights)
     for path, (weight, layer) in weights.items():
         if path[-1] == "kernel" and weight.ndim >= 2:
             pruned = isinstance(layer, RuntimeSparseLinear) and not layer.sparse_inputs
@@ -80,18 +79,6 @@ def _state_dict(model: nnx.Module) -> dict[str, Any]:
             raise ValueError(f"to_torch: two of the model's weights would both be called {names[path]!r}")
         state[names[path]] = weight
     return state
-
-
-def _torch_names(paths: list[tuple[Any, ...]]) -> dict[tuple[Any, ...], str]:
-    """Gives each path its torch name. If several leaves of a layer would share one, the first in `LEAVES` takes it."""
-    layers: dict[tuple[Any, ...], dict[Any, Any]] = collections.defaultdict(dict)
-    for *parents, leaf in paths:
-        layers[tuple(parents)][leaf] = leaf
-    for leaves in layers.values():
-        for theirs, ours in LEAVES.items():
-            if first := next((leaf for leaf in (theirs, *ours) if leaf in leaves), None):
-                leaves[first] = theirs
-    return {path: ".".join(map(str, [*path[:-1], layers[path[:-1]][path[-1]]])) for path in paths}
 
 
 def _tensor(array: Any) -> Any:

@@ -1,0 +1,121 @@
+"""`rewrite`, which adds to the rerouting of products what Flax's boxes and modules need."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxsparse._src.flax.annotations import dense_box
+from jaxsparse._src.flax.boxes import has_boxes, unboxed
+from jaxsparse._src.flax.replacements import with_stock_layers
+from jaxsparse._src.ops.trees import is_matrix, key_of
+from jaxsparse._src.transform.rewriting import rerouted
+from jaxsparse._src.transform.static_leaves import jitted
+
+
+def rewrite(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `fn`, taking sparse matrices wherever in its arguments it took dense arrays.
+
+    `fn` sees each matrix as the dense weight. Its products with that weight run sparse, however they are written.
+    Any other use expands the weight, with a `SparseEfficiencyWarning`.
+
+    The result is jitted, and traces `fn` once for each signature. Leaves that are not arrays, such as Python's
+    numbers, are static. Changes to the variables of NNX modules among the arguments are kept, as under `nnx.jit`.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxsparse
+        >>> w = jaxsparse.prune(jnp.array([[1.0], [-4.0], [2.0], [3.0]]))
+        >>> jaxsparse.rewrite(lambda p, x: jnp.einsum("i,io->o", x, p["w"]))({"w": w}, jnp.ones(4)).tolist()
+        [-1.0]
+    """
+    if not callable(fn):
+        raise TypeError(f"rewrite takes a function, such as model.apply, not {type(fn).__name__}")
+
+    run = jitted(functools.partial(_run, fn), getattr(fn, "__name__", "rewritten"))
+
+    @functools.wraps(fn, updated=())
+    def rewritten(*args: Any, **kwargs: Any) -> Any:
+        nodes: list[Any] = []
+
+        def prepared(leaf: Any) -> Any:
+            if _is_node(leaf):
+                nodes.append(leaf)
+                return _Place(len(nodes) - 1)
+            if is_matrix(leaf) and has_boxes(leaf):
+                return dense_box(leaf, unboxed(leaf)).replace_boxed(unboxed(leaf))
+            return leaf
+
+        arguments = jax.tree.map(
+            prepared, (args, kwargs), is_leaf=lambda leaf: _is_node(leaf) or is_matrix(leaf)
+        )
+        result, changed = run((arguments, nnx.split(nodes) if nodes else None))
+        if changed is not None:
+            nnx.update(nodes, changed)
+        return result
+
+    return rewritten
+
+
+def _run(fn: Callable[..., Any], tree: Any) -> tuple[Any, nnx.State | None]:
+    """Returns the result, and the variables that have changed. `fn` gets stock NNX layers in place of sparse ones."""
+    arguments, graph = tree
+    if graph:
+        graph = nnx.split(with_stock_layers(nnx.merge(*graph), lambda matrix: matrix))
+    sparse = (
+        {path for path, variable in nnx.to_flat_state(graph[1]) if is_matrix(variable.get_raw_value())}
+        if graph
+        else set()
+    )
+    result, changed = rerouted(functools.partial(_call, fn), (arguments, graph), _name)
+    for path, variable in changed.items():
+        if path in sparse and not is_matrix(variable.get_raw_value()):
+            raise TypeError(
+                f"rewrite: the function changes the sparse weight {'/'.join(map(str, path[1:]))!r}. To train, rewrite "
+                "the loss alone, and take its gradient and update the model outside."
+            )
+    kept = {path: variable for path, variable in changed.items() if path not in sparse}
+    return result, nnx.from_flat_state(kept) if kept else None
+
+
+def _call(fn: Callable[..., Any], tree: Any) -> tuple[Any, dict[Any, nnx.Variable]]:
+    arguments, graph = tree
+    nodes = nnx.merge(*graph) if graph else []
+    before = {path: variable.get_raw_value() for path, variable in _variables(nodes)}
+    args, kwargs = jax.tree.map(
+        lambda leaf: nodes[leaf.number] if isinstance(leaf, _Place) else leaf,
+        arguments,
+        is_leaf=lambda leaf: isinstance(leaf, _Place),
+    )
+    result = fn(*args, **kwargs)
+    return result, collections.OrderedDict(
+        (path, variable)
+        for path, variable in _variables(nodes)
+        if path not in before or variable.get_raw_value() is not before[path]
+    )
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    """Stands in the arguments for an NNX object. Those are split together, so that what they share stays shared."""
+
+    number: int
+
+
+def _is_node(leaf: Any) -> bool:
+    return isinstance(leaf, nnx.Pytree | nnx.Variable)
+
+
+def _variables(nodes: list[Any]) -> list[tuple[Any, nnx.Variable]]:
+    return [(path, node) for path, node in nnx.iter_graph(nodes) if isinstance(node, nnx.Variable)]
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    """Names a weight by its path within its argument, or else by the argument."""
+    keys = [str(key_of(step)) for step in path]
+    inner = keys[3:-1] if keys[0] == "1" else keys[3:]
+    return "/".join(inner) or f"argument {keys[2]}"

@@ -1,0 +1,181 @@
+"""Views whose source is a sparse matrix, `[..., rows, columns]`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from jaxsparse._src.core import sharding
+from jaxsparse._src.core.dense_weights import inverse
+from jaxsparse._src.core.diagnostics import poison
+from jaxsparse._src.core.format import wrap
+from jaxsparse._src.core.matrix import SparseMatrix
+from jaxsparse._src.ops.conform import with_kernel_shape
+from jaxsparse._src.ops.shardings import leaf_specs
+from jaxsparse._src.transform.layouts import Named, select, typed_like, varying_like
+from jaxsparse._src.transform.views import Dim, Factor, View, joined, run
+
+
+def view_of(matrix: SparseMatrix, name: str) -> View:
+    """Returns the view that is the weight for which the matrix stands."""
+    stored = with_kernel_shape(matrix, None) if matrix.kernel_shape else matrix
+    if (batch := matrix.shape[:-2]) != matrix.pattern.batch_shape:  # so that every leaf can be sliced alike
+        stored = stored._map_storage(lambda own: wrap(own.values, own.pattern.broadcast_to(batch)))
+    view = View.of(stored, name, matrix.shape)
+    sizes, order = matrix._weight_axes()
+    if (shaped := view.reshaped(sizes)) is None:
+        raise ValueError(
+            f"{name} is {matrix}, which cannot stand for a weight of shape {matrix.weight_shape}"
+        )
+    return shaped.transposed(inverse(order))
+
+
+def stand_in(view: View) -> jax.Array:
+    """Returns dead code with the type that the dense weight would have, for a view that has all of its source."""
+    matrix = view.source
+    aval, batch_ndim = jax.typeof(matrix.values), matrix.ndim - 2
+    sides = dict(zip(matrix.pattern.leaf_sides[0], aval.sharding.spec[batch_ndim:], strict=True))
+    entries = [*aval.sharding.spec[:batch_ndim], *map(sides.get, "nk" if matrix.pattern.transposed else "kn")]
+    spec = [
+        sharding.dividing(sharding.axes_of(entries[dim[0].axis]), dim[0].size, aval.sharding.mesh) or None
+        if _is_major(view, dim)
+        else None
+        for dim in view.dims
+    ]
+    zeros = jnp.zeros(view.shape, matrix.dtype)
+    return varying_like(sharding.placed(zeros, spec, aval.sharding.mesh), aval)
+
+
+def _is_major(view: View, dim: Dim) -> bool:
+    """Whether even parts of this dimension are even parts of an axis of the source."""
+    return bool(dim) and view.has_all(dim[0].axis) and view.factors(dim[0].axis)[0] == dim[0]
+
+
+def stack_factors(view: View) -> Dim:
+    return tuple(factor for axis in range(len(view.sizes) - 2) for factor in view.factors(axis))
+
+
+def restacked(view: View) -> View:
+    """Returns the same view of a stack that has just the matrices which it shows, with an axis for each factor."""
+    batch_ndim, stack = len(view.sizes) - 2, stack_factors(view)
+    if stack == tuple(Factor(axis, 1, size) for axis, size in enumerate(view.sizes[:-2])):
+        return view
+
+    def of_leaf(leaf: jax.Array) -> jax.Array:
+        for axis in reversed(range(batch_ndim)):
+            leaf = select(leaf, axis, view, axis)
+        return leaf
+
+    return _on_stack(view, jax.tree.map(of_leaf, view.source), stack)
+
+
+def _on_stack(view: View, source: Any, stack: Sequence[Factor]) -> View:
+    """Moves a view to a source whose batch axes are these factors of the old one."""
+    shift = len(stack) + 2 - len(view.sizes)
+
+    def moved(factor: Factor) -> Factor:
+        if factor in stack:
+            return Factor(stack.index(factor), 1, factor.size)
+        return factor._replace(axis=factor.axis + shift)
+
+    return view.replace(
+        source=source,
+        sizes=(*(factor.size for factor in stack), *view.sizes[-2:]),
+        dims=tuple(tuple(map(moved, dim)) for dim in view.dims),
+        starts=(*[0] * len(stack), *view.starts[-2:]),
+        offsets=(*[None] * len(stack), *view.offsets[-2:]),
+    )
+
+
+def as_layers(view: View) -> tuple[Any, Callable[[Any], View]] | None:
+    """Prepares a scan along the first dimension: returns a stack to scan, and what makes a view of its slices."""
+    view = restacked(view)
+    first, stack = view.dims[0], stack_factors(view)
+    if not set(first) <= set(stack):
+        return None
+    others = [factor for factor in stack if factor not in first]
+
+    def of_leaf(leaf: jax.Array) -> jax.Array:
+        own = range(len(stack), leaf.ndim)
+        return Named(leaf, (*stack, *own)).grouped([first, *([name] for name in (*others, *own))])
+
+    rest = view.replace(dims=view.dims[1:])
+    return jax.tree.map(of_leaf, view.source), lambda layer: _on_stack(rest, layer, others)
+
+
+def cast_source(view: View) -> SparseMatrix:
+    matrix: SparseMatrix = view.source
+    for dtype in view.casts:
+        matrix = matrix.astype(dtype)
+    return matrix
+
+
+def nan_if_outside(view: View, array: jax.Array) -> jax.Array:
+    return array if view.is_outside is None else poison(array, view.is_outside, "an index cannot be checked")
+
+
+def expanded(view: View, aval: Any) -> jax.Array:
+    view = restacked(view)
+    dense = cast_source(view).to_dense()
+    named = Named(dense, tuple(range(dense.ndim)))
+    for axis in range(dense.ndim):
+        named = named.selected(view, axis)
+    return typed_like(nan_if_outside(view, named.grouped(view.dims)), aval)
+
+
+def source_spec(view: View, spec: PartitionSpec, mesh: Any) -> tuple[list[Any], bool]:
+    """Returns the spec of the source that comes closest to one of the view, and whether it says the same."""
+    entries: list[Any] = [None] * len(view.sizes)
+    exact = True
+    for dim, entry in zip(view.dims, spec, strict=False):
+        if axes := sharding.axes_of(entry):
+            if _is_major(view, dim) and sharding.dividing(axes, joined(dim)[0].size, mesh) == axes:
+                entries[dim[0].axis] = entry
+            else:
+                exact = False
+    return entries, exact
+
+
+def constrained(view: View, spec: PartitionSpec, mesh: Any, constrain: Callable[[Any, Any], Any]) -> View:
+    """Calls `constrain(leaf, spec)` on each leaf of the source, with its part of a spec of the view."""
+    view = restacked(view)
+    leaves, structure = jax.tree.flatten(view.source)
+    specs = leaf_specs(view.source, tuple(source_spec(view, spec, mesh)[0]), mesh)
+    made = [constrain(leaf, PartitionSpec(*own)) for leaf, own in zip(leaves, specs, strict=True)]
+    return view.replace(source=jax.tree.unflatten(structure, made))
+
+
+def as_shards(view: View, spec: PartitionSpec, mesh: Any) -> tuple[View, View, Callable[[View], View]] | None:
+    """Prepares a `shard_map`: returns the view to pass, its specs, and what mends the view of each shard.
+
+    Returns None if even shards of the leaves are not the shards of the view.
+    """
+    view = restacked(view.replace(dims=tuple(map(joined, view.dims))))
+    entries, exact = source_spec(view, spec, mesh)
+    pattern = view.source.pattern
+    counts = [sharding.count_shards(entry, mesh) for entry in entries]
+    specs = leaf_specs(view.source, tuple(entries), mesh)
+    for side, count in zip("nk" if pattern.transposed else "kn", counts[-2:], strict=True):
+        exact &= count == 1 or pattern.shardable(side) is not None
+    wanted = leaf_specs(view.source, tuple(entries), sharding.single_device_like(mesh))
+    # A leaf that does not divide stays whole, which is right only for a scale that broadcasts.
+    stored = 1 + len(jax.tree.leaves(pattern))
+    for i, (leaf, own, ideal) in enumerate(zip(jax.tree.leaves(view.source), specs, wanted, strict=True)):
+        sizes = zip(own, ideal, leaf.shape, strict=True)
+        exact &= all(mine == theirs or (size == 1 and i >= stored) for mine, theirs, size in sizes)
+    if not exact:
+        return None
+    replicated = jax.tree.map(lambda _: PartitionSpec(), view)
+    source_specs = jax.tree.unflatten(jax.tree.structure(view.source), (PartitionSpec(*own) for own in specs))
+
+    def local(dim: Dim) -> Dim:
+        if not _is_major(view, dim):
+            return dim
+        return (*run(dim[0].axis, dim[0].stride, dim[0].size // counts[dim[0].axis]), *dim[1:])
+
+    def mended(shard: View) -> View:
+        return shard.replace(sizes=shard.source.shape, dims=tuple(map(local, view.dims)))
+
+    return view, replicated.replace(source=source_specs), mended

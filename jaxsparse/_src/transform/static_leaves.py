@@ -1,0 +1,55 @@
+"""Lets a tree whose leaves are not all arrays pass through `jit`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsparse._src.core.matrix import SparseMatrix
+from jaxsparse._src.ops.trees import is_matrix
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """A leaf that is no array. Its class is part of it, since 1, 1.0 and True are equal."""
+
+    value: Any
+    cls: type
+
+
+def _is_static(node: Any) -> bool:
+    return isinstance(node, _Static)
+
+
+def hidden(tree: Any) -> Any:
+    """Makes every leaf static that is not an array or a matrix."""
+
+    def hide(leaf: Any) -> Any:
+        dynamic = isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | SparseMatrix)
+        return leaf if dynamic else _Static(leaf, type(leaf))
+
+    return jax.tree.map(hide, tree, is_leaf=is_matrix)
+
+
+def revealed(tree: Any) -> Any:
+    return jax.tree.map(lambda node: node.value if _is_static(node) else node, tree, is_leaf=_is_static)
+
+
+def jitted(fn: Callable[[Any], Any], name: str) -> Callable[[Any], Any]:
+    """Checks the matrices in the argument while their patterns are still concrete."""
+
+    def traced(tree: Any) -> Any:
+        return hidden(fn(revealed(tree)))
+
+    traced.__name__ = name
+    compiled = jax.jit(traced)
+
+    def call(tree: Any) -> Any:
+        for matrix in filter(is_matrix, jax.tree.leaves(tree, is_leaf=is_matrix)):
+            matrix._check()
+        return revealed(compiled(hidden(tree)))
+
+    return call
