@@ -32,8 +32,10 @@ from jaxsparse._src.pruning.report import report
 from jaxsparse._src.pruning.spy import spy
 from jaxsparse._src.pruning.to_dense_model import to_dense_model
 from jaxsparse._src.quant.quantized import Quantized, quantize
+from jaxsparse._src.torch.from_flax import from_flax
 from jaxsparse._src.torch.from_torch import from_torch
 from jaxsparse._src.torch.load_torch import load_torch
+from jaxsparse._src.torch.save_torch import save_torch
 from jaxsparse._src.torch.to_flax import to_flax
 from jaxsparse._src.torch.to_torch import to_torch
 from jaxsparse._src.transform.general_products import dot_general, einsum
@@ -62,6 +64,7 @@ __all__ = [
     "attention_fn",
     "dot_general",
     "einsum",
+    "from_flax",
     "from_torch",
     "intercept",
     "load",
@@ -77,6 +80,7 @@ __all__ = [
     "rewrite",
     "sampled_matmul",
     "save",
+    "save_torch",
     "shardings",
     "softmax",
     "sparsify",

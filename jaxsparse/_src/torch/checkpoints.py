@@ -33,9 +33,11 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = entry_of(path)
         self.files: list[Path] = []
+        self.file_of: dict[str, Path] = {}  # of each tensor
         self._pickles = Pickles()
         self._config = _config_bytes(self.path.parent)
         self.sources = self._open(OpenFile(self.path))
+        self.file_of = dict.fromkeys(self.sources, self.path) | self.file_of
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
@@ -75,7 +77,9 @@ class Checkpoint:
         sources: Sources = {}
         for name, file in shards.items():
             shard = self._open(file)
-            sources |= {key: source for key, source in shard.items() if files.get(key, name) == name}
+            own = {key: source for key, source in shard.items() if files.get(key, name) == name}
+            sources |= own
+            self.file_of |= dict.fromkeys(own, file.path)
         if missing := [key for key in files if key not in sources]:
             raise ValueError(f"{index} puts {missing[0]!r} in {files[missing[0]]!r}, which does not hold it")
         return sources

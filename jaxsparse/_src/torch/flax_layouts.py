@@ -92,6 +92,13 @@ def torch_weight(kernel: Any, layer: Any) -> Any:
     return kernel.mT
 
 
+def as_saved(kernel: Any, shape: tuple[int, ...], layer: Any) -> Any:
+    """Lays out a dense kernel as torch's weight of that shape."""
+    if isinstance(layer, _CONVOLUTIONS) and len(shape) > 2:
+        return torch_weight(kernel, layer)
+    return kernel.reshape(*shape[:-2], shape[-1], shape[-2]).mT if len(shape) > 1 else kernel
+
+
 def _is_convolution(weight: Any, shape: tuple[int, ...], like: Any, layer: Any) -> bool:
     """Whether a weight is a convolution's, and not a stack of linear ones. In Linen, only shapes can tell."""
     if layer is not None or is_matrix(like):
