@@ -53,6 +53,22 @@ def test_the_semi_product_handler_returns_errors(change, message):
         jax.block_until_ready(call(*operands, options=options(given["activation"], given.get("scales", 0))))
 
 
+def test_the_index_of_a_layer_is_checked_and_stays_inside_the_stack():
+    results = [GOOD["y"], *[zeros(1 << 16, dtype="uint8")] * (jax.default_backend() == "cpu")]
+    values, meta = np.float32([1, 2, 3])[:, None, None] + GOOD["values"], np.full((3, 1, 4), 0x4444, "uint16")
+
+    def call(layer, meta=meta):
+        product = jax.ffi.ffi_call("jaxsparse_semi_layer_matmul", results)
+        return float(product(layer, GOOD["x"] + 1, values, meta, options=options())[0][0, 0])
+
+    assert [call(np.int32(layer)) for layer in (-5, 0, 1, 2, 2**31 - 1)] == [8, 8, 16, 24, 24]
+    for arguments in [np.float32(0)], [np.int32([0, 1])], [np.int32(0), meta[:1]]:
+        with pytest.raises(
+            jax.errors.JaxRuntimeError, match="one int32 as its index, and a pattern of its own"
+        ):
+            call(*arguments)
+
+
 def test_the_cpu_handler_checks_its_scratch():
     call = jax.ffi.ffi_call("jaxsparse_semi_matmul", [GOOD["y"], zeros(8, dtype="uint8")])
     with (

@@ -24,12 +24,15 @@ void fill_broken_columns(const Shape& p, const uint16_t* meta, void* result, int
   }
 }
 
-ffi::Error run_matmul(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta,
-                      ffi::RemainingArgs extras, Options options, ffi::Result<ffi::AnyBuffer> y,
-                      ffi::Result<ffi::AnyBuffer> scratch) {
+ffi::Error run_matmul(ffi::ThreadPool pool, std::optional<ffi::AnyBuffer> layer, ffi::AnyBuffer x,
+                      ffi::AnyBuffer values, ffi::AnyBuffer meta, ffi::RemainingArgs extras, Options options,
+                      ffi::Result<ffi::AnyBuffer> y, ffi::Result<ffi::AnyBuffer> scratch) {
   Matmul p;
-  JAXSPARSE_CHECK(read_matmul(x, values, meta, extras, *y, options, &p));
+  JAXSPARSE_CHECK(read_matmul(layer, x, values, meta, extras, *y, options, &p));
   JAXSPARSE_CHECK(check_scratch(*scratch, cpu_scratch_bytes(p.matrices, p.m, p.k, size_of(p.dtype))));
+  const int first = p.stored(0);  // here the index can be read at once, so the kernels see a plain matrix
+  p.values = static_cast<const char*>(p.values) + p.values_offset(first) * size_of(p.values_dtype);
+  p.meta += p.meta_offset(first);
   XlaWorkers workers(pool);
   best_kernels<CpuMatmul>(options.portable).run(p, scratch->untyped_data(), workers);
   if (p.out.dtype != DType::kI32) fill_broken_columns(p, p.meta, p.out.y, size_of(p.out.dtype), p.m, p.m);
@@ -53,7 +56,10 @@ ffi::Error run_transposable(ffi::ThreadPool pool, const Transposable& p) {
 
 using Cpu = Conversions<ffi::ThreadPool, run_convert, run_transposable>;
 
-XLA_FFI_DEFINE_HANDLER(kMatmul, run_matmul, matmul_binding<ffi::ThreadPool>().Ret<ffi::AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER(kMatmul, Products<run_matmul>::whole,
+                       (matmul_binding<ffi::ThreadPool, 3>().Ret<ffi::AnyBuffer>()));
+XLA_FFI_DEFINE_HANDLER(kLayerMatmul, Products<run_matmul>::layer,
+                       (matmul_binding<ffi::ThreadPool, 4>().Ret<ffi::AnyBuffer>()));
 XLA_FFI_DEFINE_HANDLER(kPack, Cpu::pack, (conversion_binding<ffi::ThreadPool, 1, 2>()));
 XLA_FFI_DEFINE_HANDLER(kGather, Cpu::gather, (conversion_binding<ffi::ThreadPool, 2, 1>()));
 XLA_FFI_DEFINE_HANDLER(kExpand, Cpu::expand, (conversion_binding<ffi::ThreadPool, 2, 1>()));
@@ -63,9 +69,10 @@ XLA_FFI_DEFINE_HANDLER(kTranspose, Cpu::transpose, (conversion_binding<ffi::Thre
 }  // namespace
 
 Handlers cpu_handlers() {
-  return {{"jaxsparse_semi_matmul", kMatmul},     {"jaxsparse_semi_pack", kPack},
-          {"jaxsparse_semi_gather", kGather},     {"jaxsparse_semi_expand", kExpand},
-          {"jaxsparse_semi_sparsify", kSparsify}, {"jaxsparse_semi_transpose", kTranspose}};
+  return {{"jaxsparse_semi_matmul", kMatmul},      {"jaxsparse_semi_layer_matmul", kLayerMatmul},
+          {"jaxsparse_semi_pack", kPack},          {"jaxsparse_semi_gather", kGather},
+          {"jaxsparse_semi_expand", kExpand},      {"jaxsparse_semi_sparsify", kSparsify},
+          {"jaxsparse_semi_transpose", kTranspose}};
 }
 
 }  // namespace jaxsparse::semi

@@ -22,11 +22,11 @@ ffi::Error read_scratch(ffi::RemainingRets rest, Scratch* scratch) {
   return ffi::Error::Success();
 }
 
-ffi::Error run_matmul(cudaStream_t stream, ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta,
-                      ffi::RemainingArgs extras, Options options, ffi::Result<ffi::AnyBuffer> y,
-                      ffi::RemainingRets rest) {
+ffi::Error run_matmul(cudaStream_t stream, std::optional<ffi::AnyBuffer> layer, ffi::AnyBuffer x,
+                      ffi::AnyBuffer values, ffi::AnyBuffer meta, ffi::RemainingArgs extras, Options options,
+                      ffi::Result<ffi::AnyBuffer> y, ffi::RemainingRets rest) {
   Matmul p;
-  JAXSPARSE_CHECK(read_matmul(x, values, meta, extras, *y, options, &p));
+  JAXSPARSE_CHECK(read_matmul(layer, x, values, meta, extras, *y, options, &p));
   Scratch scratch;
   JAXSPARSE_CHECK(read_scratch(rest, &scratch));
   Device device;
@@ -51,7 +51,10 @@ ffi::Error run_transposable(cudaStream_t stream, const Transposable& p) {
 
 using Cuda = Conversions<cudaStream_t, run_convert, run_transposable>;
 
-XLA_FFI_DEFINE_HANDLER(kMatmul, run_matmul, matmul_binding<Stream>().RemainingRets(), {kRecordable});
+XLA_FFI_DEFINE_HANDLER(kMatmul, Products<run_matmul>::whole, (matmul_binding<Stream, 3>().RemainingRets()),
+                       {kRecordable});
+XLA_FFI_DEFINE_HANDLER(kLayerMatmul, Products<run_matmul>::layer,
+                       (matmul_binding<Stream, 4>().RemainingRets()), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kPack, Cuda::pack, (conversion_binding<Stream, 1, 2>()), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kGather, Cuda::gather, (conversion_binding<Stream, 2, 1>()), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kExpand, Cuda::expand, (conversion_binding<Stream, 2, 1>()), {kRecordable});
@@ -61,9 +64,10 @@ XLA_FFI_DEFINE_HANDLER(kTranspose, Cuda::transpose, (conversion_binding<Stream, 
 }  // namespace
 
 Handlers cuda_handlers() {
-  return {{"jaxsparse_semi_matmul", kMatmul},     {"jaxsparse_semi_pack", kPack},
-          {"jaxsparse_semi_gather", kGather},     {"jaxsparse_semi_expand", kExpand},
-          {"jaxsparse_semi_sparsify", kSparsify}, {"jaxsparse_semi_transpose", kTranspose}};
+  return {{"jaxsparse_semi_matmul", kMatmul},      {"jaxsparse_semi_layer_matmul", kLayerMatmul},
+          {"jaxsparse_semi_pack", kPack},          {"jaxsparse_semi_gather", kGather},
+          {"jaxsparse_semi_expand", kExpand},      {"jaxsparse_semi_sparsify", kSparsify},
+          {"jaxsparse_semi_transpose", kTranspose}};
 }
 
 }  // namespace jaxsparse::semi

@@ -30,13 +30,22 @@ ffi::Error read_shape(int64_t k, const ffi::AnyBuffer& values, const ffi::AnyBuf
 
 }  // namespace
 
-ffi::Error read_matmul(ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta,
-                       ffi::RemainingArgs extras, ffi::AnyBuffer y, Options options, Matmul* p) {
+ffi::Error read_matmul(std::optional<ffi::AnyBuffer> layer, ffi::AnyBuffer x, ffi::AnyBuffer values,
+                       ffi::AnyBuffer meta, ffi::RemainingArgs extras, ffi::AnyBuffer y, Options options,
+                       Matmul* p) {
   const auto broken = [&](const std::string& rule) {
     return invalid(rule, {{"x", x}, {"values", values}, {"y", y}});
   };
   JAXSPARSE_CHECK(read_shape(last_dimension(x), values, meta, p));
   JAXSPARSE_CHECK(read_dtypes(x, values, &p->dtype, &p->values_dtype));
+  if (layer) {
+    if (layer->element_type() != ffi::S32 || layer->element_count() != 1 || p->sharers.value != 1) {
+      return invalid("a layer needs one int32 as its index, and a pattern of its own",
+                     {{"layer", *layer}, {"values", values}, {"meta", meta}});
+    }
+    p->layer = static_cast<const int32_t*>(layer->untyped_data());
+    p->layers = std::exchange(p->matrices, 1);
+  }
   const int64_t rows = x.element_count() / p->k;
   if (rows == 0 || rows % p->matrices)
     return broken("x must have the same number of rows, one or more, for each matrix");

@@ -1,7 +1,7 @@
 // The 2:4 custom calls. Both platforms take the same operands, with any leading dimensions:
 //   jaxsparse_semi_matmul(x, values, meta, [scale, [x_scale]], [bias]; options) -> y, [scratch]
-//   jaxsparse_semi_pack(dense) -> values, meta
-//   jaxsparse_semi_gather(dense, meta) -> values
+//   jaxsparse_semi_layer_matmul(layer, x, ...) is the same with one matrix of a stack, which it reads in
+//   place jaxsparse_semi_pack(dense) -> values, meta jaxsparse_semi_gather(dense, meta) -> values
 //   jaxsparse_semi_expand(values, meta) -> dense
 //   jaxsparse_semi_sparsify(dense) -> values, meta, values_t, meta_t
 //   jaxsparse_semi_transpose(values, meta, meta_t) -> values_t
@@ -17,8 +17,9 @@ Handlers cpu_handlers();
 Handlers cuda_handlers();
 
 // These check that the buffers agree, and describe them to a kernel.
-ffi::Error read_matmul(ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta,
-                       ffi::RemainingArgs extras, ffi::AnyBuffer y, Options options, Matmul* p);
+ffi::Error read_matmul(std::optional<ffi::AnyBuffer> layer, ffi::AnyBuffer x, ffi::AnyBuffer values,
+                       ffi::AnyBuffer meta, ffi::RemainingArgs extras, ffi::AnyBuffer y, Options options,
+                       Matmul* p);
 ffi::Error read_convert(Conversion conversion, ffi::AnyBuffer dense, ffi::AnyBuffer values,
                         ffi::AnyBuffer meta, Convert* p);
 ffi::Error read_transposable(std::optional<ffi::AnyBuffer> dense, ffi::AnyBuffer values, ffi::AnyBuffer meta,
@@ -63,9 +64,22 @@ struct Conversions {
   }
 };
 
-template <typename Context>
+// The signatures of the two products, around the function that runs both.
+template <auto Run>
+struct Products;
+
+template <typename Context, typename... Rest,
+          ffi::Error (*Run)(Context, std::optional<ffi::AnyBuffer>, Rest...)>
+struct Products<Run> {
+  static ffi::Error whole(Context context, Rest... rest) { return Run(context, std::nullopt, rest...); }
+  static ffi::Error layer(Context context, ffi::AnyBuffer index, Rest... rest) {
+    return Run(context, index, rest...);
+  }
+};
+
+template <typename Context, int Operands>
 auto matmul_binding() {
-  return operands<Context, 3>()
+  return operands<Context, Operands>()
       .RemainingArgs()
       .template Attr<Options>("options")
       .template Ret<ffi::AnyBuffer>();

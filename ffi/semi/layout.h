@@ -41,6 +41,19 @@ struct Matmul : Shape {
   const void* values;
   const uint16_t* meta;
   Output out;
+  // If `layer` is set, there is one matrix, and it lies at that index of values and meta, which hold
+  // `layers`.
+  const int32_t* layer = nullptr;
+  int layers = 0;
+
+  HOST_DEVICE int stored_matrices() const { return layer ? layers : matrices; }
+
+  // Returns where a matrix lies in values and meta. Only the device that runs the job can call it.
+  HOST_DEVICE int stored(int matrix) const {
+    if (!layer) return matrix;
+    const int index = *layer;
+    return index < 0 ? 0 : index < layers ? index : layers - 1;
+  }
 };
 
 enum class Conversion {

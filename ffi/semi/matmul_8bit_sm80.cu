@@ -42,6 +42,7 @@ __global__ void __launch_bounds__(Tile::kThreads) semi_matmul_tiled_8bit(const M
   constexpr int kBlockK = Layout::kBlockK, kTokenFragments = Tile::kTokens / 8;
   char* const shared = ptx::shared_memory();
   const TileCoord at = p.grid.tile_coord(blockIdx.x);
+  const int stored = p.stored(at.matrix);
   const int lane = threadIdx.x % 32, feature = threadIdx.x % Tile::kFeatures - lane,
             part = threadIdx.x / Tile::kFeatures;
 
@@ -50,10 +51,10 @@ __global__ void __launch_bounds__(Tile::kThreads) semi_matmul_tiled_8bit(const M
     const int64_t n = p.n, row = step * (kBlockK / 2), word = step * (kBlockK / 16);
     const int features = min(Tile::kFeatures, p.n - at.feature);
     copy_bytes<kBlockK / 2, Tile::kFeatures, Layout::kValuesPitch, Tile::kThreads>(
-        stage, static_cast<const char*>(p.values) + p.values_offset(at.matrix) + row * n + at.feature, n,
+        stage, static_cast<const char*>(p.values) + p.values_offset(stored) + row * n + at.feature, n,
         p.live_rows() - row, features, p.aligned);
     copy_bytes<kBlockK / 16, 2 * Tile::kFeatures, Layout::kMetaPitch, Tile::kThreads>(
-        stage + Layout::kMeta, p.meta + p.meta_offset(at.matrix) + word * n + at.feature, 2 * n,
+        stage + Layout::kMeta, p.meta + p.meta_offset(stored) + word * n + at.feature, 2 * n,
         p.words() - word, 2 * features, p.aligned);
     copy_bytes<Tile::kTokens, Tile::kBlockK, Layout::kXPitch, Tile::kThreads>(
         stage + Layout::kX, static_cast<const T*>(p.x) + at.row(p) * p.k + step * kBlockK,
@@ -99,7 +100,7 @@ __global__ void __launch_bounds__(Tile::kThreads) semi_matmul_tiled_8bit(const M
   });
 
   const AccTile<AccType<T>, Tile::kFeatures> tile = {reinterpret_cast<AccType<T>*>(shared)};
-  const ColumnSample<4, false> sample(p, at.matrix, at.feature + tile.own_feature());
+  const ColumnSample<4, false> sample(p, stored, at.feature + tile.own_feature());
 #pragma unroll
   for (int j = 0; j < 2 * kTokenFragments; ++j)
     tile.put_fragment(part * Tile::kTokens + j / 2 * 8, feature + j % 2 * 16, acc[j % 2][j / 2],

@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(256 + 32) semi_matmul_split_k_8bit(const __gri
   if (warp < 8) pipeline.prefetch(at, first);
   if (warp < 4) prefetch_numbers(p.out, at.matrix, at.feature + threadIdx.x, p.n);
   pipeline.start(warp);
-  const ColumnSample<4, true> sample(p, at.matrix, at.feature + tile.own_feature());
+  const ColumnSample<4, true> sample(p, p.stored(at.matrix), at.feature + tile.own_feature());
   typename Tile::Acc acc;
   if (warp == 8) {
     if (ptx::elect_one()) pipeline.produce(at, first, last);
@@ -191,11 +191,11 @@ __global__ void __launch_bounds__(384, 1)
       at.feature += group * Tile::kMTiles * 64;
       // The main loop has no registers to spare for these numbers, so they wait in L1.
       Layout::Epilogue::prefetch(p.result, at);
-      prefetch_sample(p, at.matrix, at.feature + ptx::thread_here() % 128);
+      prefetch_sample(p, p.stored(at.matrix), at.feature + ptx::thread_here() % 128);
       typename Tile::Acc acc;
       pipeline.consume(acc, group, step(piece.last) - step(piece.first));
       if (p.fixup.complete<Tile>(acc, piece)) {
-        const ColumnSample<1, false> sample(p, at.matrix, at.feature + ptx::thread_here() % 128);
+        const ColumnSample<1, false> sample(p, p.stored(at.matrix), at.feature + ptx::thread_here() % 128);
         typename Layout::Epilogue epilogue(p.result, at, scratch, 1 + group);
         epilogue.finish(acc, /*interleaved=*/true, sample.broken());
       }

@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(kPersistentThreads<Tile>, 1)
       FragmentSample samples[Tile::kMTiles];
 #pragma unroll
       for (int m_tile = 0; m_tile < Tile::kMTiles; ++m_tile)
-        samples[m_tile] = {p, at.matrix, at.feature + m_tile * 64 + warp % 4 * 16};
+        samples[m_tile] = {p, p.stored(at.matrix), at.feature + m_tile * 64 + warp % 4 * 16};
       typename Tile::Acc acc;
       pipeline.template consume_overlapped</*EvenSteps=*/true>(acc, group,
                                                                kSteps * (piece.last - piece.first));

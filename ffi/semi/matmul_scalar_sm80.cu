@@ -24,10 +24,11 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) semi_matmul_scalar(const Ti
   constexpr int kTokens = Tile::kTokens;
   char* const shared = ptx::shared_memory();
   const TileCoord at = p.grid.tile_coord(blockIdx.x);
+  const int stored = p.stored(at.matrix);
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32, member = threadIdx.x % 8, offset = 4 * member;
   const int features = p.n - at.feature - offset, tokens = min(kTokens, p.m - at.token);
-  const Real* values = static_cast<const Real*>(p.values) + p.values_offset(at.matrix) + at.feature + offset;
-  const uint16_t* meta = p.meta + p.meta_offset(at.matrix) + at.feature + offset;
+  const Real* values = static_cast<const Real*>(p.values) + p.values_offset(stored) + at.feature + offset;
+  const uint16_t* meta = p.meta + p.meta_offset(stored) + at.feature + offset;
   const Real* x = static_cast<const Real*>(p.x) + at.row(p) * p.k;
 
   Vector<Real, 4> acc[kTokens] = {};
@@ -64,7 +65,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) semi_matmul_scalar(const Ti
   }
 
   const AccTile<Real, Tile::kFeatures> tile = {reinterpret_cast<Real*>(shared)};
-  const ColumnSample<4, Aligned> sample(p, at.matrix, at.feature + tile.own_feature());
+  const ColumnSample<4, Aligned> sample(p, stored, at.feature + tile.own_feature());
 #pragma unroll
   for (int token = 0; token < kTokens; ++token) {
 #pragma unroll

@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kThreads<Tile>)
   if (consumer) pipeline.prefetch(at, first);
   if (threadIdx.x < Tile::kFeatures) prefetch_numbers(p.out, at.matrix, at.feature + threadIdx.x, p.n);
   pipeline.start(warp);
-  const ColumnSample<4, true> sample(p, at.matrix, at.feature + tile.own_feature());
+  const ColumnSample<4, true> sample(p, p.stored(at.matrix), at.feature + tile.own_feature());
   typename Tile::Acc acc;
   if (!consumer) {
     if (warp == 4 * Tile::kGroups && ptx::elect_one()) pipeline.produce(at, first, last);

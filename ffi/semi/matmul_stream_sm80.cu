@@ -34,10 +34,10 @@ struct Chunk {
   Vector<uint16_t, Tile::kWidth> values[2][4], meta;
 
   template <bool Aligned>
-  DEVICE void read(const Matmul& p, TileCoord at, int chunk) {
+  DEVICE void read(const Matmul& p, TileCoord at, int stored, int chunk) {
     const int q = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     const int feature = at.feature + Tile::kWidth * q, features = p.n - feature;
-    const uint16_t* strip = static_cast<const uint16_t*>(p.values) + p.values_offset(at.matrix) + feature;
+    const uint16_t* strip = static_cast<const uint16_t*>(p.values) + p.values_offset(stored) + feature;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int row = chunk * 32 + i / 2 * 8 + 2 * t + i % 2;
@@ -45,7 +45,7 @@ struct Chunk {
           load<Tile::kWidth, Aligned>(strip + int64_t{row} * p.n, row < p.live_rows() ? features : 0);
     }
     const int word = chunk * 4 + t;
-    meta = load<Tile::kWidth, Aligned>(p.meta + p.meta_offset(at.matrix) + int64_t{word} * p.n + feature,
+    meta = load<Tile::kWidth, Aligned>(p.meta + p.meta_offset(stored) + int64_t{word} * p.n + feature,
                                        word < p.words() ? features : 0);
   }
 
@@ -79,6 +79,7 @@ template <typename T, typename Tile, bool Aligned>
 __global__ void __launch_bounds__(32 * kMaxWarps) semi_matmul_stream(const TiledMatmul p) {
   char* const shared = ptx::shared_memory();
   const TileCoord at = p.grid.tile_coord(blockIdx.x);
+  const int stored = p.stored(at.matrix);
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32, q = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 
   char* inputs = shared + warp * Tile::kX;
@@ -86,7 +87,8 @@ __global__ void __launch_bounds__(32 * kMaxWarps) semi_matmul_stream(const Tiled
   for (int step = warp; step < ceil_div(p.k, Tile::kBlockK); step += warps) {
     Chunk<Tile> chunks[Tile::kChunks];
 #pragma unroll
-    for (int i = 0; i < Tile::kChunks; ++i) chunks[i].template read<Aligned>(p, at, step * Tile::kChunks + i);
+    for (int i = 0; i < Tile::kChunks; ++i)
+      chunks[i].template read<Aligned>(p, at, stored, step * Tile::kChunks + i);
     const uint16_t* x = static_cast<const uint16_t*>(p.x) + at.row(p) * p.k + step * Tile::kBlockK;
     copy_box<Tile::kTokens, Tile::kBlockK, Tile::kXPitch, 32, Aligned>(inputs, x, p.k, p.m - at.token,
                                                                        p.k - step * Tile::kBlockK);
@@ -100,7 +102,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps) semi_matmul_stream(const Tiled
   }
 
   const AccTile<float, Tile::kFeatures> tile = {reinterpret_cast<float*>(shared)};
-  const ColumnSample<4, Aligned> sample(p, at.matrix, at.feature + tile.own_feature());
+  const ColumnSample<4, Aligned> sample(p, stored, at.feature + tile.own_feature());
   __syncthreads();  // the sums go over the buffers of x
   const int tokens = min(Tile::kTokens, p.m - at.token);
 #pragma unroll

@@ -28,9 +28,9 @@ struct PortableTile {
 using Tiles = TileList<PortableTile<64, 64, 5, 4>, PortableTile<128, 64, 4, 4>, PortableTile<128, 128, 3, 8>>;
 
 template <typename Tile, bool Aligned>
-DEVICE void fill(char* stage, const Matmul& p, TileCoord at, int step) {
-  const auto* values = static_cast<const uint16_t*>(p.values) + p.values_offset(at.matrix) + at.feature;
-  const uint16_t* meta = p.meta + p.meta_offset(at.matrix) + at.feature;
+DEVICE void fill(char* stage, const Matmul& p, TileCoord at, int stored, int step) {
+  const auto* values = static_cast<const uint16_t*>(p.values) + p.values_offset(stored) + at.feature;
+  const uint16_t* meta = p.meta + p.meta_offset(stored) + at.feature;
   const auto* x = static_cast<const uint16_t*>(p.x) + at.row(p) * p.k;
   copy_box<32, Tile::kFeatures, Tile::kValuesPitch, Tile::kThreads, Aligned>(
       stage, values + int64_t{step} * 32 * p.n, p.n, p.live_rows() - step * 32, p.n - at.feature);
@@ -75,6 +75,7 @@ template <typename T, typename Tile, bool Aligned>
 __global__ void __launch_bounds__(Tile::kThreads, Aligned ? 2 : 1) semi_matmul_tiled(const TiledMatmul p) {
   char* const shared = ptx::shared_memory();
   const TileCoord at = p.grid.tile_coord(blockIdx.x);
+  const int stored = p.stored(at.matrix);
   const int feature = threadIdx.x / 32 % 2 * Tile::kFeatures / 2,
             token = threadIdx.x / 64 * 8 * Tile::kTokenFragments;
   const int steps = ceil_div(p.k, Tile::kBlockK);
@@ -86,7 +87,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Aligned ? 2 : 1) semi_matmul_t
       __syncthreads();  // this step's stage has arrived, and the last step's is free
     }
     const int ahead = step + Tile::kStages - 1;
-    if (ahead < steps) fill<Tile, Aligned>(shared + ahead % Tile::kStages * Tile::kStage, p, at, ahead);
+    if (ahead < steps)
+      fill<Tile, Aligned>(shared + ahead % Tile::kStages * Tile::kStage, p, at, stored, ahead);
     ptx::copy_commit();
     if (step >= 0)
       multiply<T, Tile>(acc, ptx::shared_address(shared) + step % Tile::kStages * Tile::kStage, feature,
@@ -94,7 +96,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Aligned ? 2 : 1) semi_matmul_t
   }
 
   const AccTile<float, Tile::kFeatures> tile = {reinterpret_cast<float*>(shared)};
-  const ColumnSample<4, Aligned> sample(p, at.matrix, at.feature + tile.own_feature());
+  const ColumnSample<4, Aligned> sample(p, stored, at.feature + tile.own_feature());
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < Tile::kFeatureFragments; ++i) {

@@ -58,8 +58,8 @@ struct HopperMatmul : Matmul {
     grid = Grid(p, Tile::kFeatures * cluster_size, Tile::kTokens);
     // Weights that only one block reads should not push x and y out of L2.
     weight_policy = p.m <= Tile::kTokens ? ptx::kEvictFirst : ptx::kEvictNormal;
-    const int patterns = matrices / sharers.value;
-    JAXSPARSE_TRY(make_map(&values_map, {values, Tile::kValueBytes, matrices, 8 * words(), n, live_rows(), n},
+    const int stack = stored_matrices(), patterns = stack / sharers.value;
+    JAXSPARSE_TRY(make_map(&values_map, {values, Tile::kValueBytes, stack, 8 * words(), n, live_rows(), n},
                            Tile::kBlockK / 2));
     JAXSPARSE_TRY(make_map(&meta_map, {meta, 2, patterns, words(), n, words(), n}, Tile::kBlockK / 16));
     return x_map.describe({x, Tile::kInputBytes, matrices, m, k, m, k}, Tile::kTokens / cluster_size);
@@ -97,8 +97,9 @@ class Pipeline {
         ptx::prefetch(matrix + int64_t{row} * p_.n + feature);
     };
     using Value = std::conditional_t<Tile::kValueBytes == 2, uint16_t, uint8_t>;
-    ask(p_.meta + p_.meta_offset(at.matrix), 1);
-    ask(static_cast<const Value*>(p_.values) + p_.values_offset(at.matrix), 8);
+    const int stored = p_.stored(at.matrix);
+    ask(p_.meta + p_.meta_offset(stored), 1);
+    ask(static_cast<const Value*>(p_.values) + p_.values_offset(stored), 8);
   }
 
   DEVICE TileCoord tile_coord(int index) const {
@@ -110,7 +111,7 @@ class Pipeline {
   // One thread calls this to load steps `first` to `last` of k. With multicast, each block loads half of the
   // tokens.
   DEVICE void produce(TileCoord at, int first, int last) {
-    const int pattern = at.matrix / p_.sharers, skip = half() * Tile::kTokens / 2;
+    const int stored = p_.stored(at.matrix), pattern = stored / p_.sharers, skip = half() * Tile::kTokens / 2;
     const int bytes =
         Tile::kLoaded - (Tile::kTokens - p_.x_map.rows(at.token, Tile::kTokens)) * 128 * Tile::kChunks;
     const CUtensorMap& x_map = p_.x_map.at(at.token + skip);
@@ -129,7 +130,7 @@ class Pipeline {
         const int feature = at.feature + 64 * m_tile;
         if (Tile::kValueBytes == 2 || m_tile % 2 == 0) {  // a row of 8-bit values covers two M tiles
           ptx::load_box(to + m_tile * Tile::kMTileValues, p_.values_map,
-                        {min(feature, last_values), step * (Tile::kBlockK / 2), at.matrix}, barrier,
+                        {min(feature, last_values), step * (Tile::kBlockK / 2), stored}, barrier,
                         p_.weight_policy);
         }
         ptx::load_box(to + Tile::kMeta + m_tile * Tile::kMTileMeta, p_.meta_map,

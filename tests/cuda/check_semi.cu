@@ -68,24 +68,40 @@ int main(int argc, char** argv) {
   const Device device = crowded_device();
   const struct {
     int matrices, sharers, m, k, n;
+    int layers = 0, layer = 0;  // of a stack from which the one matrix is read
   } problems[] = {
-      {1, 1, 1, 8, 8},      {1, 1, 1, 16, 16},     {1, 1, 7, 1032, 72},   {1, 1, 17, 2128, 272},
-      {4, 2, 33, 208, 144}, {1, 1, 200, 144, 528}, {1, 1, 130, 776, 520}, {2, 1, 391, 1680, 304},
-      {1, 1, 1, 1, 1},      {3, 3, 5, 1027, 67},   {2, 1, 140, 333, 131}, {1, 1, 20, 130, 64},
+      {1, 1, 1, 8, 8},
+      {1, 1, 1, 16, 16},
+      {1, 1, 7, 1032, 72},
+      {1, 1, 17, 2128, 272},
+      {4, 2, 33, 208, 144},
+      {1, 1, 200, 144, 528},
+      {1, 1, 130, 776, 520},
+      {2, 1, 391, 1680, 304},
+      {1, 1, 1, 1, 1},
+      {3, 3, 5, 1027, 67},
+      {2, 1, 140, 333, 131},
+      {1, 1, 20, 130, 64},
+      {1, 1, 35, 272, 144, 3, 1},
+      {1, 1, 3, 50, 21, 2, 7},
   };
   using D = DType;
   const std::pair<D, D> dtypes[] = {
       {D::kBF16, D::kBF16}, {D::kF16, D::kF16}, {D::kF32, D::kF32}, {D::kF64, D::kF64}, {D::kBF16, D::kI8},
       {D::kF16, D::kI8},    {D::kBF16, D::kF8}, {D::kF16, D::kF8},  {D::kI8, D::kI8},   {D::kF8, D::kF8}};
-  for (const auto& [matrices, sharers, m, k, n] : problems) {
+  for (const auto& [matrices, sharers, m, k, n, layers, layer] : problems) {
     if (kEmulated && 1.0 * matrices * m * k * n > 2e7) continue;
     for (const auto& [dtype, values_dtype] : dtypes) {
       Matmul p = {{matrices, Divisor(sharers), k, n}, m};
-      const Weight weight = random_weight(p, values_dtype),
-                   corrupt = random_weight(p, values_dtype, /*corrupt=*/true);
+      const Buffer index = allocate(sizeof layer);
+      MUST(cudaMemcpy(index.get(), &layer, sizeof layer, cudaMemcpyHostToDevice));
+      if (layers) p.layer = static_cast<int32_t*>(index.get()), p.layers = layers;
+      const Shape stack = {p.stored_matrices(), p.sharers, k, n};
+      const Weight weight = random_weight(stack, values_dtype),
+                   corrupt = random_weight(stack, values_dtype, /*corrupt=*/true);
       for (const Kind& kind : kinds_of(dtype, values_dtype, m)) {
         const Operands operands(p, kind);
-        if (!kind.bias && size_of(values_dtype) > 1 && (!kEmulated || tally.wants_next()))
+        if (!layers && !kind.bias && size_of(values_dtype) > 1 && (!kEmulated || tally.wants_next()))
           tally.record(check_conversions(weight.in(p), operands, weight, device),
                        "conversions of " + kind.describe());
         for (const Plan& plan : every_plan(weight.in(p), device)) {
@@ -95,7 +111,7 @@ int main(int argc, char** argv) {
         }
       }
     }
-    tally.report(format("%d x [%d, %d] @ [%d, %d]", matrices, m, k, k, n));
+    tally.report(format("%d x [%d, %d] @ [%d, %d], of %d layers", matrices, m, k, k, n, layers));
   }
   return tally.status();
 }

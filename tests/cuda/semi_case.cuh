@@ -37,10 +37,10 @@ inline unsigned wrong_results(const Matmul& p, int64_t stride = 1) {
     Exact exact;
     for (int64_t j = 0; j < p.live_rows(); ++j) {
       const int column =
-          j / 2 * 4 + position(p.meta[p.meta_offset(at.matrix) + j / 8 * p.n + at.feature], j % 8);
+          j / 2 * 4 + position(p.meta[p.meta_offset(p.stored(at.matrix)) + j / 8 * p.n + at.feature], j % 8);
       if (column >= p.k) continue;
       exact.add(read(p.x, p.dtype, at.row(p) * p.k + column) *
-                read(p.values, p.values_dtype, p.values_offset(at.matrix) + j * p.n + at.feature));
+                read(p.values, p.values_dtype, p.values_offset(p.stored(at.matrix)) + j * p.n + at.feature));
     }
     return exact.differs(p.out, {p.m, p.n}, at);
   });
@@ -50,7 +50,9 @@ inline unsigned wrong_results(const Matmul& p, int64_t stride = 1) {
 // not valid.
 inline unsigned misplaced_nans(const Matmul& p, const void* result, DType dtype, int64_t rows) {
   return count_misplaced_nans(result, dtype, p.matrices * rows * p.n, [=] __device__(int64_t i) -> bool {
-    const auto word = [&](int row) { return p.meta[p.sample_offset(i / p.n / rows, row) + i % p.n]; };
+    const auto word = [&](int row) {
+      return p.meta[p.sample_offset(p.stored(i / p.n / rows), row) + i % p.n];
+    };
     return !is_valid(word(0)) || !is_valid(word(1));
   });
 }

@@ -52,6 +52,8 @@ class Format:
     expands_cheaply: bool = False
     # look_up(matrix, pattern) may give the matrix's values at a pattern of this format, by a faster way.
     look_up: Callable[[Matrix, Any], jax.Array | None] = lambda matrix, pattern: None
+    # in_stack(pattern, stack, layer) may give a pattern with which a product reads this layer of the stack in place.
+    in_stack: Callable[[Any, Matrix, jax.Array], Pattern] | None = None
     # panels(values, pattern, count, axis) splits a stored matrix into a stack, if its leaves cannot be sharded.
     panels: Callable[[jax.Array, Any, int, int], Matrix] | None = None
 

@@ -16,6 +16,14 @@ from jaxsparse._src.core.sharding import NO_MESH, Rule, explicit_plan, is_sharde
 Local = Callable[..., Sequence[jax.Array]]  # (summed, *operands) -> results, on one device's shards
 
 
+def is_partitioned(ctx: Any) -> bool:
+    """Whether the program runs on several devices, and the operands are not yet one device's shards."""
+    mesh = mesh_of(ctx.avals_in)
+    if mesh.manual_axes:
+        return not mesh.are_all_axes_manual
+    return mesh.size > 1 or getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
+
+
 def lower(ctx: Any, operands: Sequence[Any], local: Local, rule: Rule, opaque: bool) -> Any:
     """Lowers `local` on each device's shards. `opaque` says that it may hold custom calls, which XLA cannot shard."""
     mesh = mesh_of(ctx.avals_in)

@@ -135,6 +135,10 @@ class Pattern(abc.ABC):
         """Returns the pattern without any leaves that copy the values, as a product's pattern may have."""
         return self
 
+    def for_shards(self) -> Self:
+        """Returns the pattern without any leaves that serve only a product on one device."""
+        return self
+
     def cleared(self, values: jax.Array) -> jax.Array:
         """Returns the values with zeros in their padding."""
         live = self.live(values.ndim)

@@ -25,6 +25,8 @@ class Operation:
         lower: `lower(platform, *arrays, **params)`, a JAX function. `platform` is "cpu", "cuda", or None for any other.
             If the rule can shard a dimension that a result lacks, it may also get `summed=`, the axes that do.
         batch: The rule for `vmap`. `jvp` and `transpose` are JAX's too.
+        for_shards: `for_shards(operands, **params)` gives the operands and parameters to lower with where XLA
+            partitions the program. The operands may be anything, so it can only leave some out.
     """
 
     def __init__(
@@ -37,8 +39,10 @@ class Operation:
         batch: Callable[..., Any],
         jvp: Callable[..., Any] | None = None,
         transpose: Callable[..., Any] | None = None,
+        for_shards: Callable[..., Any] = lambda operands, **params: (operands, params),
         multiple_results: bool = False,
     ) -> None:
+        self._for_shards = for_shards
         self._abstract, self._names, self._lower = abstract, names, lower
         self._primitive = primitive = Primitive(f"jaxsparse_{name}")
         primitive.multiple_results = multiple_results
@@ -104,6 +108,13 @@ class Operation:
         return typed if self._primitive.multiple_results else typed[0]
 
     def _lowering(self, platform: str | None, ctx: Any, *operands: Any, **params: Any) -> Any:
+        if lowering.is_partitioned(ctx):
+            kept, params = self._for_shards(range(len(operands)), **params)
+            ctx, operands = (
+                ctx.replace(avals_in=[ctx.avals_in[i] for i in kept]),
+                tuple(operands[i] for i in kept),
+            )
+
         def local(summed: sharding.Axes, *arrays: jax.Array) -> list[jax.Array]:
             return self._listed(
                 self._lower(platform, *arrays, **params, **({"summed": summed} if summed else {}))

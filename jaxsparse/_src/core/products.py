@@ -170,6 +170,14 @@ def _sampled_names(a: Aval, b: Aval, *index: Aval, product: Product, batch_ndim:
     return sharding.Rule([*dense, *leaves], [values])
 
 
+def _matmul_for_shards(operands: Sequence[Any], *, product: Product, **params: Any) -> tuple[list[Any], Any]:
+    x, values, *rest = operands
+    index, layout = jax.tree.flatten(_pattern(rest, product).for_shards())
+    return [x, values, *index, *rest[product.layout.num_leaves :]], params | {
+        "product": product.replace(layout=layout)
+    }
+
+
 # Lowering.
 
 
@@ -397,6 +405,7 @@ _MATMUL_RULES: dict[str, Any] = {
     "names": _matmul_names,
     "lower": _matmul_lower,
     "batch": _matmul_batch,
+    "for_shards": _matmul_for_shards,
 }
 _matmul: Operation = Operation(
     "matmul",

@@ -1,5 +1,6 @@
 """Views whose source is a sparse matrix, `[..., rows, columns]`."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from jax.sharding import PartitionSpec
 from jaxsparse._src.core import sharding
 from jaxsparse._src.core.dense_weights import inverse
 from jaxsparse._src.core.diagnostics import poison
-from jaxsparse._src.core.format import wrap
+from jaxsparse._src.core.format import format_of, wrap
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.ops.conform import with_kernel_shape
 from jaxsparse._src.ops.shardings import leaf_specs
@@ -68,11 +69,23 @@ def restacked(view: View) -> View:
             leaf = select(leaf, axis, view, axis)
         return leaf
 
-    return _on_stack(view, jax.tree.map(of_leaf, view.source), stack)
+    origin = _origin(view)
+    return _on_stack(view, stack, origin[0], *jax.tree.map(of_leaf, (view.source, origin[1])))
 
 
-def _on_stack(view: View, source: Any, stack: Sequence[Factor]) -> View:
-    """Moves a view to a source whose batch axes are these factors of the old one."""
+def _origin(view: View) -> tuple[Any, Any]:
+    """Returns the view's `origin`, or makes it one if products can read layers of its source in place."""
+    matrix, batch = view.source, view.sizes[:-2]
+    if view.origin:
+        return view.origin
+    is_explicit = jax.typeof(matrix.values).sharding.mesh.explicit_axes
+    if format_of(matrix.pattern).in_stack is None or matrix._as_saved() is not matrix or is_explicit:
+        return None, None
+    return jax.lax.stop_gradient(matrix), jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch)
+
+
+def _on_stack(view: View, stack: Sequence[Factor], first: Any, source: Any, numbers: Any) -> View:
+    """Moves a view to a source whose batch axes are these factors of the old one. It has these numbers in `first`."""
     shift = len(stack) + 2 - len(view.sizes)
 
     def moved(factor: Factor) -> Factor:
@@ -82,6 +95,7 @@ def _on_stack(view: View, source: Any, stack: Sequence[Factor]) -> View:
 
     return view.replace(
         source=source,
+        origin=None if numbers is None else (first, numbers),
         sizes=(*(factor.size for factor in stack), *view.sizes[-2:]),
         dims=tuple(tuple(map(moved, dim)) for dim in view.dims),
         starts=(*[0] * len(stack), *view.starts[-2:]),
@@ -101,8 +115,10 @@ def as_layers(view: View) -> tuple[Any, Callable[[Any], View]] | None:
         own = range(len(stack), leaf.ndim)
         return Named(leaf, (*stack, *own)).grouped([first, *([name] for name in (*others, *own))])
 
-    rest = view.replace(dims=view.dims[1:])
-    return jax.tree.map(of_leaf, view.source), lambda layer: _on_stack(rest, layer, others)
+    rest, origin = view.replace(dims=view.dims[1:]), _origin(view)
+    return jax.tree.map(of_leaf, (view.source, origin[1])), lambda layer: _on_stack(
+        rest, others, origin[0], *layer
+    )
 
 
 def cast_source(view: View) -> SparseMatrix:
@@ -110,6 +126,15 @@ def cast_source(view: View) -> SparseMatrix:
     for dtype in view.casts:
         matrix = matrix.astype(dtype)
     return matrix
+
+
+def for_product(view: View) -> SparseMatrix:
+    """Returns the source with its casts. One layer of a stack is read where it lies, if its format allows."""
+    matrix = cast_source(view)
+    in_stack = format_of(matrix.pattern).in_stack
+    if not (in_stack and view.origin and matrix.ndim == 2 and matrix.values is view.source.values):
+        return matrix
+    return matrix._map_storage(lambda own: wrap(own.values, in_stack(own.pattern, *view.origin)))
 
 
 def nan_if_outside(view: View, array: jax.Array) -> jax.Array:
@@ -152,7 +177,7 @@ def as_shards(view: View, spec: PartitionSpec, mesh: Any) -> tuple[View, View, C
 
     Returns None if even shards of the leaves are not the shards of the view.
     """
-    view = restacked(view.replace(dims=tuple(map(joined, view.dims))))
+    view = restacked(view.replace(dims=tuple(map(joined, view.dims)))).replace(origin=None)
     entries, exact = source_spec(view, spec, mesh)
     pattern = view.source.pattern
     counts = [sharding.count_shards(entry, mesh) for entry in entries]

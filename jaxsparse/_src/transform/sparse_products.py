@@ -10,7 +10,7 @@ from jaxsparse._src.core.dtypes import acc_dtype
 from jaxsparse._src.ops.matmul import matmul
 from jaxsparse._src.transform.contractions import Contraction
 from jaxsparse._src.transform.layouts import Named, typed_like
-from jaxsparse._src.transform.matrix_views import cast_source, nan_if_outside, restacked, stack_factors
+from jaxsparse._src.transform.matrix_views import for_product, nan_if_outside, restacked, stack_factors
 from jaxsparse._src.transform.views import View
 
 
@@ -73,7 +73,7 @@ def _identity(view: View) -> tuple[Hashable, ...]:
 
 
 def _product(rows: jax.Array, view: View, summed: int, precision: Any, dtype: jnp.dtype) -> jax.Array:
-    matrix = cast_source(view)
+    matrix = for_product(view)
     return matmul(
         rows, matrix if summed == -2 else matrix.mT, precision=precision, preferred_element_type=dtype
     )

@@ -28,7 +28,7 @@ Dim = tuple[Factor, ...]  # from major to minor. A dimension of size 1 has none.
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["source", "offsets", "is_outside"],
+    data_fields=["source", "offsets", "is_outside", "origin"],
     meta_fields=["label", "sizes", "dims", "starts", "casts", "shards"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,6 +46,9 @@ class View:
     offsets: tuple[Any, ...]  # None where there is none
     casts: tuple[jnp.dtype, ...] = ()
     is_outside: Any = None  # whether a traced index missed the source, which makes the view NaN
+    origin: Any = (
+        None  # the stack that a sparse source was sliced from, and the number there of each of its matrices
+    )
     shards: tuple[
         tuple[Any, Dim], ...
     ] = ()  # the dimensions that lie along these axes of a `shard_map`'s mesh

@@ -19,9 +19,10 @@ def matmul(
     meta: jax.Array,
     epilogue_args: EpilogueArgs,
     product: Product,
+    layer: jax.Array | None = None,
 ) -> jax.Array:
-    """Computes `x @ w`, with the features last."""
-    batch = values.shape[:-2]
+    """Computes `x @ w`, with the features last. With a `layer`, `w` is that matrix of the stack."""
+    batch = values.shape[:-2] if layer is None else ()
     results = [((*x.shape[:-1], values.shape[-1]), dtypes.written(x.dtype, product.dtype))]
     matrices, tokens = math.prod(batch), math.prod(x.shape[len(batch) : -1])
     if platform == "cpu":
@@ -31,10 +32,12 @@ def matmul(
         sizes = matrices, tokens, x.shape[-1], values.shape[-1]
         if size := native.cpu.semi_hopper_scratch_bytes(*sizes, native.multiprocessors()):
             results.append(((size,), jnp.dtype(jnp.uint8)))
-    operands = (x, values, broadcast_for_handlers(meta, 2, batch), *epilogue_args.present())
-    return call("semi_matmul", results, *operands, options=options(product, epilogue_args))[0].astype(
-        product.dtype
-    )
+    if layer is None:
+        name, operands = "semi_matmul", [x, values, broadcast_for_handlers(meta, 2, batch)]
+    else:
+        name, operands = "semi_layer_matmul", [layer, x, values, meta]
+    y = call(name, results, *operands, *epilogue_args.present(), options=options(product, epilogue_args))[0]
+    return y.astype(product.dtype)
 
 
 def pack(dense: jax.Array) -> list[jax.Array]:

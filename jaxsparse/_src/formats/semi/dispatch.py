@@ -29,6 +29,7 @@ class SemiKernels:
     product: Product
     platform: str | None
     second: tuple[jax.Array, jax.Array] | None = None  # the values and meta of the transposed matrix
+    place: tuple[jax.Array, jax.Array, jax.Array] | None = None  # as in `SemiPattern.place_in_stack`
 
     def matmul(
         self, x: jax.Array, values: jax.Array, epilogue_args: EpilogueArgs, transposed: bool
@@ -99,7 +100,7 @@ class SemiKernels:
         assert self.platform is not None
         n, meta, product = values.shape[-1], self.meta, self.product
         if self.platform == "cpu":
-            return custom_calls.matmul("cpu", x, values, meta, epilogue_args, product)
+            return self._call(x, values, meta, epilogue_args)
         if x.dtype == jnp.float32 and values.dtype in dtypes.EIGHT_BIT:
             self._warn("8-bit values are widened in memory to meet float32. Cast x to bfloat16 or float16.")
             plain = dataclasses.replace(self, product=product.replace(activation=None, dtype=x.dtype))
@@ -127,7 +128,21 @@ class SemiKernels:
         )
         if x.dtype == jnp.float8_e4m3fn and not takes_fp8:
             x = x.astype(jnp.bfloat16)
-        return custom_calls.matmul("cuda", x, values, meta, epilogue_args, product)[..., :n]
+        return self._call(x, values, meta, epilogue_args)[..., :n]
+
+    def _call(
+        self, x: jax.Array, values: jax.Array, meta: jax.Array, epilogue_args: EpilogueArgs
+    ) -> jax.Array:
+        """Reads the stack in place of its slice, unless that has been cast, padded or mapped since."""
+        assert self.platform is not None
+        layer = None
+        if (
+            self.place
+            and (self.place[1].shape[1:], self.place[1].dtype) == (values.shape, values.dtype)
+            and self.place[0].ndim == 0
+        ):
+            layer, values, meta = self.place
+        return custom_calls.matmul(self.platform, x, values, meta, epilogue_args, self.product, layer)
 
     def _warn(self, message: str) -> None:
         self.product.warn(self.platform, message)

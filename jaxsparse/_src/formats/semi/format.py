@@ -8,6 +8,7 @@ from jaxsparse._src.core.format import Format, Variant
 from jaxsparse._src.formats.semi import host, layout
 from jaxsparse._src.formats.semi.convert import to_semi
 from jaxsparse._src.formats.semi.dispatch import SemiKernels
+from jaxsparse._src.formats.semi.in_stack import in_stack
 from jaxsparse._src.formats.semi.matrix import SemiSparse, keep_largest
 from jaxsparse._src.formats.semi.pattern import SemiPattern
 
@@ -30,7 +31,7 @@ SEMI = Format(
     variants={"2:4": Variant(SemiSparse, to_semi)},
     variant_of=lambda pattern: "2:4",
     kernels=lambda pattern, product, platform: SemiKernels(
-        pattern.meta, pattern.k, product, platform, pattern.second_packing
+        pattern.meta, pattern.k, product, platform, pattern.second_packing, pattern.place_in_stack
     ),
     options=("axis",),
     layout_options=_layout_options,
@@ -39,6 +40,7 @@ SEMI = Format(
         {"format": "2:4"} if any(isinstance(each, SemiPattern) for each in patterns) else None
     ),
     expands_cheaply=True,
+    in_stack=in_stack,
     prune=_prune,
     random_pattern=lambda key, shape, layer: SemiPattern.from_scores(jax.random.bits(key, shape, "uint16")),
     candidate=host.candidate,

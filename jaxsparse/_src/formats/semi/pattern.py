@@ -46,6 +46,11 @@ class SemiPattern(Pattern):
         return None
 
     @property
+    def place_in_stack(self) -> tuple[jax.Array, jax.Array, jax.Array] | None:
+        """The matrix's index in a stack, and that stack's values and meta, if this pattern carries them too."""
+        return None
+
+    @property
     def k(self) -> int:
         return layout.WORD * self.meta.shape[-2] - self.pad
 
