@@ -103,6 +103,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/csr.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/runtime.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/loading.py
+	$(BIN)/python benchmarks/any_model.py trace depth
 ifneq ($(DRIVER),)
 	$(PIP) torch
 	$(BIN)/python benchmarks/semi.py product sustained portable training float32 loop --out $(RESULTS)
@@ -114,6 +115,7 @@ ifneq ($(DRIVER),)
 	$(BIN)/python benchmarks/attention.py peers drawn lengths --out $(RESULTS)
 	$(BIN)/python benchmarks/sweep.py drawn --out $(RESULTS)
 	$(BIN)/python benchmarks/llama_8b.py --out $(RESULTS)
+	$(BIN)/python benchmarks/any_model.py run --out $(RESULTS)
 	$(BIN)/python benchmarks/pruning.py
 endif
 	$(BIN)/python benchmarks/report.py $(RESULTS) --plot docs/speedup.svg

@@ -48,11 +48,11 @@ def cell(row: Row, columns: Sequence[str]) -> str:
 
 
 def print_model(rows: list[Row]) -> None:
+    last = "bytes" if "bytes" in rows[0] else "copies"
     lines = [
-        [r["work"], *(f"{t / 1e3:.2f}" for t in r["us"].values()), f"{gain(r):.2f}x", r["bytes"]]
-        for r in rows
+        [r["work"], *(f"{t / 1e3:.2f}" for t in r["us"].values()), f"{gain(r):.2f}x", r[last]] for r in rows
     ]
-    table(["work", *rows[0]["us"], "gain", "bytes"], lines)
+    table(["work", *rows[0]["us"], "gain", last], lines)
 
 
 def print_drawn(rows: list[Row]) -> None:
