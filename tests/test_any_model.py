@@ -1,5 +1,7 @@
 """With apply= and data=, a trace tells which weights can be sparse, and along which axes."""
 
+from collections import UserDict
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -120,7 +122,8 @@ def test_every_format_records_the_axes_through_a_file_and_further_pruning(use, p
     pruned, sparse = converted(weights(w=USES[use][0]), apply, pattern=pattern)
     jaxsparse.save(tmp_path / "w", sparse)
     assert isinstance(sparse["w"], jaxsparse.SparseMatrix)
-    assert_runs_sparse(pruned, jaxsparse.load(tmp_path / "w"), apply)
+    for like in None, jax.eval_shape(lambda: pruned):
+        assert_runs_sparse(pruned, jaxsparse.load(tmp_path / "w", like), apply)
     again, smaller = converted(sparse, apply, pattern=("unstructured", 0.95))
     assert_same_bits(to_dense_model(again), prune_model(pruned, "unstructured", 0.95, apply=apply, data=[X]))
     assert_runs_sparse(to_dense_model(again), smaller, apply)
@@ -316,6 +319,19 @@ def test_a_function_that_changes_a_sparse_weight_is_refused():
         rewrite(decay)(converted(Block(nnx.Rngs(0)), call)[1])
 
 
+def test_an_optimizer_belongs_outside():
+    model = converted(Block(nnx.Rngs(0)), call)[1]
+    with pytest.raises(TypeError, match="rewrite the loss alone"):
+        rewrite(lambda model, optimizer: None)(model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param))
+
+
+def test_modules_that_are_returned_stay_sparse():
+    model = converted(Block(nnx.Rngs(0)), call)[1]
+    same, stock, heads = rewrite(lambda model: (model, model.stock, model.heads))(model)
+    assert same is model
+    assert_same_bits((stock, heads), (model.stock, model.heads))
+
+
 class Heads(nn.Module):
     @nn.compact
     def __call__(self, x):
@@ -394,6 +410,8 @@ def test_weights_of_unknown_use_are_not_passed_over_in_silence():
         ({"data": None}, TypeError, "needed together"),
         ({"apply": None}, TypeError, "needed together"),
         ({"data": {"x": X}}, TypeError, r"pass \[batch\]"),
+        ({"data": [UserDict(x=X)]}, TypeError, "got a UserDict, which is no pytree"),
+        ({"data": X[0, 0]}, ValueError, r"The first batch of data is float32\[\]"),
         ({"apply": X}, TypeError, "apply must be a function"),
         ({"apply": lambda p, x: np.tanh(x @ p["w"])}, TypeError, "traces apply.* as jit does"),
         ({"apply": lambda p, x: x @ p["w"] if x.sum() > 0 else x}, TypeError, "pure function"),

@@ -206,3 +206,14 @@ def test_work_and_memory_for_each_layer_do_not_grow_with_the_depth(loop, monkeyp
         del compiled[:], runs[:], held[:]
     (programs, work, memory) = zip(*counts, strict=True)
     assert len(set(programs)) == len(set(memory)) == 1 and work[2] - work[1] == work[1] - work[0]
+
+
+def test_a_loader_may_fill_one_buffer_again_and_again():
+    def loader():
+        buffer = np.empty_like(DATA[0])
+        for x in DATA:
+            buffer[:] = x
+            yield buffer
+
+    apply = lambda p, x: x @ p[0]
+    assert_trees_close(pruned([STACK[0]], apply, loader()), pruned([STACK[0]], apply))

@@ -1,6 +1,9 @@
 """`rewrite`, `dot_general` and `einsum`: however a product is written, it runs sparse and gives the dense answer."""
 
+import dataclasses
 import functools
+import re
+import types
 
 import flax.linen as nn
 import jax
@@ -408,3 +411,68 @@ def test_dot_general_has_the_dtypes_of_jax(dtype, wanted):
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(weight(16, 24))
+
+
+def custom_calls(fn, *args):
+    text = jax.jit(jaxsparse.rewrite(fn)).lower(*args).compile().as_text()
+    return re.findall(r'custom_call_target="jaxsparse_(\w+)"', text)
+
+
+def through_a_scan(w, x):
+    return lax.scan(lambda x, layer: (jnp.tanh(x @ layer), None), x, w)[0]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda w, x: lax.scan(lambda x, pair: (jnp.tanh(x @ pair[1]), None), x, w, reverse=True)[0],
+        lambda w, x: lax.scan(jax.checkpoint(lambda x, pair: (through_a_scan(pair, x), None)), x, w[1:])[0],
+        lambda w, x: lax.fori_loop(0, 3, lambda i, x: jnp.tanh(x @ w[i, 1 - i % 2]), x),
+        lambda w, x: jax.vmap(lambda x: x @ w[2, 0])(x),
+    ],
+    ids=["scan", "nested", "index", "static"],
+)
+@pytest.mark.parametrize("quantised", [False, True])
+def test_a_layer_of_a_2_4_stack_is_read_where_it_lies(fn, quantised):
+    w, x = jaxsparse.prune(normal((3, 2, 128, 128), "bfloat16") / 8), normal((2, 128), "bfloat16")
+    w = jaxsparse.quantize(w, jnp.int8) if quantised else w
+    assert set(custom_calls(fn, w, x)) == {"semi_layer_matmul"}
+    compiled = jax.jit(jaxsparse.rewrite(fn)).lower(w, x).compile()
+    assert not re.search(r"\[(1,)*64,128\]\S* (copy|fusion|dynamic-slice|slice)", compiled.as_text())
+    assert_trees_close(compiled(w, x), fn(densified(w), x), 3e-2)
+
+
+def test_a_layer_that_is_cast_mapped_or_sharded_is_sliced_first():
+    w, x = jaxsparse.prune(normal((3, 32, 32)) / 4), normal((2, 32))
+    rounded = lambda w, x: through_a_scan(w.astype(jnp.bfloat16).astype(jnp.float32), x)
+    assert_trees_close(jaxsparse.rewrite(rounded)(w, x), rounded(w.to_dense(), x))
+    both = jnp.stack([w.values, -w.values])
+    mapped = jax.vmap(lambda values: jaxsparse.rewrite(through_a_scan)(w.with_values(values), x))(both)
+    assert_trees_close(mapped, jnp.stack([through_a_scan(sign * w.to_dense(), x) for sign in (1, -1)]))
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "model")
+    sharded = jax.device_put(w, jax.NamedSharding(mesh, jax.P(None, None, "model")))
+    assert set(custom_calls(through_a_scan, sharded, x)) == {"semi_matmul"}
+    assert_trees_close(jaxsparse.rewrite(through_a_scan)(sharded, x), through_a_scan(w.to_dense(), x))
+
+
+def test_an_argument_that_could_change_in_place_is_refused():
+    @dataclasses.dataclass(frozen=True)
+    class Frozen:
+        scale: float
+
+    class Plain:
+        scale = 1.0
+
+    fn, w = (
+        jaxsparse.rewrite(lambda w, x, settings: x @ w * settings.scale),
+        jaxsparse.prune(jnp.ones((4, 1))),
+    )
+    assert [float(fn(w, jnp.ones(4), Frozen(scale))[0]) for scale in (1.0, 0.5)] == [2, 1]
+    for settings in Plain(), types.SimpleNamespace(scale=1.0):
+        with pytest.raises(TypeError, match=f"got a {type(settings).__name__}, which is no pytree"):
+            fn(w, jnp.ones(4), settings)
+
+
+def test_panels_pass_through():
+    w, x = jaxsparse.prune(normal((32, 32)), "unstructured", 0.8), normal((3, 32))
+    assert_trees_close(jaxsparse.rewrite(lambda w, x: x @ w)(jaxsparse.Panels.from_matrix(w, 2), x), x @ w)

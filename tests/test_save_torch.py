@@ -238,9 +238,11 @@ def test_a_folder_is_replaced_whole_or_not_at_all(source, tmp_path, monkeypatch)
     assert sorted(map(str, contents(out))) == ["config.json", "model.safetensors"]
     assert sorted(entry.name for entry in tmp_path.iterdir()) == ["out", "source"]
     assert_trees_equal(load_torch(out)["up.bias"], doubled["up.bias"].astype(jnp.float16))
-    (out / "notes.pdf").write_text("mine")
-    with pytest.raises(FileExistsError, match=r"'notes\.pdf', which would be lost"):
-        save_torch(out, WEIGHTS, like=source)
+    for name in "notes.pdf", "sparse.safetensors", "config.json":
+        (out / name).write_text("mine")
+        with pytest.raises(FileExistsError, match=f"'{name}', which would be lost"):
+            save_torch(out, WEIGHTS, like=source)
+        (out / name).unlink()
 
 
 def test_bad_arguments(source, tmp_path):
@@ -250,7 +252,7 @@ def test_bad_arguments(source, tmp_path):
         ((out, {}), {}, ValueError, "no weights"),
         ((out, {"w": [1.0]}), {}, TypeError, "'w' has a list"),
         ((out, WEIGHTS), {"like": WEIGHTS}, TypeError, "like must be the path"),
-        ((out, WEIGHTS), {"like": tmp_path / "none"}, FileNotFoundError, "none"),
+        ((out, WEIGHTS), {"like": tmp_path / "none"}, FileNotFoundError, "none.*snapshot_download"),
         ((out, WEIGHTS), {"like": source, "rename": rename}, TypeError, "are for a Flax model"),
         ((out, fewer), {"like": source}, ValueError, r"'up\.bias' is missing"),
         ((out, WEIGHTS | {"more": jnp.ones(1)}), {"like": source}, ValueError, "'more' is left over"),

@@ -80,7 +80,8 @@ class SparseParam(MatrixHolder):
         name = self.matrix.pattern.label.name
         raise TypeError(
             f"the parameter {f'{name!r} ' * bool(name)}is now {self.matrix}, and the model's own code reads it. Wrap "
-            "the function that calls the model in jaxsparse.rewrite, or undo that with jaxsparse.to_dense_model."
+            "the function that calls the model in jaxsparse.rewrite, and pass that the model itself as an argument, "
+            "not its state. Or use jaxsparse.to_dense_model."
         )
 
     get_value = get_raw_value = __getitem__ = __array__ = __jax_array__ = _refuse

@@ -11,10 +11,12 @@ from flax import nnx
 
 from jaxsparse._src.flax.annotations import dense_box
 from jaxsparse._src.flax.boxes import has_boxes, unboxed
-from jaxsparse._src.flax.replacements import with_stock_layers
+from jaxsparse._src.flax.replacements import with_replacements, with_stock_layers
 from jaxsparse._src.ops.trees import is_matrix, key_of
 from jaxsparse._src.transform.rewriting import rerouted
-from jaxsparse._src.transform.static_leaves import jitted
+from jaxsparse._src.transform.static_leaves import check_static, jitted
+
+_TRAINING = "To train, rewrite the loss alone, and take its gradient and update the model outside."
 
 
 def rewrite(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,10 +54,11 @@ def rewrite(fn: Callable[..., Any]) -> Callable[..., Any]:
         arguments = jax.tree.map(
             prepared, (args, kwargs), is_leaf=lambda leaf: _is_node(leaf) or is_matrix(leaf)
         )
+        check_static(arguments, "rewrite")
         result, changed = run((arguments, nnx.split(nodes) if nodes else None))
         if changed is not None:
             nnx.update(nodes, changed)
-        return result
+        return _with_nodes(result, nodes) if nodes else result
 
     return rewritten
 
@@ -63,34 +66,31 @@ def rewrite(fn: Callable[..., Any]) -> Callable[..., Any]:
 def _run(fn: Callable[..., Any], tree: Any) -> tuple[Any, nnx.State | None]:
     """Returns the result, and the variables that have changed. `fn` gets stock NNX layers in place of sparse ones."""
     arguments, graph = tree
+    sparse = set()
     if graph:
-        graph = nnx.split(with_stock_layers(nnx.merge(*graph), lambda matrix: matrix))
-    sparse = (
-        {path for path, variable in nnx.to_flat_state(graph[1]) if is_matrix(variable.get_raw_value())}
-        if graph
-        else set()
-    )
+        graph = nnx.split(nodes := with_stock_layers(nnx.merge(*graph), lambda matrix: matrix))
+        sparse = {path for path, variable in _variables(nodes) if is_matrix(variable.get_raw_value())}
+        if sparse and any(isinstance(node, nnx.Optimizer) for _, node in nnx.iter_graph(nodes)):
+            raise TypeError(
+                f"rewrite got an optimizer, whose state does not fit the dense weights that it shows. {_TRAINING}"
+            )
     result, changed = rerouted(functools.partial(_call, fn), (arguments, graph), _name)
     for path, variable in changed.items():
         if path in sparse and not is_matrix(variable.get_raw_value()):
             raise TypeError(
-                f"rewrite: the function changes the sparse weight {'/'.join(map(str, path[1:]))!r}. To train, rewrite "
-                "the loss alone, and take its gradient and update the model outside."
+                f"rewrite: the function changes the sparse weight {'/'.join(map(str, path[1:]))!r}. {_TRAINING}"
             )
     kept = {path: variable for path, variable in changed.items() if path not in sparse}
-    return result, nnx.from_flat_state(kept) if kept else None
+    return jax.tree.map(_with_holders, result, is_leaf=_is_node), nnx.from_flat_state(kept) if kept else None
 
 
 def _call(fn: Callable[..., Any], tree: Any) -> tuple[Any, dict[Any, nnx.Variable]]:
     arguments, graph = tree
     nodes = nnx.merge(*graph) if graph else []
     before = {path: variable.get_raw_value() for path, variable in _variables(nodes)}
-    args, kwargs = jax.tree.map(
-        lambda leaf: nodes[leaf.number] if isinstance(leaf, _Place) else leaf,
-        arguments,
-        is_leaf=lambda leaf: isinstance(leaf, _Place),
-    )
-    result = fn(*args, **kwargs)
+    args, kwargs = _with_nodes(arguments, nodes)
+    places = {id(node): _Place(i) for i, node in enumerate(nodes)}
+    result = jax.tree.map(lambda leaf: places.get(id(leaf), leaf), fn(*args, **kwargs), is_leaf=_is_node)
     return result, collections.OrderedDict(
         (path, variable)
         for path, variable in _variables(nodes)
@@ -104,6 +104,23 @@ class _Place:
     """Stands in the arguments for an NNX object. Those are split together, so that what they share stays shared."""
 
     number: int
+
+
+def _with_nodes(tree: Any, nodes: list[Any]) -> Any:
+    def is_unit(node: Any) -> bool:
+        return isinstance(node, _Place) or _is_node(node) or is_matrix(node)
+
+    return jax.tree.map(
+        lambda leaf: nodes[leaf.number] if isinstance(leaf, _Place) else leaf, tree, is_leaf=is_unit
+    )
+
+
+def _with_holders(node: Any) -> Any:
+    """Gives a module that the function has made, or taken out of another, its sparse layers back."""
+    if not isinstance(node, nnx.Module):
+        return node
+    values = {id(variable): variable.get_raw_value() for _, variable in _variables([node])}
+    return with_replacements(node, {key: value for key, value in values.items() if is_matrix(value)})
 
 
 def _is_node(leaf: Any) -> bool:

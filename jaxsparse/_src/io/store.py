@@ -57,8 +57,8 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         path: The file.
         like: A tree, real or from `eval_shape`, whose structure and shardings the result takes. Without it,
             containers other than dictionaries, lists, tuples, named tuples and `Panels` come back as
-            dictionaries. In an NNX module, a stock linear layer whose saved kernel is sparse becomes a sparse layer,
-            and any other such parameter a `SparseParam`.
+            dictionaries. A saved matrix takes the place of the dense weight that it stands for. In an NNX module, a
+            stock linear layer then becomes a sparse layer, and any other parameter a `SparseParam`.
 
     Raises:
         ValueError: The file is damaged, is of a newer version, or does not fit `like`.
@@ -104,6 +104,8 @@ def _read_like(path: Path, tree: Any, like: Any) -> Any:
                 )
                 return place_matrix(labelled(matrix, name_of(steps)), mine.array)
             mine = mine.array
+        elif _is_weight_for(mine, leaf):
+            return place_matrix(labelled(leaf, name_of(steps)), mine)
         if isinstance(mine, SparseMatrix):
             mine = mine._as_saved()
         if not _fits(leaf, mine):
@@ -122,6 +124,14 @@ def _read_like(path: Path, tree: Any, like: Any) -> Any:
     if problems := problems + [f"{name!r} is missing" for name in missing]:
         raise ValueError(f"{path} does not fit like:\n  " + "\n  ".join(problems))
     return jax.tree.unflatten(structure, [read[steps] for steps in likes])
+
+
+def _is_weight_for(like: Any, leaf: Any) -> bool:
+    if not (
+        isinstance(leaf, SparseMatrix) and isinstance(like, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+    ):
+        return False
+    return modules.DenseWeight(like, is_stock=False).stands_for(leaf)
 
 
 def _panel_splits(tree: Any) -> dict[tuple[Any, ...], str]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.flax.rewrite import rewrite
@@ -15,7 +16,7 @@ from jaxsparse._src.pruning.models import Model, opened
 from jaxsparse._src.pruning.traced_weights import as_used
 from jaxsparse._src.pruning.weights import Weight, check_concrete
 from jaxsparse._src.transform.finder import Findings, find
-from jaxsparse._src.transform.static_leaves import hidden, revealed
+from jaxsparse._src.transform.static_leaves import check_static, hidden, revealed
 
 Apply = Callable[[Any, Any], Any]
 
@@ -49,8 +50,11 @@ def _batches(apply: Any, data: Any, caller: str, most: int | None) -> list[Any] 
             f"{caller}: data must be a sequence of batches, not a {type(data).__name__}. "
             "For one batch, pass [batch]."
         )
-    if not (batches := list(itertools.islice(data, most))):
+    # A loader may fill one buffer again and again.
+    own = functools.partial(jax.tree.map, lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf)
+    if not (batches := list(map(own, itertools.islice(data, most)))):
         raise ValueError(f"{caller}: data is empty. It needs at least one batch that apply can run.")
+    check_static(batches, f"{caller}: data")
     return batches
 
 
@@ -62,6 +66,7 @@ def _trace_apply(model: Model, apply: Apply, batches: Sequence[Any], caller: str
         leaves, structure = jax.tree.flatten(hidden(batch))
         alike[structure, *map(jax.typeof, leaves)].append(leaves)
     advice = f"{caller} traces apply(model, batch) as jit does, so it must be a pure function of arrays"
+    advice += f". The first batch of data is {jax.tree.map(describe, batches[0])}"
 
     def on_leaves(structure: Any, whole: Any, leaves: Sequence[Any]) -> Any:
         return run(whole, revealed(jax.tree.unflatten(structure, leaves)))

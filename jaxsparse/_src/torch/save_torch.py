@@ -1,8 +1,10 @@
 """Writes weights for torch: one safetensors file, or a folder like one of Hugging Face's."""
 
 import collections
+import filecmp
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -25,6 +27,7 @@ from jaxsparse._src.torch.key_groups import joined
 from jaxsparse._src.torch.slots import Layers, Rename
 
 _METADATA = {"format": "pt"}  # without which transformers refuses a file
+_EXPORTED = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _INDEX = "model.safetensors.index.json"
 # What belongs to a model beside its weights: its config, tokenizer, code, card and licence.
 _COMPANIONS = (
@@ -89,7 +92,12 @@ def save_torch(
             _given(weights) if is_named else from_flax.readers(weights, None, rename, layers, "save_torch")
         )
         return _write(path, {name: _on_host(name, read()) for name, read in found.items()})
-    model = _Model(like := Path(like).expanduser())
+    if not (like := Path(like).expanduser()).exists():
+        raise FileNotFoundError(
+            f"save_torch: like is {like}, which does not exist. For a model on the hub, pass the folder that "
+            "huggingface_hub.snapshot_download gives."
+        )
+    model = _Model(like)
     found = (
         model.matched(weights)
         if is_named
@@ -98,7 +106,14 @@ def save_torch(
     if not like.is_dir():
         return _write(path, {name: model.tensor(name, found) for name in model.shapes})
     companions, shards = _companions(like), model.shards()
-    with folders.replacing(path, lambda name: name in companions or _holds_weights(name)) as draft:
+
+    def may_go(name: Path) -> bool:
+        """Allows the weights of an earlier export, and what is copied again as it is."""
+        if name in companions:
+            return filecmp.cmp(path / name, like / name, shallow=False)
+        return str(name) in (*shards, model.index) or bool(_EXPORTED.fullmatch(str(name)))
+
+    with folders.replacing(path, may_go) as draft:
         for name in companions:
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(like / name, draft / name)
@@ -222,6 +237,7 @@ class _Model:
         problems += [f"{name!r} is missing" for name in missing]
         problems += [
             f"{name!r} is {describe(weights[name])}, but like's has the shape {like.shape}"
+            + ", as load_torch transposes a Conv1D's" * (name in self._conv1d)
             for name, like in self.shapes.items()
             if name in weights and weights[name].shape != like.shape
         ]

@@ -39,7 +39,7 @@ def to_flax(weights: Any, like: Any, *, rename: Rename | None = None, layers: La
     Args:
         weights: Torch names, as from `load_torch`; or a nested Flax tree, an NNX state or an NNX model.
         like: An NNX model or Linen variables, real or from `eval_shape`. It is not changed, and the result shares no
-            memory with it or with `weights`.
+            memory with it or with `weights`. It cannot be a model that needs `rewrite`.
         rename: Maps a weight's name to a "/"-joined path (without `params/`), to `(path, index)` for one layer
             of a stack, or to None to skip it.
         layers: Maps the path of a Linen kernel to its layer, such as `nn.ConvTranspose(8, (3, 3))`, or to None. It is

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from jax.extend import core, source_info_util
@@ -9,6 +10,8 @@ from jax.extend import core, source_info_util
 from jaxsparse._src.core.compat import open_jaxpr
 from jaxsparse._src.transform.contractions import Contraction, as_contraction
 from jaxsparse._src.transform.views import followed, is_view
+
+source_info_util.register_exclusion(str(Path(__file__).parents[1]))  # so that lines are the user's, not ours
 
 Values = Sequence[Any]  # views, and whatever a subclass takes for arrays
 Step = Callable[[core.JaxprEqn, Values], Values]

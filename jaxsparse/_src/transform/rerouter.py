@@ -36,7 +36,8 @@ class Rerouter(Interpreter):
                 line = f" at {self.line()}" if self.callers else ""
                 warn_slow(
                     f"jaxsparse: the weight {name} is expanded for {use}{line}, which is slower than keeping it "
-                    "dense. To keep it so, leave it out of reformat_model with where=."
+                    "dense. To keep it so, leave it out of reformat_model with where=. "
+                    "To train, rewrite the loss alone."
                 )
         return [
             matrix_views.expanded(value, variable.aval) if is_view(value) else value
@@ -182,8 +183,13 @@ class Rerouter(Interpreter):
     def _device_put(self, equation: JaxprEqn, inputs: Values) -> Values:
         def put(value: Any, place: Any) -> Any:
             if is_view(value) and isinstance(place, NamedSharding):
-                return _placed(value, place, jax.device_put)
-            return value if place is None else jax.device_put(value, place)
+                return _placed(value, place, jax.device_put).replace(origin=None)
+            if place is None:
+                return value
+            # The stack that a layer came from may lie in other memory.
+            return jax.device_put(
+                matrix_views.restacked(value).replace(origin=None) if is_view(value) else value, place
+            )
 
         return list(map(put, inputs, equation.params["devices"]))
 

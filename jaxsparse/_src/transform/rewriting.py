@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jaxsparse._src.ops.panels import Panels
 from jaxsparse._src.ops.trees import is_matrix
 from jaxsparse._src.transform import matrix_views
 from jaxsparse._src.transform.rerouter import Rerouter
@@ -13,8 +14,13 @@ from jaxsparse._src.transform.views import View, joined
 
 
 def rerouted(fn: Callable[[Any], Any], tree: Any, name: Callable[[Any], str]) -> Any:
-    """Returns `fn(tree)`, under `jit`. `name(path)` names a weight. One that `fn` returns untouched stays a matrix."""
-    paths, structure = jax.tree.flatten_with_path(tree, is_leaf=is_matrix)
+    """Returns `fn(tree)`, under `jit`. `name(path)` names a weight. One that `fn` returns untouched stays a matrix.
+
+    `Panels` stay as they are, since only code that knows them can use them.
+    """
+    paths, structure = jax.tree.flatten_with_path(
+        tree, is_leaf=lambda node: is_matrix(node) or isinstance(node, Panels)
+    )
     matrices = {i: leaf for i, (_, leaf) in enumerate(paths) if is_matrix(leaf)}
     if not matrices:
         return fn(tree)

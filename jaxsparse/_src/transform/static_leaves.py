@@ -10,6 +10,8 @@ import numpy as np
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.ops.trees import is_matrix
 
+_DYNAMIC = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | SparseMatrix
+
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
@@ -26,12 +28,22 @@ def _is_static(node: Any) -> bool:
 
 def hidden(tree: Any) -> Any:
     """Makes every leaf static that is not an array or a matrix."""
+    return jax.tree.map(
+        lambda leaf: leaf if isinstance(leaf, _DYNAMIC) else _Static(leaf, type(leaf)),
+        tree,
+        is_leaf=is_matrix,
+    )
 
-    def hide(leaf: Any) -> Any:
-        dynamic = isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | SparseMatrix)
-        return leaf if dynamic else _Static(leaf, type(leaf))
 
-    return jax.tree.map(hide, tree, is_leaf=is_matrix)
+def check_static(tree: Any, caller: str) -> None:
+    """Raises at a leaf that could change in place, since a trace that has read it would then be used again."""
+    for leaf in jax.tree.leaves(tree, is_leaf=is_matrix):
+        by_value = type(leaf).__hash__ not in (None, object.__hash__) and not hasattr(leaf, "__array__")
+        if not (isinstance(leaf, _DYNAMIC) or by_value or callable(leaf) or type(leaf) is object):
+            raise TypeError(
+                f"{caller} got a {type(leaf).__name__}, which is no pytree, no array of JAX's or NumPy's, and no "
+                "constant. Pass arrays in a plain dict, and settings as a frozen dataclass or in a closure."
+            )
 
 
 def revealed(tree: Any) -> Any:
