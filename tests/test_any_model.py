@@ -352,11 +352,10 @@ def test_without_rewrite_the_error_names_the_weight_and_the_remedy():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_sharded_heads_stay_on_their_devices(kind):
-    spec = jax.P(None, "model")
-
+@pytest.mark.parametrize("spec", [jax.P(None, "model"), jax.P(None, None, None, "model")], ids=str)
+def test_sharded_outputs_stay_on_their_devices(kind, spec):
     def apply(p, x):
-        product = lambda w, x: jnp.einsum("btd,sndh->bnsth", x, w)
+        product = lambda w, x: jnp.einsum("btd,sndh->bnsht", x, w)
         return product(p["w"], x), jax.shard_map(product, in_specs=(spec, jax.P()), out_specs=spec)(p["w"], x)
 
     with jax.set_mesh(jax.make_mesh((2,), ("model",), (kind,), devices=jax.devices("cpu")[:2])):
@@ -365,7 +364,7 @@ def test_sharded_heads_stay_on_their_devices(kind):
         assert_runs_sparse(pruned, sparse, apply, x)
         for w in pruned["w"], to_dense_model(sparse)["w"]:
             assert w.sharding.is_equivalent_to(model["w"].sharding, 4)
-        assert sparse["w"].values.sharding.spec == spec
+        assert sparse["w"].values.sharding.spec == jax.P(None, "model")
         assert "all-gather" not in jax.jit(rewrite(apply)).lower(sparse, x).compile().as_text()
 
 
@@ -374,6 +373,32 @@ def test_linen_boxes_come_back():
     pruned, sparse = converted(variables, Heads().apply)
     assert_runs_sparse(pruned, sparse, Heads().apply)
     assert nn.get_partition_spec(to_dense_model(sparse)) == nn.get_partition_spec(variables)
+
+
+def test_logical_names_survive_a_scan_along_axis_1_and_training():
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            boxed = nn.with_partitioning(nn.initializers.normal(), ("heads", "embed", "width"))
+            return jnp.einsum("btd,ndh->btnh", x, self.param("w", boxed, (2, D, 16))).reshape(x.shape), None
+
+    options = {"split_rngs": {"params": True}, "length": 3, "metadata_params": {nn.PARTITION_NAME: "layers"}}
+    module = nn.scan(Layer, variable_axes={"params": 1}, **options)()
+    apply = lambda variables, x: module.apply(variables, x, None)[0]
+    pruned, sparse = converted(module.init(jax.random.key(0), X, None), apply)
+    again = jaxsparse.merge(*jax.jit(jaxsparse.split)(sparse))
+    assert_same_bits(again, sparse)
+    assert_runs_sparse(pruned, again, apply)
+
+
+@pytest.mark.parametrize("annotation", [("embed", "two", "mlp"), jax.P(None, None, "model")], ids=str)
+def test_an_nnx_parameter_gets_its_metadata_back_beside_a_bare_array(annotation):
+    model = nnx.Dict(
+        w=nnx.Param(weights(w=(D, 2, 16))["w"], eager_sharding=False, out_sharding=annotation),
+        scale=jnp.array(2.0),
+    )
+    apply = lambda model, x: jnp.einsum("btd,dgf->btgf", x, model.w[...]) * model.scale
+    assert_runs_sparse(*converted(model, apply), apply)
 
 
 def test_to_dense_model_of_our_own_layers():

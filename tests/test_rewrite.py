@@ -394,7 +394,9 @@ def test_dot_general_has_the_dtypes_of_jax(dtype, wanted):
     )
     numbers = ([1], [2]), ([0], [0])
     result = jaxsparse.dot_general(w, x, numbers, preferred_element_type=wanted)
-    assert_trees_close(result, lax.dot_general(w.to_dense(), x, numbers, preferred_element_type=wanted), 0)
+    with jax.default_device(jax.devices("cpu")[0]):  # XLA's int8 product is wrong at this shape on a GPU
+        expected = lax.dot_general(*jax.device_get((w.to_dense(), x)), numbers, preferred_element_type=wanted)
+    assert_trees_close(result, expected, 0)
 
 
 @pytest.mark.parametrize(

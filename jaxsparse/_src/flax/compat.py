@@ -1,7 +1,7 @@
 """Workarounds for Flax: for what differs between its versions, and for what it does not make public."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from flax import linen as nn
@@ -9,12 +9,7 @@ from flax.core import Scope
 from flax.errors import ScopeParamShapeError
 
 SHARDING_KEY = "out_sharding"  # in the metadata of an NNX variable
-_OLDER_SHARDING_KEYS = "sharding", "sharding_names"
-
-
-def sharding_key(metadata: Mapping[str, Any]) -> str:
-    """Returns the key under which this metadata has its sharding. Flax still accepts two older ones."""
-    return next((key for key in _OLDER_SHARDING_KEYS if key in metadata), SHARDING_KEY)
+SHARDING_KEYS = SHARDING_KEY, "sharding", "sharding_names"  # Flax still accepts the older two
 
 
 def calling_modules() -> list[nn.Module | None]:

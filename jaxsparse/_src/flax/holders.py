@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 
 from jaxsparse._src.core.matrix import SparseMatrix
-from jaxsparse._src.flax.annotations import dense_metadata, leaf_metadata
+from jaxsparse._src.flax.annotations import dense_metadata, leaf_metadata, unsharded
 from jaxsparse._src.flax.variables import Pattern
 from jaxsparse._src.ops.trees import is_fixed, merge, split
 
@@ -63,7 +63,7 @@ class SparseParam(MatrixHolder):
 
     def __init__(self, matrix: SparseMatrix, kind: type, metadata: Mapping[str, Any]) -> None:
         self.kind = kind
-        self._hold(matrix, {}, kind)
+        self._hold(matrix, unsharded(metadata), kind)
         # Set afterwards, or Flax would shard again the leaves that already are.
         for variable, own in zip(self._variables(), leaf_metadata(metadata, matrix), strict=True):
             variable.set_metadata(variable.get_metadata() | own)

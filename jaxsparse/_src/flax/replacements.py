@@ -120,8 +120,9 @@ def with_stock_layers(model: Any, weight: Callable[[SparseMatrix], Any]) -> Any:
             isinstance(node, SparseLayer) and has_replacement(node) and not node.activation
         ):
             if (key := id(node._variables()[0])) not in variables:
-                variables[key] = getattr(node, "kind", nnx.Param)(weight(node.matrix))
-                variables[key].set_metadata(variables[key].get_metadata() | node._dense_metadata())
+                metadata = node._dense_metadata()
+                variables[key] = getattr(node, "kind", nnx.Param)(weight(node.matrix), **unsharded(metadata))
+                variables[key].set_metadata(metadata)
             replacements[id(node)] = (
                 variables[key] if isinstance(node, SparseParam) else _stock(node, variables[key])
             )

@@ -111,18 +111,35 @@ def _with_gaps(params: Any, sparsity: Any) -> Any:
     return filled if isinstance(params, dict) else cast(Any, type(params))(filled)
 
 
+def _is_box(node: Any) -> bool:
+    """Whether it is one of the boxes in which Linen keeps an annotation."""
+    return hasattr(type(node), "replace_boxed")
+
+
+def _is_boxed_pattern(node: Any) -> bool:
+    return _is_box(node) and isinstance(getattr(node, "value", None), Pattern)
+
+
 def merge(params: Any, sparsity: Any) -> Any:
     """Undoes `split`, by joining each pattern with the values at its path."""
 
     def steps(path: tuple[Any, ...]) -> tuple[str, ...]:
         return tuple(str(key_of(step)) for step in path)
 
-    patterns = {steps(path): leaf for path, leaf in jax.tree.leaves_with_path(sparsity, is_leaf=is_fixed)}
+    def is_unit(node: Any) -> bool:
+        return is_fixed(node) or _is_boxed_pattern(node)
+
+    patterns = {steps(path): leaf for path, leaf in jax.tree.leaves_with_path(sparsity, is_leaf=is_unit)}
 
     def join(path: tuple[Any, ...], values: Any) -> Any:
         if steps(path) not in patterns:
             return values
         pattern, name = patterns.pop(steps(path)), path_name(path)
+        if _is_boxed_pattern(pattern):  # whose box, like that of the values, stays inside the matrix
+            patterns[steps(path)] = pattern.value
+            return type(join(path, values.value if _is_box(values) else values))._unflatten(
+                None, (values, pattern)
+            )
         if not is_fixed(pattern):
             raise TypeError(f"merge: sparsity holds {describe(pattern)} at {name!r}, where a pattern belongs")
         if is_matrix(pattern):
@@ -136,7 +153,13 @@ def merge(params: Any, sparsity: Any) -> Any:
         except TypeError as error:
             raise TypeError(f"merge: at {name!r}, {error}") from None
 
-    tree = jax.tree.map_with_path(join, _with_gaps(params, sparsity), is_leaf=lambda node: node is None)
+    def is_values(path: tuple[Any, ...], node: Any) -> bool:
+        return node is None or (_is_box(node) and steps(path) in boxed)
+
+    boxed = {path for path, pattern in patterns.items() if _is_boxed_pattern(pattern)}
+    tree = jax.tree.map_with_path(
+        join, _with_gaps(params, sparsity), is_leaf=is_values, is_leaf_takes_path=True
+    )
     if patterns:
         raise ValueError(
             f"merge: params has no values for {', '.join(repr('/'.join(path)) for path in patterns)}. "

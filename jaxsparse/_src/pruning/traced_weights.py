@@ -56,6 +56,8 @@ def _described(weight: Weight, uses: Uses) -> Weight:
 def _why_not_linear(value: Any, uses: Uses) -> str:
     if uses.is_gathered:
         return "it is gathered, as an embedding is"
+    if any(use.startswith("ragged_dot") for use in uses.others):
+        return "ragged_dot has no sparse form"
     if uses.others:
         return f"it meets {uses.others[0]}, and no product directly"
     return f"it is {value.dtype}" if uses.products else "apply does not use it"
@@ -75,6 +77,5 @@ def _sharded_first(weight: Weight, roles: Roles) -> Roles:
     shardings = getattr(weight.value, "sharding", None), weight.annotation
     specs = [getattr(sharding, "spec", sharding) for sharding in shardings]
     entries = [dict(enumerate(spec)) for spec in specs if isinstance(spec, tuple | list | jax.P)]
-    *major, minor = roles.outputs
-    major.sort(key=lambda axis: [not axes_of(own.get(axis)) for own in entries])
-    return roles._replace(outputs=(*major, minor))
+    outputs = sorted(roles.outputs, key=lambda axis: [not axes_of(own.get(axis)) for own in entries])
+    return roles._replace(outputs=tuple(outputs))
