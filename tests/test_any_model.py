@@ -319,6 +319,15 @@ def test_a_function_that_changes_a_sparse_weight_is_refused():
         rewrite(decay)(converted(Block(nnx.Rngs(0)), call)[1])
 
 
+def test_a_change_to_a_bare_array_is_kept():
+    def count(model):
+        model.calls += 1
+
+    model = nnx.Dict(block=converted(Block(nnx.Rngs(0)), call)[1], calls=jnp.array(0))
+    rewrite(count)(model)
+    assert model.calls == 1
+
+
 def test_an_optimizer_belongs_outside():
     model = converted(Block(nnx.Rngs(0)), call)[1]
     with pytest.raises(TypeError, match="rewrite the loss alone"):

@@ -69,14 +69,14 @@ def _run(fn: Callable[..., Any], tree: Any) -> tuple[Any, nnx.State | None]:
     sparse = set()
     if graph:
         graph = nnx.split(nodes := with_stock_layers(nnx.merge(*graph), lambda matrix: matrix))
-        sparse = {path for path, variable in _variables(nodes) if is_matrix(variable.get_raw_value())}
-        if sparse and any(isinstance(node, nnx.Optimizer) for _, node in nnx.iter_graph(nodes)):
+        sparse = {path for path, leaf in nnx.to_flat_state(graph[1]) if is_matrix(_value(leaf))}
+        if sparse and any(isinstance(node, nnx.Optimizer) for node in nodes):
             raise TypeError(
                 f"rewrite got an optimizer, whose state does not fit the dense weights that it shows. {_TRAINING}"
             )
     result, changed = rerouted(functools.partial(_call, fn), (arguments, graph), _name)
     for path, variable in changed.items():
-        if path in sparse and not is_matrix(variable.get_raw_value()):
+        if path in sparse and not is_matrix(_value(variable)):
             raise TypeError(
                 f"rewrite: the function changes the sparse weight {'/'.join(map(str, path[1:]))!r}. {_TRAINING}"
             )
@@ -84,17 +84,17 @@ def _run(fn: Callable[..., Any], tree: Any) -> tuple[Any, nnx.State | None]:
     return jax.tree.map(_with_holders, result, is_leaf=_is_node), nnx.from_flat_state(kept) if kept else None
 
 
-def _call(fn: Callable[..., Any], tree: Any) -> tuple[Any, dict[Any, nnx.Variable]]:
+def _call(fn: Callable[..., Any], tree: Any) -> tuple[Any, dict[Any, Any]]:
     arguments, graph = tree
     nodes = nnx.merge(*graph) if graph else []
-    before = {path: variable.get_raw_value() for path, variable in _variables(nodes)}
+    before = {path: _value(leaf) for path, leaf in nnx.to_flat_state(graph[1])} if graph else {}
     args, kwargs = _with_nodes(arguments, nodes)
     places = {id(node): _Place(i) for i, node in enumerate(nodes)}
     result = jax.tree.map(lambda leaf: places.get(id(leaf), leaf), fn(*args, **kwargs), is_leaf=_is_node)
     return result, collections.OrderedDict(
-        (path, variable)
-        for path, variable in _variables(nodes)
-        if path not in before or variable.get_raw_value() is not before[path]
+        (path, leaf)
+        for path, leaf in nnx.to_flat_state(nnx.state(nodes))
+        if path not in before or _value(leaf) is not before[path]
     )
 
 
@@ -119,7 +119,7 @@ def _with_holders(node: Any) -> Any:
     """Gives a module that the function has made, or taken out of another, its sparse layers back."""
     if not isinstance(node, nnx.Module):
         return node
-    values = {id(variable): variable.get_raw_value() for _, variable in _variables([node])}
+    values = {id(leaf): _value(leaf) for _, leaf in nnx.iter_graph(node) if isinstance(leaf, nnx.Variable)}
     return with_replacements(node, {key: value for key, value in values.items() if is_matrix(value)})
 
 
@@ -127,8 +127,9 @@ def _is_node(leaf: Any) -> bool:
     return isinstance(leaf, nnx.Pytree | nnx.Variable)
 
 
-def _variables(nodes: list[Any]) -> list[tuple[Any, nnx.Variable]]:
-    return [(path, node) for path, node in nnx.iter_graph(nodes) if isinstance(node, nnx.Variable)]
+def _value(leaf: Any) -> Any:
+    """A module's state has variables, and bare arrays."""
+    return leaf.get_raw_value() if isinstance(leaf, nnx.Variable) else leaf
 
 
 def _name(path: tuple[Any, ...]) -> str:

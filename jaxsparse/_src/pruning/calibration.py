@@ -77,9 +77,8 @@ class _Run:
         for record in made:
             for number in dict.fromkeys(record.possible):
                 self.records[record.name, number].append(record)
-        self._left = {
-            id(record): len(set(record.possible)) for record in made
-        }  # matrices that have yet to read each
+        # How many matrices have yet to read each record.
+        self._left = {id(record): len(set(record.possible)) for record in made}
         self._summed = [record for record in made if record.is_summed]
 
     def sources(self, key: Key) -> list[Any] | None:
