@@ -119,10 +119,11 @@ def drawn(seed: int) -> Iterator[dict[str, Any]]:
         x = operands(tokens, batch=BATCH * MOST_TOKENS // padded)
         whole = [jnp.pad(array, ((0, 0), (0, padded - tokens), (0, 0), (0, 0))) for array in x]
         for work, fn in WORKS.items():
+            rounds = max(4, (40 if fn is forward else 10) // (1 + tokens // 1024))  # a few milliseconds
             programs = {
-                "ours": JitLoop(fn, x, [AttentionMask.causal((tokens, tokens))], 4),
-                "ours, padded": JitLoop(fn, whole, [AttentionMask.causal((padded, padded))], 4),
-                "cudnn": cudnn(x, None, fn is with_backward, 4),
+                "ours": JitLoop(fn, x, [AttentionMask.causal((tokens, tokens))], rounds),
+                "ours, padded": JitLoop(fn, whole, [AttentionMask.causal((padded, padded))], rounds),
+                "cudnn": cudnn(x, None, fn is with_backward, rounds),
             }
             times = measure(programs, rest=0.02)
             for name in "ours", "ours, padded":
