@@ -92,7 +92,10 @@ def estimate(terms: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def fit_class(cases: Sequence[Case], number: int) -> np.ndarray:
-    """Minimises the error in log time. The plans that are near the best of their product count the most."""
+    """Minimises the squared error in log time. The plans that are near the best of their product count the most.
+
+    A plan whose time is underestimated gets chosen, so such an error counts double.
+    """
     own = np.concatenate([case.classes for case in cases]) == number
     if not own.any():
         raise SystemExit(f"no plan of cost class {number} was timed outside the shapes that are held out")
@@ -103,20 +106,24 @@ def fit_class(cases: Sequence[Case], number: int) -> np.ndarray:
     shares = (terms / times[:, None, None]).mean(0)
     units = np.divide(1, shares, out=np.zeros_like(shares), where=shares > 0)
 
+    def logs(scaled: np.ndarray) -> np.ndarray:
+        return np.log(estimate(terms, scaled.reshape(SUMS, TERMS) * units) / times)
+
+    def weights(scaled: np.ndarray) -> np.ndarray:
+        return importance * np.where(logs(scaled) < 0, 2, 1)
+
     def errors(scaled: np.ndarray) -> np.ndarray:
-        return importance * np.log(estimate(terms, scaled.reshape(SUMS, TERMS) * units) / times)
+        return weights(scaled) * logs(scaled)
 
     def slopes(scaled: np.ndarray) -> np.ndarray:
         sums = (terms * (scaled.reshape(SUMS, TERMS) * units)).sum(-1)
         loop = (sums[:, :-1] ** 4).sum(-1, keepdims=True) ** 0.25
         by_sum = np.hstack([(sums[:, :-1] / loop) ** 3, np.ones_like(loop)]) / (loop + sums[:, -1:])
-        return (importance[:, None, None] * by_sum[..., None] * terms * units).reshape(len(terms), -1)
+        return (weights(scaled)[:, None, None] * by_sum[..., None] * terms * units).reshape(len(terms), -1)
 
     starts = np.random.default_rng(0).uniform(0.02, 0.2, (3, SUMS * TERMS))
     fits = (
-        scipy.optimize.least_squares(
-            errors, start, slopes, bounds=(0, np.inf), loss="soft_l1", f_scale=0.05, max_nfev=60
-        )
+        scipy.optimize.least_squares(errors, start, slopes, bounds=(0, np.inf), max_nfev=60)
         for start in starts
     )
     return min(fits, key=lambda fit: fit.cost).x.round(5).reshape(SUMS, TERMS) * units
