@@ -118,7 +118,7 @@ def test_blackwell_expands_for_many_tokens(monkeypatch):
 @pytest.mark.parametrize(
     ("capability", "backend", "m", "k", "expected"),
     [
-        ("9.0", None, 400, 4096, 114 * 4 * (256 * 192 + 8)),
+        ("9.0", None, 400, 4096, 114 * 4 * (256 * 192 + 12)),
         ("9.0", None, 16, 4096, 0),
         ("9.0", None, 65536, 4096, 0),
         ("9.0", None, 400, 256, 0),
