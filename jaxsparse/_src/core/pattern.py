@@ -26,9 +26,8 @@ class Pattern(abc.ABC):
 
     transposed: bool = False  # users see the transpose of the stored matrix
     kernel_shape: tuple[int, ...] | None = None  # of the N-d weight that one matrix stands for, inputs first
-    kernel_axes: tuple[int, ...] | None = (
-        None  # where those axes lie in that weight, from its end, unless in order
-    )
+    # Where those axes lie in that weight, from its end, unless they come last and in order.
+    kernel_axes: tuple[int, ...] | None = None
     label: Label = dataclasses.field(default_factory=Label)
 
     format: ClassVar[str]

@@ -13,19 +13,15 @@ from flax import nnx, traverse_util
 from jaxsparse._src.flax.holders import MatrixHolder
 from jaxsparse._src.flax.nnx import SparseLayer
 from jaxsparse._src.flax.replacements import has_replacement, with_replacements
-from jaxsparse._src.flax.variables import Pattern
+from jaxsparse._src.flax.variables import Pattern, is_node
 from jaxsparse._src.ops.trees import is_matrix, key_of
 
 
 @dataclasses.dataclass(frozen=True)
-class DenseWeight:
-    """A parameter that can give way to a sparse matrix."""
+class StockKernel:
+    """The kernel of a layer that can give way to a sparse one."""
 
     array: Any
-    is_stock: bool  # it is the kernel of a layer that has a sparse form
-
-    def stands_for(self, matrix: Any) -> bool:
-        return (matrix.weight_shape, matrix.dtype) == (self.array.shape, self.array.dtype)
 
 
 def is_module(node: Any) -> bool:
@@ -54,7 +50,7 @@ def _map_bare(module: nnx.Module, fn: Callable[[tuple[Any, ...], Any], Any]) -> 
         )
 
     def is_leaf(node: Any) -> bool:
-        return is_bare(node) or isinstance(node, nnx.Pytree | nnx.Variable)
+        return is_bare(node) or is_node(node)
 
     for path, node in list(nnx.iter_graph(module)):
         for name, child in list(vars(node).items()) if isinstance(node, nnx.Pytree) else ():
@@ -67,19 +63,12 @@ def _map_bare(module: nnx.Module, fn: Callable[[tuple[Any, ...], Any], Any]) -> 
                 vars(node)[name] = jax.tree.unflatten(structure, made)
 
 
-def as_tree(module: nnx.Module, mark_weights: bool = False) -> dict[Any, Any]:
+def as_tree(module: nnx.Module, stock: Callable[[Any], Any] = lambda kernel: kernel) -> dict[Any, Any]:
     def value(path: tuple[Any, ...], leaf: Any, layer: Any) -> Any:
         if isinstance(leaf, MatrixHolder):
             return leaf.matrix
         array = leaf.get_raw_value()
-        if (
-            mark_weights
-            and isinstance(leaf, nnx.Param)
-            and getattr(array, "ndim", 0) >= 2
-            and not is_matrix(array)
-        ):
-            return DenseWeight(array, path[-1] == "kernel" and has_replacement(layer))
-        return array
+        return stock(array) if path[-1] == "kernel" and has_replacement(layer) else array
 
     flat = {path: value(path, *at) for path, at in _places(module).items()}
     _map_bare(nnx.clone(module), flat.setdefault)

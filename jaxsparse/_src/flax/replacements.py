@@ -24,6 +24,7 @@ from jaxsparse._src.flax.nnx import (
     SparseLinear,
     kernel_variable,
 )
+from jaxsparse._src.flax.variables import is_node
 from jaxsparse._src.quant.scheme import scheme_of
 
 # The formats that have a public layer. Any other is held by a plain `SparseLayer`.
@@ -83,7 +84,7 @@ def with_replacements(model: Any, matrices: Mapping[int, SparseMatrix]) -> Any:
     owners, variables = collections.defaultdict(list), {}
     for node in _nodes(model):
         for name, child in vars(node).items():
-            for variable in jax.tree.leaves(child, is_leaf=_is_node):
+            for variable in jax.tree.leaves(child, is_leaf=is_node):
                 if id(variable) in matrices:
                     owners[id(variable)].append((node, name))
                     variables[id(variable)] = variable
@@ -150,17 +151,13 @@ def _nodes(model: Any) -> list[Any]:
 
 def _swapped(model: Any, replacements: Mapping[int, Any]) -> Any:
     def swapped(tree: Any) -> Any:
-        return jax.tree.map(lambda leaf: replacements.get(id(leaf), leaf), tree, is_leaf=_is_node)
+        return jax.tree.map(lambda leaf: replacements.get(id(leaf), leaf), tree, is_leaf=is_node)
 
     for node in _nodes(model) if replacements else ():
         for name, child in list(vars(node).items()):
-            if any(id(leaf) in replacements for leaf in jax.tree.leaves(child, is_leaf=_is_node)):
+            if any(id(leaf) in replacements for leaf in jax.tree.leaves(child, is_leaf=is_node)):
                 vars(node)[name] = swapped(child)
     return swapped(model)
-
-
-def _is_node(node: Any) -> bool:
-    return isinstance(node, nnx.Pytree | nnx.Variable)
 
 
 def replacement_layer(stock: Any, matrix: SparseMatrix) -> SparseLayer:

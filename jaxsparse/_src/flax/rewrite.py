@@ -12,6 +12,7 @@ from flax import nnx
 from jaxsparse._src.flax.annotations import dense_box
 from jaxsparse._src.flax.boxes import has_boxes, unboxed
 from jaxsparse._src.flax.replacements import with_replacements, with_stock_layers
+from jaxsparse._src.flax.variables import is_node
 from jaxsparse._src.ops.trees import is_matrix, key_of
 from jaxsparse._src.transform.rewriting import rerouted
 from jaxsparse._src.transform.static_leaves import check_static, jitted
@@ -44,7 +45,7 @@ def rewrite(fn: Callable[..., Any]) -> Callable[..., Any]:
         nodes: list[Any] = []
 
         def prepared(leaf: Any) -> Any:
-            if _is_node(leaf):
+            if is_node(leaf):
                 nodes.append(leaf)
                 return _Place(len(nodes) - 1)
             if is_matrix(leaf) and has_boxes(leaf):
@@ -52,7 +53,7 @@ def rewrite(fn: Callable[..., Any]) -> Callable[..., Any]:
             return leaf
 
         arguments = jax.tree.map(
-            prepared, (args, kwargs), is_leaf=lambda leaf: _is_node(leaf) or is_matrix(leaf)
+            prepared, (args, kwargs), is_leaf=lambda leaf: is_node(leaf) or is_matrix(leaf)
         )
         check_static(arguments, "rewrite")
         result, changed = run((arguments, nnx.split(nodes) if nodes else None))
@@ -81,7 +82,7 @@ def _run(fn: Callable[..., Any], tree: Any) -> tuple[Any, nnx.State | None]:
                 f"rewrite: the function changes the sparse weight {'/'.join(map(str, path[1:]))!r}. {_TRAINING}"
             )
     kept = {path: variable for path, variable in changed.items() if path not in sparse}
-    return jax.tree.map(_with_holders, result, is_leaf=_is_node), nnx.from_flat_state(kept) if kept else None
+    return jax.tree.map(_with_holders, result, is_leaf=is_node), nnx.from_flat_state(kept) if kept else None
 
 
 def _call(fn: Callable[..., Any], tree: Any) -> tuple[Any, dict[Any, Any]]:
@@ -90,7 +91,7 @@ def _call(fn: Callable[..., Any], tree: Any) -> tuple[Any, dict[Any, Any]]:
     before = {path: _value(leaf) for path, leaf in nnx.to_flat_state(graph[1])} if graph else {}
     args, kwargs = _with_nodes(arguments, nodes)
     places = {id(node): _Place(i) for i, node in enumerate(nodes)}
-    result = jax.tree.map(lambda leaf: places.get(id(leaf), leaf), fn(*args, **kwargs), is_leaf=_is_node)
+    result = jax.tree.map(lambda leaf: places.get(id(leaf), leaf), fn(*args, **kwargs), is_leaf=is_node)
     return result, collections.OrderedDict(
         (path, leaf)
         for path, leaf in nnx.to_flat_state(nnx.state(nodes))
@@ -108,7 +109,7 @@ class _Place:
 
 def _with_nodes(tree: Any, nodes: list[Any]) -> Any:
     def is_unit(node: Any) -> bool:
-        return isinstance(node, _Place) or _is_node(node) or is_matrix(node)
+        return isinstance(node, _Place) or is_node(node) or is_matrix(node)
 
     return jax.tree.map(
         lambda leaf: nodes[leaf.number] if isinstance(leaf, _Place) else leaf, tree, is_leaf=is_unit
@@ -121,10 +122,6 @@ def _with_holders(node: Any) -> Any:
         return node
     values = {id(leaf): _value(leaf) for _, leaf in nnx.iter_graph(node) if isinstance(leaf, nnx.Variable)}
     return with_replacements(node, {key: value for key, value in values.items() if is_matrix(value)})
-
-
-def _is_node(leaf: Any) -> bool:
-    return isinstance(leaf, nnx.Pytree | nnx.Variable)
 
 
 def _value(leaf: Any) -> Any:

@@ -28,6 +28,11 @@ class Pattern(nnx.Variable):
     __truediv__ = __floordiv__ = _refuse_arithmetic  # type: ignore[assignment]
 
 
+def is_node(node: Any) -> bool:
+    """Whether NNX tracks it by identity, so that a walk through a pytree must stop there."""
+    return isinstance(node, nnx.Pytree | nnx.Variable)
+
+
 def holds_stored_values(node: Any) -> bool:
     return isinstance(node, nnx.Param) and node.has_metadata(STORED_VALUES)
 

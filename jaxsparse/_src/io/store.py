@@ -77,7 +77,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         return _rebuilt(tree, lambda steps, _: read[steps])
 
     def opened(node: Any) -> Any:
-        return modules.as_tree(node, mark_weights=True) if modules.is_module(node) else node
+        return modules.as_tree(node, modules.StockKernel) if modules.is_module(node) else node
 
     def closed(node: Any, values: Any) -> Any:
         return modules.filled(node, values) if modules.is_module(node) else values
@@ -97,15 +97,11 @@ def _read_like(path: Path, tree: Any, like: Any) -> Any:
     def fit(steps: tuple[Any, ...], leaf: Any) -> Any:
         if steps not in likes:
             return None
-        if isinstance(mine := likes[steps], modules.DenseWeight):
-            if isinstance(leaf, SparseMatrix) and mine.stands_for(leaf):
-                matrix = (
-                    standing_like(as_kernel(leaf), leaf) if mine.is_stock and not leaf.kernel_axes else leaf
-                )
-                return place_matrix(labelled(matrix, name_of(steps)), mine.array)
-            mine = mine.array
-        elif _is_weight_for(mine, leaf):
-            return place_matrix(labelled(leaf, name_of(steps)), mine)
+        is_stock = isinstance(mine := likes[steps], modules.StockKernel)
+        mine = mine.array if is_stock else mine
+        if _stands_for(leaf, mine):
+            matrix = standing_like(as_kernel(leaf), leaf) if is_stock and not leaf.kernel_axes else leaf
+            return place_matrix(labelled(matrix, name_of(steps)), mine)
         if isinstance(mine, SparseMatrix):
             mine = mine._as_saved()
         if not _fits(leaf, mine):
@@ -126,12 +122,14 @@ def _read_like(path: Path, tree: Any, like: Any) -> Any:
     return jax.tree.unflatten(structure, [read[steps] for steps in likes])
 
 
-def _is_weight_for(like: Any, leaf: Any) -> bool:
-    if not (
-        isinstance(leaf, SparseMatrix) and isinstance(like, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
-    ):
-        return False
-    return modules.DenseWeight(like, is_stock=False).stands_for(leaf)
+def _stands_for(leaf: Any, like: Any) -> bool:
+    """Whether a saved leaf is a matrix that stands for the dense weight `like`."""
+    is_dense = isinstance(like, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+    return (
+        is_dense
+        and isinstance(leaf, SparseMatrix)
+        and (leaf.weight_shape, leaf.dtype) == (like.shape, like.dtype)
+    )
 
 
 def _panel_splits(tree: Any) -> dict[tuple[Any, ...], str]:

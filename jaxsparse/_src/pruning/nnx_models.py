@@ -12,6 +12,7 @@ from jaxsparse._src.flax import compat
 from jaxsparse._src.flax.holders import MatrixHolder, SparseParam
 from jaxsparse._src.flax.nnx import SparseLayer, kernel_variable
 from jaxsparse._src.flax.replacements import has_replacement, normalised, with_replacements
+from jaxsparse._src.flax.variables import is_node
 from jaxsparse._src.ops.trees import is_matrix, key_of
 from jaxsparse._src.pruning import names
 from jaxsparse._src.pruning.weights import Weight
@@ -73,7 +74,7 @@ def _holders(model: Any) -> dict[int, tuple[list[str], list[Any]]]:
             held += [
                 ((*path, *map(key_of, keys)), child, child)
                 for name in children
-                for keys, child in jax.tree.leaves_with_path({name: children[name]}, is_leaf=_is_unit)
+                for keys, child in jax.tree.leaves_with_path({name: children[name]}, is_leaf=is_node)
                 if isinstance(child, SparseParam)
                 or (isinstance(child, nnx.Param) and getattr(child.get_value(), "ndim", 0) >= 2)
             ]
@@ -82,10 +83,6 @@ def _holders(model: Any) -> dict[int, tuple[list[str], list[Any]]]:
         paths.append("/".join(map(str, path)))
         holders.append(holder)
     return found
-
-
-def _is_unit(node: Any) -> bool:
-    return isinstance(node, nnx.Pytree | nnx.Variable)
 
 
 def _of_stock_layers(model: Any) -> set[str]:

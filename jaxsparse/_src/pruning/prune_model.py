@@ -146,7 +146,7 @@ def _check_kernel(kernel: Weight, method: str) -> None:
         raise ValueError(
             f"prune_model: {kernel.path!r} is quantised. Prune it first, or leave it out with where=."
         )
-    if method != "magnitude" and not jnp.isfinite(getattr(kernel.value, "values", kernel.value)).all():
+    if method != "magnitude" and not jnp.isfinite(stored(kernel.value)).all():
         raise ValueError(f"prune_model: {kernel.path!r} holds NaN or infinity")
 
 

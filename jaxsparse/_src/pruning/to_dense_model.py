@@ -13,7 +13,7 @@ from jaxsparse._src.flax.holders import MatrixHolder
 from jaxsparse._src.flax.replacements import with_stock_layers
 from jaxsparse._src.ops.conform import dense_weight
 from jaxsparse._src.ops.placing import place_dense
-from jaxsparse._src.ops.trees import is_matrix, merge, path_name
+from jaxsparse._src.ops.trees import is_matrix, merge
 from jaxsparse._src.pruning.models import opened
 from jaxsparse._src.pruning.nnx_models import NnxModel
 
@@ -62,18 +62,5 @@ def _merged(tree: Any) -> Any:
     """Joins the "sparsity" collection of Linen variables to the values in "params", which keep their boxes."""
     if not (isinstance(tree, Mapping) and isinstance(tree.get("sparsity"), Mapping)):
         return tree
-    params = tree.get("params", {})
-    boxes = {
-        path_name(path): box for path, box in jax.tree.leaves_with_path(params, is_leaf=is_box) if is_box(box)
-    }
-
-    def boxed(path: tuple[Any, ...], node: Any) -> Any:
-        if (box := boxes.get(path_name(path))) is None:
-            return node
-        return dense_box(box, node).replace_boxed(node)
-
-    joined = jax.tree.map_with_path(
-        boxed, merge(unboxed(params), unboxed(tree["sparsity"])), is_leaf=is_matrix
-    )
     rest = {name: part for name, part in tree.items() if name != "sparsity"}
-    return type(tree)(rest | {"params": joined})  # type: ignore[call-arg]
+    return type(tree)(rest | {"params": merge(tree.get("params", {}), tree["sparsity"])})  # type: ignore[call-arg]

@@ -25,9 +25,8 @@ _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 class Trace(NamedTuple):
     jaxpr: Any
-    weights: dict[
-        str, Any
-    ]  # by path. The jaxpr takes what each has `stored`, and then the leaves of a batch.
+    # By path. The jaxpr takes what each has `stored`, and then the leaves of a batch.
+    weights: dict[str, Any]
     batches: list[list[Any]]
 
 

@@ -18,7 +18,7 @@ from jaxsparse._src.flax.holders import SparseParam
 from jaxsparse._src.flax.nnx import SparseLayer
 from jaxsparse._src.flax.replacements import has_replacement, with_replacements
 from jaxsparse._src.io import near_matches
-from jaxsparse._src.ops.conform import as_kernel, conform, recompressed, with_kernel_shape
+from jaxsparse._src.ops.conform import as_kernel, conform, recompressed, standing_like
 from jaxsparse._src.ops.convert import asarray
 from jaxsparse._src.ops.placing import place_like, place_matrix
 from jaxsparse._src.ops.trees import is_matrix, split, stack
@@ -162,7 +162,7 @@ def _stacked(layers: list[Any]) -> SparseMatrix:
                 break
     else:
         alike = [asarray(layer, "csc") for layer in layers]  # which raises, with the cause
-    return stack(with_kernel_shape(layer, layers[0].kernel_shape) for layer in alike)
+    return stack(standing_like(layer, layers[0]) for layer in alike)
 
 
 def _convert(path: str, slot: Slot, shape: tuple[int, ...], source: Named, layer_of: Layers | None) -> Any:
@@ -191,7 +191,7 @@ def _convert(path: str, slot: Slot, shape: tuple[int, ...], source: Named, layer
         if is_matrix(like):
             return conform(recompressed(weight, like) if is_matrix(weight) else weight, like)
         if is_matrix(weight):
-            return with_kernel_shape(as_kernel(weight), weight.kernel_shape).astype(dtype)
+            return standing_like(as_kernel(weight), weight).astype(dtype)
         return weight.astype(dtype)
     except ValueError as error:
         advice = " Pass its to_dense()." * (is_matrix(weight) and not is_matrix(like))
