@@ -24,6 +24,7 @@ class Graph:
     ) -> None:
         self.operands, self.rounds, self.calls = (x, weights), rounds, rounds * len(weights)
         self.wait()
+        torch.cuda.empty_cache()  # earlier graphs keep their memory until now, and a capture cannot free it
         with torch.cuda.stream(_stream()):
             fn(x, weights[0])
             self.graph = torch.cuda.CUDAGraph()
@@ -119,7 +120,6 @@ class TritonBsr:
             return Form(product, layouts[layout], self.weights, Graph)
 
         def cost(settings: dict[str, Any]) -> float:
-            torch.cuda.empty_cache()  # of the last graph
             fn, columns, weights, _ = form(**settings)
             try:
                 graph = Graph(fn, columns, weights[:8], 1 if tokens > 512 else 20)
