@@ -64,7 +64,7 @@ cuda-tools: $(BIN)/pip
 
 test-cuda: cuda-tools
 	build/cuda/check_schedule
-	for check in $(addprefix build/cuda/check_,semi transposable quantize block csr attention); do \
+	for check in $(addprefix build/cuda/check_,semi transposable quantize block bitmap csr attention); do \
 	    $$check && $(SANITIZER) memcheck $$check && $(SANITIZER) initcheck $$check 7 && \
 	    $(SANITIZER) synccheck $$check 7 && $(SANITIZER) racecheck $$check 101 valid || exit; done
 
@@ -73,6 +73,7 @@ test-emulated: cuda-tools
 	build/cuda/emulated_check_schedule
 	build/cuda/emulated_check_semi $(or $(EVERY),41)
 	build/cuda/emulated_check_block $(or $(EVERY),127)
+	build/cuda/emulated_check_bitmap $(or $(EVERY),211)
 	build/cuda/emulated_check_csr $(or $(EVERY),7)
 	build/cuda/emulated_check_quantize
 	build/cuda/emulated_check_transposable
@@ -100,6 +101,7 @@ bench: $(VENV)/.bench
 	rm -f $(RESULTS)
 	$(BIN)/python benchmarks/semi.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/block.py cpu --out $(RESULTS)
+	$(BIN)/python benchmarks/bitmap.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/csr.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/runtime.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/loading.py
@@ -108,6 +110,7 @@ ifneq ($(DRIVER),)
 	$(PIP) torch
 	$(BIN)/python benchmarks/semi.py product sustained portable training float32 loop --out $(RESULTS)
 	$(BIN)/python benchmarks/block.py drawn product decode skewed training int8 --out $(RESULTS)
+	$(BIN)/python benchmarks/bitmap.py few zeros many uneven transposed int8 float32 portable csc --out $(RESULTS)
 	$(BIN)/python benchmarks/quantized.py drawn weights both --out $(RESULTS)
 	$(BIN)/python benchmarks/csr.py --out $(RESULTS) graph balance pruned routes training \
 	    $(if $(wildcard $(MATRICES)),real --matrices $(MATRICES))
@@ -115,6 +118,7 @@ ifneq ($(DRIVER),)
 	$(BIN)/python benchmarks/attention.py peers drawn lengths --out $(RESULTS)
 	$(BIN)/python benchmarks/sweep.py drawn --out $(RESULTS)
 	$(BIN)/python benchmarks/llama_8b.py --out $(RESULTS)
+	$(BIN)/python benchmarks/llama_8b.py --format bitmap --out $(RESULTS)
 	$(BIN)/python benchmarks/any_model.py run --out $(RESULTS)
 	$(BIN)/python benchmarks/pruning.py
 endif

@@ -154,7 +154,7 @@ def main() -> None:
     sections = {"peers": beside_peers, "drawn": lambda: drawn(args.seed), "lengths": by_length}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="+", choices=sections)
-    parser.add_argument("--seed", type=int, default=1, help="of the lengths that are drawn")
+    parser.add_argument("--seed", type=int, default=2, help="of the lengths that are drawn")
     parser.add_argument("--out", type=Path, help="a JSON-lines file to append to, for report.py")
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cuda")

@@ -126,7 +126,7 @@ def main(
     parser.add_argument("sections", nargs="+", choices=sections)
     parser.add_argument("--shapes", nargs="+", metavar="INxOUT")
     parser.add_argument("--tokens", nargs="+", type=int)
-    parser.add_argument("--seed", type=int, default=1, help="of the token counts that are drawn")
+    parser.add_argument("--seed", type=int, default=2, help="of the token counts that are drawn")
     parser.add_argument("--out", type=Path, help="a JSON-lines file to append to, for report.py")
     args = parser.parse_args()
     if "cpu" in args.sections and len(args.sections) > 1:

@@ -66,6 +66,11 @@ def print_cases(seed: int) -> None:
             dtypes = random.choice(DTYPES, p=[0.7, 0.15, 0.15])
             side, density = random.choice([32, 64, 64, 128]), random.choice([0.05, 0.1, 0.2, 0.5])
             print("block", dtypes, m, k, n, side, density)
+    for k, n in FIT_SHAPES:
+        random = np.random.default_rng([seed, n, k])
+        for m in [m for m in token_counts(seed, (k, n), 13) if m <= 1024]:
+            dtypes = random.choice([*DTYPES[:2], "f32 f32"], p=[0.7, 0.1, 0.2] if m <= 16 else [0.9, 0.1, 0])
+            print("bitmap", dtypes, m, k, n, 0, random.choice([0.7, 0.5, 0.5, 0.5, 0.2]))
 
 
 def read(paths: Sequence[Path]) -> list[Case]:

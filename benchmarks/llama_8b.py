@@ -1,4 +1,4 @@
-"""Times examples/llama.py at Llama-3-8B's shapes with random weights: 2:4 beside each dense form of it.
+"""Times examples/llama.py at Llama-3-8B's shapes with random weights: a sparse model beside each dense form of it.
 
 The embedding and the output head stay dense, as they do in pruned checkpoints. Needs a GPU with 50 GB.
 """
@@ -29,25 +29,27 @@ PARTS = {
     "o_proj": (),
     "down_proj": (),
 }  # where they split
+LAYERS: dict[str, llama.Linear] = {
+    "2:4": jaxsparse.nnx.SemiSparseLinear,
+    "bitmap": functools.partial(jaxsparse.nnx.SparseLinear, sparsity=0.5, format="bitmap"),
+}
 
 
 class Dense(nnx.Module):
     """A sparse layer's dense twin, as one product or as one for each projection that was fused."""
 
-    def __init__(self, layer: jaxsparse.nnx.SemiSparseLinear, cuts: tuple[int, ...]) -> None:
+    def __init__(self, layer: Any, cuts: tuple[int, ...]) -> None:
         self.kernels = nnx.List(map(nnx.Param, jnp.split(layer.matrix.to_dense(), cuts, 1)))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return jnp.concatenate([x @ kernel[...] for kernel in self.kernels], -1)
 
 
-def random_model(layers: int) -> llama.Llama:
+def random_model(layers: int, linear: llama.Linear) -> llama.Llama:
     frequencies = llama.rotary_frequencies(128, {"rope_theta": 5e5})
     config = llama.Config(128256, 4096, 14336, layers=0, heads=32, kv_heads=8, frequencies=frequencies)
     model = jax.jit(lambda: llama.Llama(config, jnp.bfloat16, rngs=nnx.Rngs(0)))()
-    block = jax.jit(
-        lambda seed: llama.Block(config, jnp.bfloat16, jaxsparse.nnx.SemiSparseLinear, nnx.Rngs(seed))
-    )
+    block = jax.jit(lambda seed: llama.Block(config, jnp.bfloat16, linear, nnx.Rngs(seed)))
     model.layers = nnx.List(block(jax.random.key(i)) for i in range(layers))
     return model
 
@@ -88,10 +90,11 @@ class Step:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--format", choices=LAYERS, default="2:4", help="with half of the entries zero")
     parser.add_argument("--out", type=Path, help="a JSON-lines file to append to, for report.py")
     args = parser.parse_args()
 
-    sparse = random_model(args.layers)
+    sparse = random_model(args.layers, LAYERS[args.format])
     fused, separate = dense_twin(sparse, fused=True), dense_twin(sparse, fused=False)
     forms = {
         "ours": (sparse, True),
@@ -130,7 +133,7 @@ def main() -> None:
         times = measure(steps, repeats=5, rest=0.05)
         check(work, steps["ours"].result(), steps["fused"].result(), 0.05)  # bfloat16 rounds at every layer
         sizes = {"ours": projection_bytes(sparse), "dense": projection_bytes(fused)}
-        record(args.out, section="llama", work=work, layers=args.layers, bytes=sizes, **times)
+        record(args.out, section=f"llama {args.format}", work=work, layers=args.layers, bytes=sizes, **times)
 
 
 if __name__ == "__main__":

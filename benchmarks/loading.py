@@ -5,6 +5,7 @@ python benchmarks/loading.py            needs Linux, and torch for the pickle
 
 import argparse
 import concurrent.futures
+import functools
 import importlib.util
 import multiprocessing
 import os
@@ -30,7 +31,8 @@ LAYERS, REPEATS = 2, 5
 PATTERNS: dict[str, tuple[Any, ...]] = {
     "2:4": (),
     "blocks": ((64, 64), 0.8),
-    "unstructured": ("unstructured", 0.9),
+    "50% zeros": ("unstructured", 0.5),
+    "98% zeros": ("unstructured", 0.98),
 }
 
 
@@ -45,11 +47,13 @@ def weights(pattern: str) -> dict[str, np.ndarray]:
     return {f"{layer}.{i}.weight": made[shape] for layer in range(LAYERS) for i, shape in enumerate(SHAPES)}
 
 
-def write_bitmask(tensors: dict[str, np.ndarray], path: Path) -> None:
+def write_bitmask(tensors: dict[str, np.ndarray], path: Path, two_of_four: bool = True) -> None:
     parts = {}
     for name, weight in tensors.items():
         stem, mask = name.removesuffix("weight"), weight != 0
-        parts[f"{stem}compressed"] = weight[mask].reshape(len(weight), -1)
+        parts[f"{stem}compressed"] = weight[mask].reshape(len(weight), -1) if two_of_four else weight[mask]
+        if not two_of_four:
+            parts[f"{stem}row_offsets"] = mask.sum(1).cumsum() - mask.sum(1)
         parts[f"{stem}bitmask"] = np.packbits(mask, axis=1, bitorder="little")
         parts[f"{stem}shape"] = np.array(weight.shape)[:, None]
     safetensors.numpy.save_file(parts, path)
@@ -90,6 +94,7 @@ def main() -> None:
     cases: list[tuple[str, str, Callable[..., None]]] = [
         *(("safetensors", pattern, safetensors.numpy.save_file) for pattern in (*PATTERNS, "dense")),
         ("bitmask", "2:4", write_bitmask),
+        ("bitmask", "50% zeros", functools.partial(write_bitmask, two_of_four=False)),
         *[("pickle", "2:4", write_pickle)] * bool(importlib.util.find_spec("torch")),
         ("ours", "2:4", write_ours),
     ]

@@ -6,9 +6,12 @@
 //   portable  x-dtype values-dtype m k n [side density]
 //   block     x-dtype values-dtype m k n side density
 //   block_t   x-dtype values-dtype m k n side density    each block stored with k last
+//   bitmap    x-dtype values-dtype m k n 0 density
 //   sampled   dtype dtype m k n side density
 #include <tuple>
 
+#include "bitmap/cost_model.h"
+#include "bitmap_case.cuh"
 #include "block/cost_model.h"
 #include "block_case.cuh"
 #include "replay.cuh"
@@ -109,7 +112,7 @@ struct Request {
 
 void time_semi(const Request& r, const Device& device) {
   using namespace semi;
-  Matmul p = {{1, Divisor(1), r.k, r.n}, r.m};
+  Matmul p = {{1, Divisor(1), r.k, r.n}, {}, r.m};
   const Operands operands(p, r.kind);
   std::vector<Matmul> jobs;
   std::vector<Buffer> kept;
@@ -170,6 +173,22 @@ void time_block(const Request& r, const Device& device) {
       [&](const Plan& plan) { return weighed.empty() ? "" : describe_terms(p, plan, device); });
 }
 
+void time_bitmap(const Request& r, const Device& device) {
+  using namespace bitmap;
+  Matmul p = {{1, Divisor(1), r.k, r.n}, {}, r.m};
+  const Operands operands(p, r.kind);
+  std::vector<Job> jobs;
+  std::vector<Buffer> kept;
+  const Weight first = random_weight(p, p.values_dtype, {1 - r.density});
+  for (int i = 0; i < r.copies(); ++i) {
+    const Weight weight = first.copy();
+    p.out.y = kept.emplace_back(allocate(operands.y_bytes)).get();
+    jobs.push_back({weight.in(p), weight});
+  }
+  r.time(jobs, hopper_plans(p, device), choose_plan(p, device, false), matmul,
+         [&](const Plan& plan) { return describe_terms(p, plan, device); });
+}
+
 }  // namespace
 
 int main() {
@@ -180,6 +199,6 @@ int main() {
     std::istringstream(r.line) >> r.product >> x >> values >> r.m >> r.k >> r.n >> r.side >> r.density;
     const DType dtype = dtype_named(x), y = size_of(dtype) == 1 ? DType::kBF16 : dtype;
     r.kind = {dtype, dtype_named(values), y, y, false, Activation::kNone, size_of(dtype_named(values)) == 1};
-    r.side ? time_block(r, device) : time_semi(r, device);
+    (r.product == "bitmap" ? time_bitmap : r.side ? time_block : time_semi)(r, device);
   }
 }

@@ -1,4 +1,4 @@
-"""Runs a Llama-family checkpoint in Flax NNX with a KV cache. Weights that are 2:4 run on jaxsparse's kernels.
+"""Runs a Llama-family checkpoint in Flax NNX with a KV cache. Pruned weights run on jaxsparse's kernels.
 
     python examples/llama.py HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
 
@@ -275,15 +275,18 @@ def join_outputs(parts: Sequence[Any]) -> Any:
     if all(isinstance(part, jaxsparse.Quantized) and part.scale.shape[-1] == 1 for part in parts):
         same_codes = len({part.values.dtype for part in parts}) == 1
         if same_codes and isinstance(
-            matrix := join_outputs([part.matrix for part in parts]), jaxsparse.SemiSparse
+            matrix := join_outputs([part.matrix for part in parts]), jaxsparse.SparseMatrix
         ):
             scale = jnp.concatenate([jnp.broadcast_to(part.scale, (part.shape[0], 1)) for part in parts])
             return jaxsparse.Quantized(matrix, scale, dtype=parts[0].dtype)
     if all(isinstance(part, jaxsparse.SemiSparse) and part.pattern.transposed for part in parts):
         return jax.tree.map(lambda *leaves: jnp.concatenate(leaves, -1), *parts)
-    return jnp.concatenate(
+    dense = jnp.concatenate(
         [part.to_dense() if isinstance(part, jaxsparse.SparseMatrix) else part for part in parts]
     )
+    if any(isinstance(getattr(part, "matrix", part), jaxsparse.Bitmap) for part in parts):
+        return jaxsparse.Bitmap.from_dense(dense, axis=-1)
+    return dense
 
 
 def load(folder: Path, dtype: Any, prune: bool = False, fused: bool = True, devices: int = 1) -> Llama:
@@ -392,9 +395,9 @@ def main() -> None:
         tokenizer = Tokenizer(folder)
     except (OSError, ValueError) as error:
         parser.exit(1, f"cannot load {args.model}: {error}\n")
-    sparse = sum(isinstance(node, jaxsparse.nnx.SemiSparseLinear) for _, node in nnx.iter_modules(model))
+    sparse = sum(hasattr(node, "matrix") for _, node in nnx.iter_modules(model))
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
-    print(f"{sparse} layers are 2:4; the weights take {size / 1e6:.0f} MB\n")
+    print(f"{sparse} layers are sparse; the weights take {size / 1e6:.0f} MB\n")
 
     try:
         answer(model, folder, tokenizer, args.prompt, args.tokens)

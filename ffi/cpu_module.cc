@@ -1,3 +1,4 @@
+#include "bitmap/bindings.h"
 #include "block/bindings.h"
 #include "common/host_bindings.h"
 #include "common/isa.h"
@@ -7,7 +8,8 @@
 NB_MODULE(_cpu, module) {
   using namespace jaxsparse;
   start_module(module);
-  for (const auto bind : {host::bind, semi::bind_cpu, block::bind_cpu, csr::bind_cpu}) bind(module);
+  for (const auto bind : {host::bind, semi::bind_cpu, block::bind_cpu, csr::bind_cpu, bitmap::bind_cpu})
+    bind(module);
   constexpr const char* kIsaNames[] = {"baseline", "avx2", "avx512"};
   module.attr("isa") = kIsaNames[int(best_isa())];
 }

@@ -14,6 +14,7 @@ from jaxsparse._src.flax.runtime import RuntimeSparseDense
 from jaxsparse._src.flax.serialization import register_serialization as _register_serialization
 from jaxsparse._src.flax.shardings import shardings
 from jaxsparse._src.formats import registry as _registry  # noqa: F401
+from jaxsparse._src.formats.bitmap.matrix import Bitmap
 from jaxsparse._src.formats.block.matrix import BlockSparse
 from jaxsparse._src.formats.csr.matrix import CSC, CSR
 from jaxsparse._src.formats.semi.matrix import SemiSparse
@@ -48,6 +49,7 @@ __all__ = [
     "CSC",
     "CSR",
     "AttentionMask",
+    "Bitmap",
     "BlockSparse",
     "BlockSparseDense",
     "Panels",

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import block, csc, csr, normal, semi, wide
+from helpers import bitmap, block, csc, csr, normal, paneled, semi, wide
 
 from jaxsparse import Quantized, sparsify
 
@@ -34,9 +34,16 @@ def transposable(shape, dtype):
     return w, np.asarray(w.to_dense())
 
 
-def semi_view(shape, dtype):
-    w, dense = semi((*shape[:-2], shape[-1], shape[-2]), dtype)
-    return w.mT, dense.mT
+def view(make):
+    def made(shape, dtype):
+        w, dense = make((*shape[:-2], shape[-1], shape[-2]), dtype)
+        return w.mT, dense.mT
+
+    return made
+
+
+def bits(density):
+    return lambda shape, dtype: bitmap(shape, dtype, density)
 
 
 def quantized(make, bits):
@@ -60,7 +67,7 @@ FORMATS = {
             (257, 67, 130), (600, 520, 1032),
         ]
     ], {
-        "semi": semi, "semi_view": semi_view, "transposable": transposable, "semi_int8": quantized(semi, jnp.int8),
+        "semi": semi, "semi_view": view(semi), "transposable": transposable, "semi_int8": quantized(semi, jnp.int8),
         "semi_fp8": quantized(semi, jnp.float8_e4m3fn),
     }),
     "block": Cases(blocks(4, 2), [
@@ -72,11 +79,22 @@ FORMATS = {
         "block_5x3": blocks(5, 3), "block_16x32": blocks(16, 32), "block_64x64": blocks(64, 64),
         "block_int8": quantized(blocks(64, 64), jnp.int8),
     }),
+    "bitmap": Cases(bitmap, [
+        (1, 1, 1, bits(1)), (2, 17, 63, bits(0.5)), (1, 1032, 136, bits(0.5)), (8, 96, 200, bits(1)),
+        (9, 130, 65, bits(0.1)), (16, 2120, 72, bits(0.7)), (23, 80, 70, bits(0.5)), (33, 544, 192, bits(0.5)),
+        (70, 67, 530, bits(0.3)), (300, 520, 264, bits(0.5)), (1700, 72, 136, bits(0.5)),
+    ], {"bitmap": bitmap, "bitmap_view": view(bitmap), "bitmap_int8": quantized(bitmap, jnp.int8)}),
     "csr": Cases(csc, [
         (1, 1, 1, rows(1)), (1, 300, 210, rows(0.3)), (2, 40, 9, rows(0.5)), (3, 9000, 7, rows(0.02)),
         (16, 130, 90, rows(0.5)), (24, 5, 9000, rows(0.3)), (47, 200, 150, rows(0.2)), (80, 60, 8400, rows(0.03)),
         (136, 64, 200, rows(0.4)),
     ], {"csr": csr, "csc": csc, "csc_int8": quantized(csc, jnp.int8)}),
+    "panels": Cases(paneled(csc, 2, -2), [
+        (3, 70, 50, paneled(bitmap, 1, -1)), (20, 64, 130, paneled(bitmap, 3, -2)), (5, 40, 30, paneled(csr, 4, -1)),
+    ], {
+        "bitmap_panels": paneled(bitmap, 3, -1), "block_panels_view": view(paneled(blocks(5, 3), 2, -1)),
+        "csc_panels_int8": quantized(paneled(csc, 2, -2), jnp.int8),
+    }),
 }  # fmt: skip
 
 VARIANTS = {name: make for cases in FORMATS.values() for name, make in cases.variants.items()}

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
-from jaxsparse import CSR, BlockSparse, SemiSparse, SparseMatrix
+from jaxsparse import CSR, Bitmap, BlockSparse, SemiSparse, SparseMatrix
+from jaxsparse._src.formats.bitmap.pattern import BitmapPattern
 from jaxsparse._src.formats.block.pattern import BlockPattern
 from jaxsparse._src.formats.csr.pattern import CsrPattern
+from jaxsparse._src.ops.panels import in_panels
 
 FLOATS = ["bfloat16", "float16", "float32", "float64"]
 BACKENDS = ["xla", "native", "portable"]
@@ -204,3 +206,35 @@ def assert_same_bits(actual, expected):
         assert hasattr(mine, "dtype") == hasattr(theirs, "dtype")
         mine, theirs = np.asarray(mine), np.asarray(theirs)
         assert (mine.shape, mine.dtype, mine.tobytes()) == (theirs.shape, theirs.dtype, theirs.tobytes())
+
+
+def bitmap_of(mask, dense, spare=2):
+    """A bitmap whose padding would spoil any result that it reached. NumPy builds it, from the layout's definition."""
+    *batch, k, n = mask.shape
+    words, strips, down = -(-k // 16), -(-n // 64), -(-k // 32)
+    values = np.full((*batch, int(mask.sum((-2, -1)).max(initial=0)) + spare), np.nan, dense.dtype)
+    bits, offsets = np.zeros((*batch, words, n), np.uint16), np.zeros((*batch, strips * down + 1), np.int32)
+    for i in np.ndindex(*batch):
+        rows, columns = np.nonzero(mask[i])
+        order = np.lexsort((rows, columns, rows // 16, columns // 64))
+        values[i][: len(rows)] = dense[i][rows, columns][order]
+        np.add.at(bits[i], (rows // 16, columns), (1 << rows % 16).astype(np.uint16))
+        offsets[i][1:] = np.bincount(columns // 64 * down + rows // 32, minlength=strips * down).cumsum()
+    pattern = BitmapPattern(bits=bits, offsets=offsets, pad=-k % 16, capacity=values.shape[-1])
+    return jax.device_put(Bitmap(values, pattern))
+
+
+def bitmap(shape, dtype="float32", density=0.5, seed=0):
+    mask = scattered_mask(shape, density, seed)
+    dense = np.where(mask, normal(shape, dtype, seed + 100), np.zeros((), jnp.dtype(dtype)))
+    return bitmap_of(mask, dense), dense
+
+
+def paneled(make, count, axis):
+    """Returns a maker of the same matrices in panels, as layers hold them."""
+
+    def made(shape, dtype="float32", **options):
+        w, dense = make(shape, dtype, **options)
+        return with_nan_padding(in_panels(w, count, axis)), dense
+
+    return made

@@ -18,12 +18,13 @@ def plain_sparsegpt(w, x, pattern, amount):
     w, hessian = wide(w), wide(x).T @ wide(x)
     hessian += 0.01 * hessian.diagonal().mean() * np.eye(len(w))
     u, drop = np.linalg.cholesky(np.linalg.inv(hessian)).T, np.zeros(w.shape, bool)
+    kept, size = map(int, pattern.split(":")) if ":" in pattern else (0, 128)
     for i in range(len(w)):
-        ahead = slice(i, i + (4 if pattern == "2:4" else 128))
+        ahead = slice(i, i + size)
         if i % (ahead.stop - i) == 0:
             costs = np.square(w[ahead] / u.diagonal()[ahead, None])
-            if pattern == "2:4":
-                drop[ahead] = lowest(costs, len(costs) - 2, 0)
+            if kept:
+                drop[ahead] = lowest(costs, len(costs) - kept, 0)
             else:
                 h, n = (1, 1) if pattern == "unstructured" else pattern
                 costs = costs.reshape(-1, h, w.shape[1] // n, n).sum((1, 3))

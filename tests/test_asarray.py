@@ -11,11 +11,17 @@ from helpers import assert_trees_close, assert_trees_equal, csr, pruned, with_na
 from jax.experimental import sparse as jsparse
 
 import jaxsparse
-from jaxsparse import CSC, CSR, BlockSparse, SemiSparse, asarray
+from jaxsparse import CSC, CSR, Bitmap, BlockSparse, SemiSparse, asarray
 
-CLASSES = {"2:4": SemiSparse, "block": BlockSparse, "csr": CSR, "csc": CSC}
-OPTIONS = {"2:4": {}, "block": {"block_shape": (3, 4)}, "csr": {}, "csc": {}}
-CAPACITY = {"2:4": {}, "block": {"nblocks": 20}, "csr": {"nse": 200}, "csc": {"nse": 200}}
+CLASSES = {"2:4": SemiSparse, "bitmap": Bitmap, "block": BlockSparse, "csr": CSR, "csc": CSC}
+OPTIONS = {"2:4": {}, "bitmap": {}, "block": {"block_shape": (3, 4)}, "csr": {}, "csc": {}}
+CAPACITY = {
+    "2:4": {},
+    "bitmap": {"nse": 200},
+    "block": {"nblocks": 20},
+    "csr": {"nse": 200},
+    "csc": {"nse": 200},
+}
 
 
 def fits_all(shape):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from formats import blocks, each_format
+from formats import FORMATS, blocks, each_format
 from helpers import BACKENDS, assert_product, csc, csr, normal, pruned, semi, wide
 from jax.experimental import checkify
 
@@ -189,9 +189,10 @@ def test_rows_that_lost_their_entries_are_nan():
     ).all()
 
 
-@each_format
-def test_checkify_finds_no_fault_in_a_sound_matrix(make):
-    w, dense = make((10, 7))
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "panels"])
+def test_checkify_finds_no_fault_in_a_sound_matrix(name):
+    """`checkify` cannot follow a scatter under `vmap`, which stacks and panels take."""
+    w, dense = FORMATS[name].make((10, 7))
 
     def everything(w, dense):
         built = [

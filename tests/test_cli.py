@@ -95,7 +95,13 @@ def test_pictures_show_each_cells_share_of_nonzeros(name):
 
 @pytest.mark.parametrize(
     "options",
-    [[], ["--pattern", "8x16", "--amount", "0.5", "--quantize", "int8"], ["--pattern", "unstructured"]],
+    [
+        [],
+        ["--pattern", "8x16", "--amount", "0.5", "--quantize", "int8"],
+        ["--pattern", "unstructured"],
+        ["--pattern", "3:8"],
+        ["--format", "bitmap"],
+    ],
 )
 def test_bench_reports_what_it_timed(options, run, monkeypatch):
     monkeypatch.setattr("jaxsparse._src.cli.timing._ROTATED_BYTES", 0)

@@ -71,10 +71,12 @@ def test_a_bad_graph_file(old, new, message, tmp_path):
         gcn.main([str(tmp_path / "graph.mtx")])
 
 
-def prune_in_torch(model, folder):
+def prune_in_torch(model, folder, group=4):
     from torch.ao.pruning import WeightNormSparsifier
 
-    sparsifier = WeightNormSparsifier(sparsity_level=1.0, sparse_block_shape=(1, 4), zeros_per_block=2)
+    sparsifier = WeightNormSparsifier(
+        sparsity_level=1.0, sparse_block_shape=(1, group), zeros_per_block=group // 2
+    )
     sparsifier.prepare(
         model, [{"tensor_fqn": name} for name, _ in model.named_parameters() if name.endswith("_proj.weight")]
     )
@@ -122,8 +124,8 @@ LLAMA3 = {
         ("qwen2", {"tie_word_embeddings": True}),
     ],
 )
-@pytest.mark.parametrize("devices", [1, 2])
-def test_small_llamas_match_transformers(family, options, devices, torch, transformers, tmp_path):
+@pytest.mark.parametrize(("devices", "group"), [(1, 4), (2, 4), (1, 8), (2, 8)])
+def test_small_llamas_match_transformers(family, options, devices, group, torch, transformers, tmp_path):
     if devices > jax.device_count():
         pytest.skip("needs a second device")
     torch.manual_seed(0)
@@ -140,11 +142,14 @@ def test_small_llamas_match_transformers(family, options, devices, torch, transf
     )
     for parameter in reference.parameters():
         parameter.data.normal_(std=0.3)
-    prune_in_torch(reference, tmp_path)
+    prune_in_torch(reference, tmp_path, group)
     model = llama.load(tmp_path, jnp.float32, devices=devices)
     assert logits_error(model, reference, torch) < 1e-4
+    formats = [row.format.split()[0] for row in jaxsparse.report(model).rows]
+    assert formats.count("2:4" if group == 4 else "bitmap") == (8 if devices == 1 else 14)
     if devices > 1:
-        assert model.layers[0].down_proj.matrix.meta.addressable_shards[0].data.shape == (3, 64)
+        words = jax.tree.leaves(model.layers[0].down_proj.matrix.pattern)[0]
+        assert words.addressable_shards[0].data.shape[-2:] == (3, 64)
         cache, token = model.empty_cache(1, 8), jnp.array([3])
         for call in (
             llama.prefill.lower(model, token[None], cache),

@@ -26,11 +26,17 @@ LINEN = {
     "2:4": SemiSparseDense,
     "block": lambda features, **options: BlockSparseDense(features, (4, 2), 0.4, **options),
     "csc": lambda features, **options: SparseDense(features, 0.4, **options),
+    "bitmap": lambda features, **options: SparseDense(features, 0.4, format="bitmap", **options),
+    "panels": lambda features, **options: SparseDense(
+        features, 0.4, format="bitmap", panels=(2, 1), **options
+    ),
 }
 NNX = {
     "2:4": SemiSparseLinear,
     "block": lambda *sizes, **options: BlockSparseLinear(*sizes, (4, 2), 0.4, **options),
     "csc": lambda *sizes, **options: SparseLinear(*sizes, 0.4, **options),
+    "bitmap": lambda *sizes, **options: SparseLinear(*sizes, 0.4, format="bitmap", **options),
+    "panels": lambda *sizes, **options: SparseLinear(*sizes, 0.4, panels=(2, 1), **options),
 }
 each_format = pytest.mark.parametrize("kind", LINEN)
 
@@ -71,6 +77,7 @@ def test_linen_lays_its_variables_out_as_split_does(kind, quantize):
 @pytest.mark.parametrize("in_features", [1, 6, 256])
 @each_format
 def test_layers_start_with_the_dense_variance(in_features, kind):
+    in_features *= 2 if kind == "panels" else 1
     x = normal((256, in_features))
     expected = float(nn.Dense(2048).init_with_output(KEY, x)[0].var())
     assert float(LINEN[kind](2048).init_with_output(KEY, x)[0].var()) == pytest.approx(expected, rel=0.1)
@@ -261,13 +268,18 @@ def test_block_layers_accept_annotations_and_stay_replicated():
 def test_quantised_layers_train_only_their_bias_and_restore(kind, quantize, tmp_path):
     make = lambda seed: NNX[kind](18, 6, quantize=quantize, dtype=jnp.bfloat16, rngs=nnx.Rngs(seed))
     layer = make(0)
-    pruning = {"2:4": ("2:4",), "block": ((4, 2), 0.4), "csc": ("unstructured", 0.4)}[kind]
-    layer.matrix = w = jaxsparse.prune(normal((18, 6)), *pruning)
-    assert_trees_equal(layer.matrix.dequantize(), jaxsparse.quantize(w, quantize).dequantize())
+    pruning = {"2:4": ("2:4",), "block": ((4, 2), 0.4)}.get(kind, ("unstructured", 0.4))
+    layer.matrix = w = jaxsparse.prune(
+        normal((18, 6)), *pruning, format="bitmap" if kind == "bitmap" else None
+    )
+    assert_trees_equal(layer.matrix.to_dense(), jaxsparse.quantize(w, quantize).to_dense())
     assert layer(X).dtype == jnp.bfloat16
     assert_product(layer(X), X.astype(jnp.bfloat16), layer.matrix.to_dense())
     assert list(nnx.grad(lambda layer: layer(X).sum())(layer)) == ["bias"]
-    graph, abstract = nnx.split(nnx.eval_shape(lambda: make(1)))
+    fresh = (
+        (lambda: nnx.clone(layer)) if kind == "panels" else lambda: make(1)
+    )  # the fullest part sets the capacity
+    graph, abstract = nnx.split(nnx.eval_shape(fresh))
     assert_trees_equal(nnx.merge(graph, through_orbax(tmp_path, nnx.state(layer), abstract))(X), layer(X))
 
 
@@ -308,3 +320,36 @@ def test_unstructured_layers_share_entries_evenly_and_take_either_orientation():
     for options, message in ({}, "either sparsity or nse"), ({"nse": 109}, "108 entries, not 109"):
         with pytest.raises(ValueError, match=message):
             SparseDense(6, **options).init(KEY, X)
+
+
+@pytest.mark.parametrize("format", ["csc", "bitmap"])
+def test_a_layer_splits_a_whole_matrix_into_its_panels_and_keeps_the_split_of_others(format):
+    layer = SparseLinear(18, 12, 0.5, format=format, panels=(1, 3), rngs=nnx.Rngs(0))
+    w = jaxsparse.prune(normal((18, 12)), "unstructured", 0.3, format=format)
+    for given, count in (w, 3), (jaxsparse.Panels.from_matrix(w, 2, -2), 2):
+        layer.matrix = given
+        assert len(layer.matrix.values) == count
+        assert_product(nnx.jit(lambda layer: layer(X))(layer), X, w.to_dense())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"format": "csr"}, "'csc' or 'bitmap'"),
+        ({"panels": (1, 3)}, "divide the kernel's shape"),
+        ({"panels": (2, 2)}, "panels"),
+        ({"panels": (0, 1)}, "panels"),
+        ({"panels": 2}, "panels"),
+    ],
+)
+def test_unstructured_layers_refuse_bad_settings(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        SparseDense(8, 0.5, **options).init(KEY, X)
+
+
+def test_a_block_layer_has_panels_of_whole_blocks():
+    layer = BlockSparseLinear(18, 12, (3, 2), nblocks=5, panels=(3, 1), rngs=nnx.Rngs(0))
+    assert layer.matrix.values.shape == (3, 5, 3, 2)
+    assert_product(layer(X), X, layer.matrix.to_dense())
+    with pytest.raises(ValueError, match="would divide blocks"):
+        BlockSparseLinear(18, 12, (4, 2), 0.5, panels=(3, 1), rngs=nnx.Rngs(0))

@@ -5,7 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import serialization, traverse_util
-from helpers import assert_product, assert_trees_close, assert_trees_equal, block, csc, csr, normal, semi
+from helpers import (
+    assert_product,
+    assert_trees_close,
+    assert_trees_equal,
+    bitmap,
+    block,
+    csc,
+    csr,
+    normal,
+    semi,
+)
 
 import jaxsparse
 from jaxsparse import CSC, Panels, quantize
@@ -23,6 +33,8 @@ def quantized(w, _):
 MAKERS = {
     "block": lambda shape: block(shape, (4, 3)),
     "block_view": lambda shape: transposed(*block((*shape[:-2], shape[-1], shape[-2]), (4, 3))),
+    "bitmap": bitmap,
+    "bitmap_view": lambda shape: transposed(*bitmap((*shape[:-2], shape[-1], shape[-2]))),
     "csr": csr,
     "csc": csc,
     "both_ways": lambda shape: (csr(shape)[0].with_transpose(), csr(shape)[1]),
@@ -40,8 +52,8 @@ def test_panels_are_the_same_matrix(kind, count, axis):
     assert (panels.shape, panels.dtype, panels.parts.shape[0]) == (w.shape, w.dtype, count)
     np.testing.assert_array_equal(panels.to_dense(), dense)
     for shape in (), (2, 5):
-        x = normal((*shape, 10)) if axis == -1 else normal((*shape[:1], 14, *shape[1:]))
-        assert_product(*((x @ panels, x, dense) if axis == -1 else (panels @ x, dense, x)))
+        x, y = normal((*shape, 10)), normal((*shape[:1], 14, *shape[1:]))
+        assert_product(x @ panels, x, dense), assert_product(panels @ y, dense, y)
 
 
 @pytest.mark.parametrize("kind", ["block", "csc", "int8"])
@@ -88,7 +100,7 @@ def test_a_file_knows_how_panels_were_cut(tmp_path):
         (lambda w: Panels.from_matrix(w, 0), ValueError, "count must be 1 or more"),
         (lambda w: Panels.from_matrix(w, 2, 2), ValueError, "axis must be one of the last two"),
         (jax.jit(lambda w: Panels.from_matrix(w, 2)), TypeError, "outside jit"),
-        (lambda w: Panels.from_matrix(w, 2) @ np.ones(6), TypeError, "w @ x needs Panels cut with axis=-2"),
+        (lambda w: Panels.from_matrix(w, 2) @ np.ones(5), TypeError, "x needs 6 features"),
         (lambda w: np.ones(5) @ Panels.from_matrix(w, 2), TypeError, "has 5 features"),
         (lambda w: np.ones(4) @ jaxsparse.split(Panels.from_matrix(w, 2))[0], TypeError, "merge first"),
         (lambda w: np.ones(4) @ Panels.from_matrix(jaxsparse.stack([w, w]), 2), TypeError, "scan or vmap"),
@@ -112,3 +124,16 @@ def test_checkpoints_name_the_leaves_as_they_always_have():
     assert_trees_equal(serialization.from_state_dict(jax.tree.map(jnp.zeros_like, panels), state), panels)
     with pytest.raises(ValueError, match="parts"):
         serialization.from_state_dict(panels, state["parts"])
+
+
+@pytest.mark.parametrize("kind", ["bitmap", "block", "int8"])
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_functions_that_read_a_matrix_take_panels(kind, axis, torch):
+    (w, dense), x = MAKERS[kind]((10, 14)), normal((3, 10))
+    panels = Panels.from_matrix(w, 3, axis)
+    assert_product(jaxsparse.matmul(x, panels, activation="relu"), x, dense, activation="relu")
+    assert_trees_close(jaxsparse.asarray(panels, "csr").to_dense(), dense)
+    assert_trees_close(jaxsparse.to_dense_model({"w": panels}), {"w": dense})
+    assert_trees_close(jaxsparse.to_torch(panels, dense=True).numpy(), dense)
+    (row,) = jaxsparse.report({"w": panels}).rows
+    assert (row.path, row.shape) == ("w", (10, 14)) and "3 panels" in row.format

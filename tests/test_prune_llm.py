@@ -57,7 +57,7 @@ def test_separate_projections_give_what_fused_ones_do(folder):
     assert_trees_close(prune_llm.hidden(separate, tokens), prune_llm.hidden(fused, tokens))
 
 
-@pytest.mark.parametrize(("pattern", "format"), [("2:4", "2:4"), ("unstructured", "dense")])
+@pytest.mark.parametrize(("pattern", "format"), [("2:4", "2:4"), ("unstructured", "bitmap")])
 def test_the_whole_example(pattern, format, folder, capsys):
     out = folder / "pruned"
     prune_llm.main([str(folder), "--text", str(folder / "text"), "--pattern", pattern, "--out", str(out)])

@@ -284,7 +284,8 @@ def test_a_sparse_model_can_be_pruned_further(kind, method):
     assert jax.tree.structure(again) == jax.tree.structure(sparse)
     smaller = reformat_model(again)
     assert (
-        sum(row.format == "csc" and abs(row.density - 0.1) < 0.001 for row in report(smaller).rows) == kernels
+        sum(row.format == "bitmap" and abs(row.density - 0.1) < 0.001 for row in report(smaller).rows)
+        == kernels
     )
     assert_trees_close(jax.jit(run)(smaller, X), jax.jit(run)(again, X))
 
@@ -329,7 +330,7 @@ def test_an_nnx_state_and_a_pair_of_modules():
     assert_same_bits(prune_model(nnx.state(layers[0])), nnx.state(prune_model(layers[0])))
     assert [type(layer).__name__ for layer in reformat_model(prune_model(layers))] == [
         "SemiSparseLinear",
-        "Linear",
+        "SparseLinear",
     ]
     with pytest.raises(TypeError, match="needs the NNX module here, not its state"):
         reformat_model(nnx.state(layers[0]))
@@ -356,7 +357,7 @@ def test_the_bar_shows_only_on_a_terminal(capsys, monkeypatch):
             for a in (-0.1, 50, np.nan, None)
         ],
         ({"amount": 0.7}, ValueError, "2:4 always drops half"),
-        ({"pattern": "1:4"}, ValueError, "the pattern must be"),
+        ({"pattern": "2-4"}, ValueError, "the pattern must be"),
         ({"pattern": (4,), "amount": 0.5}, TypeError, "two integers"),
         ({"method": "obs"}, ValueError, "method must be one of"),
         ({"scope": "all"}, ValueError, "scope must be one of"),

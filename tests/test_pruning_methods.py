@@ -10,7 +10,7 @@ from plain_pruning import error, lowest, plain_sparsegpt
 from jaxsparse import BlockSparse, SemiSparse, prune, prune_model
 
 METHODS = ["magnitude", "wanda", "sparsegpt"]
-PATTERNS = [("2:4", None), ("unstructured", 0.7), ((8, 4), 0.5)]
+PATTERNS = [("2:4", None), ("3:7", None), ("unstructured", 0.7), ((8, 4), 0.5)]
 
 
 def pruned(w, x, method, pattern="2:4", amount=None):
@@ -66,6 +66,31 @@ def test_counts_are_exact_at_any_shape(method, shape, dtype, strict):
     assert np.count_nonzero(pruned(w, x, method)) == SemiSparse.from_dense(pruned(w, x, method)).nse
     blocks = BlockSparse.from_dense(pruned(w, x, method, (3, 2), 0.6), (3, 2))
     assert len(blocks.values) == len(prune(w, (3, 2), 0.6).values)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("kept", "size"), [(1, 2), (4, 8), (6, 8), (2, 5), (3, 3), (16, 48), (100, 200), (5, 999)]
+)
+def test_n_of_every_m_stay_and_a_short_last_group_keeps_as_many(kept, size, method):
+    w, x = normal((301, 6)), correlated(400, 301)
+    result = pruned(w, x, method, f"{kept}:{size}")
+    for group in np.split(result, range(size, 301, size)):
+        assert (np.count_nonzero(group, 0) == min(kept, len(group))).all()
+    if method == "magnitude":
+        groups = np.split(w, range(size, 301, size))
+        np.testing.assert_array_equal(
+            result, np.concatenate([group * ~lowest(abs(group), len(group) - kept, 0) for group in groups])
+        )
+
+
+@pytest.mark.parametrize(
+    ("pattern", "amount", "message"),
+    [("5:4", None, "cannot keep 5"), ("0:4", None, "must be"), ("1:4", 0.5, "always drops 0.75")],
+)
+def test_an_impossible_n_of_m_is_refused(pattern, amount, message):
+    with pytest.raises(ValueError, match=message):
+        prune(normal((8, 8)), pattern, amount)
 
 
 def awkward(kind):

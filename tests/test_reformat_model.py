@@ -13,7 +13,12 @@ from models import KINDS, WIDTH, X, case
 import jaxsparse
 from jaxsparse import CSC, CSR, BlockSparse, SemiSparse, prune, prune_model, quantize, reformat_model, report
 
-PATTERNS = {"2:4": ("2:4",), "block": ((16, 16), 0.5), "csc": ("unstructured", 0.9)}
+PATTERNS = {
+    "2:4": ("2:4",),
+    "block": ((16, 16), 0.5),
+    "bitmap": ("unstructured", 0.5),
+    "csc": ("unstructured", 0.97),
+}
 
 
 def int8(w):
@@ -87,19 +92,24 @@ def test_func_can_quantise_dense_kernels_or_sparse_ones(kind):
     [
         (pruned((70, 9), "bfloat16"), "2:4"),
         (pruned((2, 3, 64, 9), "float16"), "2:4"),
-        (pruned((64, 32)).T, "csc would store 50%, and is faster only up to 25%"),
-        (prune(normal((64, 64)), "unstructured", 0.75).to_dense(), "csc"),
+        (pruned((64, 32)).T, "bitmap"),
+        (
+            prune(normal((64, 64)), "unstructured", 0.2).to_dense(),
+            "bitmap would store 80%, and is faster only up to 75%",
+        ),
+        (prune(normal((64, 64)), "unstructured", 0.94).to_dense(), "bitmap"),
+        (prune(normal((64, 64)), "unstructured", 0.95).to_dense(), "csc"),
         (prune(normal((128, 96)), (32, 16), 0.5).to_dense(), "block 32x16"),
         (
-            prune(normal((128, 96)), (16, 16), 0.25).to_dense(),
-            "block 16x16 would store 75%, and is faster only up to 55%",
+            prune(normal((128, 96)), (16, 16), 0.125).to_dense(),
+            "block 16x16 would store 88%, and is faster only up to 55%",
         ),
         (prune(normal((70, 50)), (8, 8), 0.8).to_dense(), "block 8x8"),
-        (prune(normal((64, 64)), (8, 8), 0.5).to_dense(), "block 8x8 would store 50%"),
-        (prune(normal((64, 64)), (4, 4), 0.8).to_dense(), "csc"),
+        (prune(normal((64, 64)), (8, 8), 0.5).to_dense(), "bitmap"),
+        (prune(normal((64, 64)), (4, 4), 0.8).to_dense(), "bitmap"),
         (normal((16, 16)), "not pruned"),
         (np.zeros((16, 16), np.float32), "all zeros"),
-        (pruned((4, 4)), "too small for 2:4 to save bytes"),
+        (pruned((4, 1)), "too small for 2:4 to save bytes"),
         (np.zeros((0, 16, 4), np.float32), "empty"),
         (pruned((64, 8), "float8_e4m3fn"), "float8_e4m3fn needs its scales"),
     ],
@@ -126,10 +136,11 @@ def test_nan_and_subnormals_are_kept():
 @pytest.mark.parametrize(
     ("patterns", "outcome"),
     [
-        ([("unstructured", 0.8), ("unstructured", 0.99), ("unstructured", 1)], "csc"),
+        ([("unstructured", 0.96), ("unstructured", 0.99), ("unstructured", 1)], "csc"),
         ([((32, 16), 0.5), ((16, 48), 0.75), ((16, 16), 1)], "block 16x16"),
         ([("2:4",), ("unstructured", 0.999)], "2:4"),
-        ([("2:4",), ("unstructured", 0.9)], "dense"),
+        ([("2:4",), ("unstructured", 0.9)], "bitmap"),
+        ([("2:4",), ("unstructured", 0.1)], "dense"),
     ],
 )
 def test_a_stack_gets_one_format_that_holds_every_layer(patterns, outcome):

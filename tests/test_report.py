@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import block, csc, csr, normal, semi
+from helpers import bitmap, block, csc, csr, normal, paneled, semi
 from matplotlib.figure import Figure
 from models import Transformer, case
 
@@ -30,6 +30,14 @@ def test_rows_and_totals():
     assert len(str(found).splitlines()) == found._repr_html_().count("<tr>") == 69
 
 
+def test_it_says_from_how_many_tokens_dense_is_faster():
+    w = jax.random.normal(jax.random.key(0), (64, 64))
+    found = report({"a": prune(w), "b": prune(w, "4:8"), "c": w})
+    semi, bitmap, dense = (row.dense_from for row in found.rows)
+    assert semi is None and dense is None and 32 < bitmap < 256
+    assert "dense wins from" in str(found) and f"{bitmap} tokens" in str(found)
+
+
 def test_unknown_axes_are_a_reason_and_no_error():
     assert sum("pass axes=" in row.reason for row in report(case("linen").model).rows) == 4
 
@@ -46,7 +54,7 @@ def drawn(w, **options):
     return np.asarray(ax.images[0].get_array())
 
 
-@pytest.mark.parametrize("make", [semi, block, csr, csc])
+@pytest.mark.parametrize("make", [semi, bitmap, block, csr, csc, paneled(bitmap, 3, -1)])
 def test_a_small_picture_is_the_pattern(make):
     w, dense = make((3, 21, 10))
     for matrix in w, w.mT, w.pattern, w * 0, quantize(w, jnp.int8):

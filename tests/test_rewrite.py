@@ -435,12 +435,16 @@ def through_a_scan(w, x):
     ids=["scan", "nested", "index", "static"],
 )
 @pytest.mark.parametrize("quantised", [False, True])
-def test_a_layer_of_a_2_4_stack_is_read_where_it_lies(fn, quantised):
-    w, x = jaxsparse.prune(normal((3, 2, 128, 128), "bfloat16") / 8), normal((2, 128), "bfloat16")
+@pytest.mark.parametrize(
+    ("pattern", "handler", "values"),
+    [("2:4", "semi_layer_matmul", "64,128"), ("4:8", "bitmap_matmul", "8192")],
+)
+def test_a_layer_of_a_stack_is_read_where_it_lies(fn, quantised, pattern, handler, values):
+    w, x = jaxsparse.prune(normal((3, 2, 128, 128), "bfloat16") / 8, pattern), normal((2, 128), "bfloat16")
     w = jaxsparse.quantize(w, jnp.int8) if quantised else w
-    assert set(custom_calls(fn, w, x)) == {"semi_layer_matmul"}
+    assert set(custom_calls(fn, w, x)) == {handler}
     compiled = jax.jit(jaxsparse.rewrite(fn)).lower(w, x).compile()
-    assert not re.search(r"\[(1,)*64,128\]\S* (copy|fusion|dynamic-slice|slice)", compiled.as_text())
+    assert not re.search(rf"\[(1,)*{values}\]\S* (copy|fusion|dynamic-slice|slice)", compiled.as_text())
     assert_trees_close(compiled(w, x), fn(densified(w), x), 3e-2)
 
 

@@ -75,6 +75,12 @@ def test_from_flax_undoes_to_flax(style):
     assert_same_bits(from_flax(filled(style), WEIGHTS, rename=rename, layers=layers), WEIGHTS)
 
 
+def test_a_bitmap_goes_out_with_its_zeros_and_comes_back(tmp_path):
+    w = jaxsparse.prune(normal((48, 80)), "unstructured", 0.5, format="bitmap")
+    save_torch(tmp_path / "w.safetensors", {"fc.weight": w.T})
+    assert_same_bits(load_torch(tmp_path / "w.safetensors")["fc.weight"], w.T)
+
+
 def test_a_converted_model_gives_its_zeros_along_torch_s_inputs():
     pruned = prune_model(filled("nnx"))
     weights = from_flax(reformat_model(pruned), WEIGHTS, rename=rename)

@@ -162,7 +162,7 @@ def test_a_mask_chooses_the_stored_positions():
         (lambda: semi((3, 16, 2))[0].to_scipy(), ValueError, "single matrix"),
         (lambda: np.asarray(semi((16, 2))[0]), TypeError, "to_dense"),
         (lambda: jax.jit(SemiSparse.validate)(semi((16, 2))[0]), TypeError, "outside jit"),
-        (lambda: jaxsparse.prune(np.ones((4, 4)), "1:4"), ValueError, "must be '2:4'"),
+        (lambda: jaxsparse.prune(np.ones((4, 4)), "2-4"), ValueError, "must be"),
         (lambda: jaxsparse.prune(np.ones((4, 4)), "2:4", 0.9), ValueError, "drops half"),
         (lambda: jaxsparse.prune(np.ones((4, 4)), scores=np.ones((4, 2))), ValueError, "shaped like w"),
     ],

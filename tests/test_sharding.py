@@ -4,12 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_product, assert_trees_close, block, csc, csr, normal, semi
+from flax import linen as nn
+from flax import nnx
+from helpers import assert_product, assert_trees_close, bitmap, block, csc, csr, normal, semi
 from jax.sharding import PartitionSpec as P
 from meshes import collectives, each_kind, mesh_of, run, with_gradients
 
 import jaxsparse
 from jaxsparse import AttentionMask, Panels, attention, matmul, quantize, shardings, sparsify
+from jaxsparse._src.ops.panels import in_panels
 
 M, K, N = 8, 128, 64
 X, BIAS = normal((M, K)), normal((N,))
@@ -30,11 +33,17 @@ WEIGHTS = {
 }
 LISTED = {
     "block": lambda shape=(K, N): block(shape, (8, 4))[0],
+    "bitmap": lambda shape=(K, N): bitmap(shape)[0],
     "csr": lambda shape=(K, N): csr(shape)[0],
     "csc": lambda shape=(K, N): csc(shape)[0],
     "block_int8": lambda shape=(K, N): quantize(block(shape, (8, 4))[0], jnp.int8),
 }
 EVERY = LISTED | {"semi": lambda shape: semi(shape)[0]}
+PANELED = {
+    "bitmap_by_output": lambda shape: in_panels(bitmap(shape)[0], 4, -1),
+    "csc_by_input": lambda shape: in_panels(csc(shape)[0], 4, -2),
+    "block_by_output": lambda shape: in_panels(block(shape, (8, 4))[0], 4, -1),
+}
 
 
 def layer(x, w, bias):
@@ -155,6 +164,40 @@ def test_panels_keep_each_part_on_its_device(kind, weight, axis):
 
 
 @each_kind
+@pytest.mark.parametrize("weight", LISTED)
+@pytest.mark.parametrize("held", [Panels.from_matrix, in_panels], ids=["Panels", "as layers hold them"])
+def test_a_tensor_parallel_pair_in_panels_takes_one_sum_and_no_gather(kind, weight, held):
+    up, down = LISTED[weight]((K, N)), LISTED[weight]((N, K))
+    pair = lambda x, up, down: jax.nn.gelu(x @ up) @ down
+    args, specs = (X, held(up, 4, -1), held(down, 4, -2)), (P("data"), P(None, "model"), P("model"))
+    y, found = run(pair, args, specs, mesh_of(kind))
+    assert found == {"all-reduce": [f"f32[{M // 2},{K}]"]}
+    assert_trees_close(y, pair(X, up.to_dense(), down.to_dense()))
+    only_sums(run(with_gradients(pair), args, specs, mesh_of(kind))[1])
+
+
+@each_kind
+@pytest.mark.parametrize(
+    ("pattern", "amount"), [("unstructured", 0.5), ("unstructured", 0.98), ((16, 16), 0.75)], ids=str
+)
+def test_a_sharded_model_stays_tensor_parallel_when_it_is_reformatted(kind, pattern, amount):
+    rngs = nnx.Rngs(0)
+    dense = nnx.Sequential(nnx.Linear(K, 256, rngs=rngs), jax.nn.gelu, nnx.Linear(256, K, rngs=rngs))
+    dense = jaxsparse.prune_model(dense, pattern, amount)
+    expected = np.asarray(dense(X))
+    with jax.set_mesh(mesh_of(kind)):
+        for layer, spec in (dense.layers[0], P(None, "model")), (dense.layers[2], P("model", None)):
+            layer.kernel.set_value(jax.device_put(np.asarray(layer.kernel[...]), spec))
+            layer.bias.set_value(jax.device_put(np.asarray(layer.bias[...]), P(spec[1])))
+        sparse = jaxsparse.reformat_model(dense)
+        compiled = jax.jit(lambda model, x: model(x)).lower(sparse, X).compile()
+        assert_trees_close(compiled(sparse, X), expected)
+    assert list(collectives(compiled)) == ["all-reduce"]
+    for layer in sparse.layers[::2]:
+        assert layer.matrix.values.addressable_shards[0].data.size * 4 == layer.matrix.values.size
+
+
+@each_kind
 def test_panels_whose_even_split_would_cut_a_block(kind):
     w, dense = block((K, 24), (8, 16))
     args, specs = (X, Panels.from_matrix(w, 4)), (P(), P(None, "model"))
@@ -226,15 +269,51 @@ OPERATIONS = {
         ("semi", (4, 32, 16), P("model", None, "data")),
         ("block", (4, 32, 16), P("model")),
         ("csc", (4, 32, 16), P("model")),
+        ("bitmap", (4, 32, 16), P("model")),
+        ("bitmap_by_output", (32, 16), P(None, "model")),
+        ("csc_by_input", (32, 16), P("model")),
+        ("block_by_output", (32, 16), P(None, "model")),
     ],
 )
 def test_other_operations_take_sharded_matrices(kind, operation, weight, shape, spec):
-    w = EVERY[weight](shape)
+    w = (EVERY | PANELED)[weight](shape)
     run(OPERATIONS[operation], (w.with_values(w.pattern.cleared(w.values)),), (spec,), mesh_of(kind))
 
 
 @each_kind
-@pytest.mark.parametrize("pattern", ["2:4", "unstructured", (4, 4)])
+@pytest.mark.parametrize("weight", PANELED)
+@pytest.mark.parametrize("format", ["csr", "bitmap", "int8"])
+@pytest.mark.parametrize("shape", [(64, 64), (96, 512)])
+def test_sharded_panels_convert_outside_jit(kind, weight, format, shape):
+    def converted(w):
+        return quantize(w, jnp.int8) if format == "int8" else jaxsparse.asarray(w, format)
+
+    w = PANELED[weight](shape)
+    expected = np.asarray(converted(w).to_dense())
+    with jax.set_mesh(mesh_of(kind)):
+        w = jax.device_put(w, shardings(w, P("model") if "input" in weight else P(None, "model")))
+        assert_trees_close(converted(w).to_dense(), expected)
+
+
+@pytest.mark.parametrize("panels", [None, (1, 4)])
+@pytest.mark.parametrize("format", ["bitmap", "csc"])
+def test_an_annotated_linen_layer_runs_on_its_mesh(format, panels):
+    init = nn.with_partitioning(nn.initializers.lecun_normal(), (None, "model"))
+    layer = jaxsparse.SparseDense(N, 0.5, format=format, panels=panels, kernel_init=init)
+    with jax.set_mesh(mesh := mesh_of("auto")):
+        variables = jax.jit(layer.init)(jax.random.key(0), X)
+        variables = jax.device_put(variables, nn.get_sharding(variables, mesh))
+        compiled = jax.jit(layer.apply).lower(variables, X).compile()
+        y, whole = (
+            compiled(variables, X),
+            jaxsparse.merge(*(nn.unbox(variables)[c] for c in ("params", "sparsity"))),
+        )
+        assert_product(y, X, whole["kernel"].to_dense())
+    assert collectives(compiled) == {}
+
+
+@each_kind
+@pytest.mark.parametrize("pattern", ["2:4", "3:6", "unstructured", (4, 4)])
 @pytest.mark.parametrize("shape", [(64, 16), (24, 12)])
 def test_prune_takes_a_sharded_array(kind, pattern, shape):
     amount = None if pattern == "2:4" else 0.5

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_same_bits, block, csc, csr, normal, semi
+from helpers import assert_same_bits, bitmap, block, csc, csr, normal, semi
 
 from jaxsparse import CSR, merge, prune, quantize, sparsify_like, split
 
@@ -18,13 +18,14 @@ MAKERS = {
         w.mT for w in block((*shape[:-2], shape[-1], shape[-2]), (2, 4), seed=seed)
     ],
     "other block": functools.partial(block, block_shape=(3, 5)),
+    "bitmap": bitmap,
     "csr": csr,
     "csc": csc,
 }
 
 
 @pytest.mark.parametrize("source", MAKERS)
-@pytest.mark.parametrize("target", ["2:4.T", "block", "block.T", "csr", "csc"])
+@pytest.mark.parametrize("target", ["2:4.T", "bitmap", "block", "block.T", "csr", "csc"])
 def test_any_format_at_any_pattern(source, target, strict):
     (x, dense), (like, _) = MAKERS[source]((2, 21, 13), seed=1), MAKERS[target]((2, 21, 13), seed=2)
     result = sparsify_like(x, like)
@@ -44,7 +45,7 @@ def test_batches_broadcast(source):
     )
 
 
-@pytest.mark.parametrize("make", [semi, block, csr])
+@pytest.mark.parametrize("make", [semi, bitmap, block, csr])
 def test_transforms(make):
     (x, _), (like, _), weights = make((2, 16, 8), seed=1), make((2, 16, 8), seed=2), normal((2, 16, 8))
 

@@ -14,6 +14,7 @@ import pytest
 import safetensors
 import scipy.sparse
 from flax import nnx, serialization
+from formats import VARIANTS
 from helpers import assert_same_bits, block, csr, normal, semi
 from jax.sharding import AxisType
 from safetensors.numpy import load_file, save_file
@@ -207,8 +208,19 @@ def test_load_torch_points_to_load(path):
         jaxsparse.load_torch(path)
 
 
+def test_every_variant_of_every_format_comes_back_bit_for_bit(path):
+    tree = {name: make((40, 70), "float32")[0] for name, make in VARIANTS.items() if name != "transposable"}
+    jaxsparse.save(path, tree)
+    assert_same_bits(jaxsparse.load(path), tree)
+
+
 def test_orbax_and_flax_serialization_round_trip_every_format(tmp_path):
     tree = {name: every_kind()[name] for name in ("matrices", "split")}
+    tree |= {
+        name: make((40, 70), "float32")[0]
+        for name, make in VARIANTS.items()
+        if "bitmap" in name or "panels" in name
+    }
     assert_same_bits(
         serialization.from_bytes(jax.tree.map(jnp.zeros_like, tree), serialization.to_bytes(tree)), tree
     )
@@ -220,6 +232,7 @@ def test_orbax_and_flax_serialization_round_trip_every_format(tmp_path):
 
 EMPTY = {
     "from_dense": lambda: jaxsparse.CSR.from_dense(np.zeros((4, 4))),
+    "bitmap": lambda: jaxsparse.Bitmap.from_dense(np.zeros((4, 4))),
     "from_coo": lambda: jaxsparse.CSC.from_coo([], [], [], (4, 4)),
     "blocks": lambda: jaxsparse.BlockSparse.from_dense(np.zeros((2, 4, 4)), (2, 2)),
     "pruned": lambda: [jaxsparse.prune(np.ones((4, 4)), pattern, 1) for pattern in ("unstructured", (2, 2))],

@@ -204,6 +204,7 @@ class Scanned(nn.Module):
             jaxsparse.BlockSparse,
         ),
         ([{"format": "csr"}, {"format": "block", "block_shape": (2, 4)}], jaxsparse.CSC),
+        ([{"format": "bitmap", "axis": -1}, {"format": "bitmap"}], jaxsparse.Bitmap),
     ],
 )
 def test_layers_in_different_formats_fill_a_scanned_stack_with_heads(formats, cls):

@@ -12,7 +12,7 @@ from helpers import as_dense, blocky, normal, random_mask, scattered_mask, wide
 from safetensors.numpy import save_file
 from torch_writers import bitmask, cutlass, save, wrapper
 
-from jaxsparse import CSC, CSR, BlockSparse, Quantized, SemiSparse, SparseMatrix, load_torch
+from jaxsparse import CSC, CSR, Bitmap, BlockSparse, Quantized, SemiSparse, SparseMatrix, load_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")  # torch's, that its layouts are in beta
 
@@ -232,7 +232,7 @@ def test_the_plain_bitmask_gives_the_best_format(reload_keys):
     half = normal((30, 77), "float16") * scattered_mask((30, 77), 0.5)
     weights = {"half": half, "semi": two_of_four((8, 32))[0], "full": normal((8, 9))}
     loaded = reload_keys({key: part for name, w in weights.items() for key, part in bitmask(name, w).items()})
-    for (name, dense), cls in zip(weights.items(), (CSR, SemiSparse, jnp.ndarray), strict=True):
+    for (name, dense), cls in zip(weights.items(), (Bitmap, SemiSparse, jnp.ndarray), strict=True):
         assert_is(loaded.pop(f"{name}.weight"), cls, dense)
     assert not loaded
 

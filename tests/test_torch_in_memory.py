@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from flax import linen as nn
 from flax import nnx
-from helpers import as_dense, assert_trees_close, block, csc, csr, normal, pruned, semi, wide
+from helpers import as_dense, assert_trees_close, bitmap, block, csc, csr, normal, pruned, semi, wide
 from torch_writers import cutlass
 
 import jaxsparse
-from jaxsparse import CSR, BlockSparse, SemiSparse, from_torch, to_flax, to_torch
+from jaxsparse import CSR, Bitmap, BlockSparse, SemiSparse, from_torch, to_flax, to_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")  # torch's, that its layouts are in beta
 
@@ -68,7 +68,7 @@ def test_a_module_gives_the_weights_that_it_computes_with(torch, place):
     model[4].weight = model[3].weight
     weights = from_torch(torch.nn.ModuleDict({"module": model}))
     assert sorted(weights) == [f"{i}.{leaf}" for i in range(5) for leaf in ("bias", "weight")]
-    for i, cls in enumerate([SemiSparse, CSR, jax.Array, jax.Array]):
+    for i, cls in enumerate([SemiSparse, Bitmap, jax.Array, jax.Array]):
         assert isinstance(weights[f"{i}.weight"], cls)
         np.testing.assert_array_equal(as_dense(weights[f"{i}.weight"]), model[i].weight.detach().cpu())
     assert weights["4.weight"] is weights["3.weight"]
@@ -80,6 +80,7 @@ def test_a_module_gives_the_weights_that_it_computes_with(torch, place):
     ("make", "layout"),
     [
         (lambda: semi((18, 6)), "strided"),
+        (lambda: bitmap((18, 6)), "strided"),
         (lambda: csr((8, 6)), "sparse_csr"),
         (lambda: csc((8, 6)), "sparse_csc"),
         (lambda: block((8, 6)), "sparse_bsr"),

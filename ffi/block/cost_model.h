@@ -21,11 +21,6 @@ inline double count_squares(const Matmul& p, const TileShape& tile) {
   return double(p.walk.blocks) / p.walk.lines * p.block_k / tile.block_k;
 }
 
-// The multiprocessors that clusters of so many blocks can use.
-inline int count_usable(int split_k, const Device& device) {
-  return std::max(1, device.clusters[split_k] * split_k);
-}
-
 // The shared memory of one stage of the split-k kernel.
 int stage_bytes(const Matmul& p, const TileShape& tile);
 

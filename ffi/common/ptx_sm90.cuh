@@ -118,10 +118,12 @@ DEVICE void load_box(uint32_t to, const CUtensorMap& map, Corner at, uint32_t ba
 }
 
 // Loads a contiguous range of bytes through TMA. Its length and both addresses are multiples of 16.
-DEVICE void load_bytes(uint32_t to, const void* from, int bytes, uint32_t barrier) {
+DEVICE void load_bytes(uint32_t to, const void* from, int bytes, uint32_t barrier,
+                       uint64_t policy = kEvictNormal) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(barrier)
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
       : "memory");
 }
 

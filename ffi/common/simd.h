@@ -185,6 +185,18 @@ HOST_DEVICE Simd<Real> look_up(const Real* four, Index<Real> index) {
   return (index & 2) != 0 ? (odd ? four[3] - zero : four[2] - zero) : (odd ? four[1] - zero : four[0] - zero);
 }
 
+// Lane i of the result is lane index[i] of the vector, modulo the number of lanes.
+template <typename Real>
+HOST_DEVICE Simd<Real> permute(Simd<Real> vector, Index<Real> index) {
+#ifdef JAXSPARSE_ISA_AVX2
+  if constexpr (sizeof(Real) == 4)
+    return Simd<Real>(_mm256_permutevar8x32_ps(__m256(vector), __m256i(index)));
+#endif
+  Simd<Real> permuted;
+  for (int i = 0; i < kLanes<Real>; ++i) permuted[i] = vector[index[i] & (kLanes<Real> - 1)];
+  return permuted;
+}
+
 // Lane i of the result is from[index[i]]. Indices are below 2^31.
 template <typename Real>
 HOST_DEVICE Simd<Real> gather(const Real* from, Simd<uint32_t, Real> index) {

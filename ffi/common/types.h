@@ -31,6 +31,19 @@ struct Output {
   const float* x_scale = nullptr;  // [matrices, m]
 };
 
+// If `layer` is set, a product has one matrix, which lies at that index of leaves that hold `layers`.
+struct Layer {
+  const int32_t* layer = nullptr;
+  int layers = 0;
+
+  // Returns where a matrix lies in the leaves. Only the device that runs the job can call it.
+  HOST_DEVICE int stored(int matrix) const {
+    if (!layer) return matrix;
+    const int index = *layer;
+    return index < 0 ? 0 : index < layers ? index : layers - 1;
+  }
+};
+
 // An element of a dense operand or result.
 struct TileCoord {
   int matrix, token, feature;

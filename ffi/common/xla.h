@@ -102,24 +102,25 @@ struct Options {
   bool portable;
 };
 
-// Reads the result and the epilogue of a product with `p`'s sizes and dtypes.
+// Reads the result and the epilogue of a product with `p`'s sizes and dtypes. The first `skipped` of `rest`
+// are other operands.
 template <typename Product>
 ffi::Error read_output(const ffi::AnyBuffer& y, const ffi::RemainingArgs& rest, const Options& options,
-                       Product* p) {
+                       Product* p, int skipped = 0) {
   if (!suits(p->dtype, y))
     return invalid("the result must have the dtype of x or of its sums, or a float for 8-bit x", {{"y", y}});
   const bool integer = dtype_of(y) == DType::kI32;
   if (options.activation < 0 || options.activation > (integer ? 0 : int(Activation::kSilu)))
     return invalid("unknown activation " + std::to_string(options.activation) + " for this result",
                    {{"y", y}});
-  const int64_t scales = options.scales, extras = rest.size();
+  const int64_t scales = options.scales, extras = int64_t(rest.size()) - skipped;
   const bool scalable = size_of(p->values_dtype) == 1 || size_of(p->dtype) == 2;
   if (scales < 0 || scales > (scalable && !integer ? 2 : 0) || extras < scales || extras > scales + 1)
     return invalid("expected at most one bias, after scales that suit the dtypes", {{"y", y}});
   Output& out =
       p->out = {y.untyped_data(), nullptr, *dtype_of(y), *dtype_of(y), Activation(options.activation)};
   for (int i = 0; i < extras; ++i) {
-    const auto extra = rest.get<ffi::AnyBuffer>(i);
+    const auto extra = rest.get<ffi::AnyBuffer>(skipped + i);
     if (extra.has_error()) return extra.error();
     const int64_t count = extra->element_count();
     if (i < scales) {

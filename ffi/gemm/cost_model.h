@@ -25,6 +25,11 @@ constexpr int kLimits = 3, kTermsEach = 12;
 using Terms = std::array<std::array<double, kTermsEach>, kLimits + 1>;
 using CostWeights = double[kLimits + 1][kTermsEach];
 
+// The multiprocessors that clusters of so many blocks can use.
+inline int count_usable(int split_k, const Device& device) {
+  return std::max(1, device.clusters[split_k] * split_k);
+}
+
 // Rises from 0 to 1 as the part of x that blocks read together grows from so many megabytes to twice that.
 template <typename Product>
 double outgrows(const Product& p, double megabytes) {

@@ -70,6 +70,18 @@ struct AccTile {
          feature + (interleaved ? lane / 4 * 2 + i / 2 : lane / 4 + i / 2 * 8)) = fragment[i];
   }
 
+  // Adds a quad of `parts` tiles of `tokens` rows, which lie one after the other, in a fixed order.
+  DEVICE Vector<Real, 4> sum_of_parts(int token, int feature, int tokens, int parts) const {
+    Vector<Real, 4> acc = quad(token, feature);
+#pragma unroll 4
+    for (int part = 1; part < parts; ++part) {
+      const Vector<Real, 4> more = quad(part * tokens + token, feature);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) acc.at[j] += more.at[j];
+    }
+    return acc;
+  }
+
   // The first of the four features that this thread finishes in every row. The block's size must be a
   // multiple of kQuads.
   DEVICE static int own_feature() { return threadIdx.x % kQuads * 4; }
@@ -83,14 +95,7 @@ struct AccTile {
 #pragma unroll 1
     for (int i = threadIdx.x; i < tokens * kQuads; i += blockDim.x) {
       const int token = i / kQuads, offset = i % kQuads * 4;
-      Vector<Real, 4> acc = quad(token, offset);
-#pragma unroll 4
-      for (int part = 1; part < parts; ++part) {
-        const Vector<Real, 4> more = quad(part * tokens + token, offset);
-#pragma unroll
-        for (int j = 0; j < 4; ++j) acc.at[j] += more.at[j];
-      }
-      finish<T>(out, row + token, feature + offset, n, acc, broken);
+      finish<T>(out, row + token, feature + offset, n, sum_of_parts(token, offset, tokens, parts), broken);
     }
   }
 };

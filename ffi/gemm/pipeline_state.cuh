@@ -14,10 +14,10 @@ class PipelineState {
   DEVICE PipelineState(uint32_t barriers, int stages) : barriers_(barriers), stages_(stages) {}
 
   // One thread calls this before a barrier of the block. So many `arrivals` hand each stage back.
-  DEVICE void initialize(int arrivals) const {
+  DEVICE void initialize(int arrivals, int producers = 1) const {
 #pragma unroll 1
     for (int i = 0; i < stages_; ++i) {
-      ptx::barrier_init(full(i), 1);
+      ptx::barrier_init(full(i), producers);
       ptx::barrier_init(empty(i), arrivals);
     }
     ptx::barrier_init_fence();

@@ -113,13 +113,7 @@ DEVICE void finish_tile(AccTile<S, Features> tile, const Output& out, const Exte
 #pragma unroll 1
   for (int i = threadIdx.x; i < tokens * tile.kQuads; i += blockDim.x) {
     const int token = i / tile.kQuads, offset = i % tile.kQuads * 4;
-    Vector<S, 4> acc = tile.quad(token, offset);
-#pragma unroll 4
-    for (int part = 1; part < parts; ++part) {
-      const Vector<S, 4> more = tile.quad(part * tokens + token, offset);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) acc.at[j] += more.at[j];
-    }
+    const Vector<S, 4> acc = tile.sum_of_parts(token, offset, tokens, parts);
     finish_segments<1, 4>(
         out, {y.tokens, y.features}, at.matrix, at.feature + offset, end,
         [&](int) { return at.token + token; }, acc.at, broken);

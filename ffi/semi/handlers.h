@@ -1,7 +1,8 @@
 // The 2:4 custom calls. Both platforms take the same operands, with any leading dimensions:
 //   jaxsparse_semi_matmul(x, values, meta, [scale, [x_scale]], [bias]; options) -> y, [scratch]
-//   jaxsparse_semi_layer_matmul(layer, x, ...) is the same with one matrix of a stack, which it reads in
-//   place jaxsparse_semi_pack(dense) -> values, meta jaxsparse_semi_gather(dense, meta) -> values
+//   jaxsparse_semi_layer_matmul(layer, x, ...), the same with one matrix of a stack, read in place
+//   jaxsparse_semi_pack(dense) -> values, meta
+//   jaxsparse_semi_gather(dense, meta) -> values
 //   jaxsparse_semi_expand(values, meta) -> dense
 //   jaxsparse_semi_sparsify(dense) -> values, meta, values_t, meta_t
 //   jaxsparse_semi_transpose(values, meta, meta_t) -> values_t

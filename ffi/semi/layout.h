@@ -34,26 +34,15 @@ HOST_DEVICE bool is_valid(uint32_t word) {
 }
 
 // y[matrices, m, n] = activation(x[matrices, m, k] @ w + bias). No dimension is zero.
-struct Matmul : Shape {
+struct Matmul : Shape, Layer {
   int m;
   DType dtype, values_dtype;  // the same, unless the values have 8 bits
   const void* x;
   const void* values;
   const uint16_t* meta;
   Output out;
-  // If `layer` is set, there is one matrix, and it lies at that index of values and meta, which hold
-  // `layers`.
-  const int32_t* layer = nullptr;
-  int layers = 0;
 
   HOST_DEVICE int stored_matrices() const { return layer ? layers : matrices; }
-
-  // Returns where a matrix lies in values and meta. Only the device that runs the job can call it.
-  HOST_DEVICE int stored(int matrix) const {
-    if (!layer) return matrix;
-    const int index = *layer;
-    return index < 0 ? 0 : index < layers ? index : layers - 1;
-  }
 };
 
 enum class Conversion {

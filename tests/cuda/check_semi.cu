@@ -92,7 +92,7 @@ int main(int argc, char** argv) {
   for (const auto& [matrices, sharers, m, k, n, layers, layer] : problems) {
     if (kEmulated && 1.0 * matrices * m * k * n > 2e7) continue;
     for (const auto& [dtype, values_dtype] : dtypes) {
-      Matmul p = {{matrices, Divisor(sharers), k, n}, m};
+      Matmul p = {{matrices, Divisor(sharers), k, n}, {}, m};
       const Buffer index = allocate(sizeof layer);
       MUST(cudaMemcpy(index.get(), &layer, sizeof layer, cudaMemcpyHostToDevice));
       if (layers) p.layer = static_cast<int32_t*>(index.get()), p.layers = layers;

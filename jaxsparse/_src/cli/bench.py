@@ -10,8 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxsparse._src.cli.timing import JitLoop, check, enough, measure
+from jaxsparse._src.core.format import format_name
+from jaxsparse._src.core.structures import group_of
 from jaxsparse._src.core.text import table
+from jaxsparse._src.ops.convert import asarray, convertible
+from jaxsparse._src.ops.trees import is_matrix
 from jaxsparse._src.pruning.prune import prune
+from jaxsparse._src.pruning.reformat import reformat_model
 from jaxsparse._src.quant.quantized import quantize
 
 _MOST_ENTRIES = 2**31 - 1  # of any operand
@@ -27,10 +32,10 @@ def _sizes(text: str) -> tuple[int, int]:
 
 def _pattern(text: str) -> Any:
     try:
-        return text if text in ("2:4", "unstructured") else _sizes(text)
+        return text if text == "unstructured" or group_of(text) else _sizes(text)
     except argparse.ArgumentTypeError:
         raise argparse.ArgumentTypeError(
-            f"{text!r} is not 2:4, unstructured or a block such as 64x64"
+            f"{text!r} is not 2:4, another N:M, unstructured or a block such as 64x64"
         ) from None
 
 
@@ -41,9 +46,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--pattern",
         type=_pattern,
         default="2:4",
-        help="2:4 (the default), unstructured, or a block such as 64x64",
+        help="2:4 (the default), another N:M, unstructured, or a block such as 64x64",
     )
-    add("--amount", type=float, help="the fraction of zeros (0.9, or 0.5 for 2:4)")
+    add("--amount", type=float, help="the fraction of zeros (0.9, unless the pattern is N:M)")
+    add("--format", choices=list(convertible()), help="to store it in (what reformat_model would choose)")
     add("--tokens", type=int, nargs="+", default=[1, 16, 256], help="the rows of x (1 16 256)")
     add(
         "--dtype", choices=["bfloat16", "float16", "float32"], help="float32 on a CPU, and otherwise bfloat16"
@@ -61,8 +67,13 @@ def run(args: argparse.Namespace) -> None:
             f"at {k}x{n} and {max(args.tokens)} tokens, an operand would have 2^31 entries or more"
         )
     dtype = args.dtype or ("float32" if device.platform == "cpu" else "bfloat16")
-    amount = (0.5 if args.pattern == "2:4" else 0.9) if args.amount is None else args.amount
-    w = prune(jax.random.normal(jax.random.key(0), (k, n), dtype), args.pattern, amount)
+    group = group_of(args.pattern)
+    amount = (1 - group[0] / group[1] if group else 0.9) if args.amount is None else args.amount
+    dense = jax.random.normal(jax.random.key(0), (k, n), dtype)
+    w = prune(dense, args.pattern, amount, format=args.format)
+    if args.pattern == "unstructured" and not args.format:
+        chosen = reformat_model({"w": w.to_dense()})["w"]
+        w = chosen if is_matrix(chosen) else asarray(w, "bitmap")
     if not w.values.any():
         raise ValueError(f"with --amount {amount}, nothing of the weight is left")
     w = quantize(w, args.quantize) if args.quantize else w
@@ -74,6 +85,7 @@ def run(args: argparse.Namespace) -> None:
             "shape": args.shape,
             "pattern": args.pattern,
             "amount": amount,
+            "format": format_name(w.pattern),
             "dtype": dtype,
             "quantize": args.quantize,
         }

@@ -43,3 +43,8 @@ def magnitudes(dense: jax.Array) -> jax.Array:
         sizes = jnp.abs(dense)
         return magnitudes(sizes if sizes.dtype.itemsize > 1 else sizes.astype(jnp.float32))
     return jnp.abs(dense).astype(f"uint{8 * dtype.itemsize}")
+
+
+@jax.jit
+def nonzeros(dense: jax.Array) -> jax.Array:
+    return magnitudes(jax.lax.stop_gradient(dense)) != 0

@@ -53,6 +53,10 @@ class EpilogueArgs(NamedTuple):
     def present(self) -> list[Any]:
         return [extra for extra in self if extra is not None]
 
+    def with_features_last(self, axis: int) -> "EpilogueArgs":
+        """Follows x, whose features move from this axis to the end."""
+        return self if self.x_scale is None else self._replace(x_scale=jnp.moveaxis(self.x_scale, axis, -1))
+
     @staticmethod
     def as_floats(acc: jax.Array, dtype: Any) -> jax.Array:
         """Converts integer sums to float32 if the result is to be a float."""

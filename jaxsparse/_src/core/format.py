@@ -19,7 +19,9 @@ class Variant(NamedTuple):
     """One of a format's matrix classes. Most formats have one, and CSR has `CSR` and `CSC`."""
 
     cls: Any
-    convert: Callable[..., Matrix]  # convert(matrix, **options), from a matrix of any format
+    convert: (
+        Callable[..., Matrix] | None
+    )  # convert(matrix, **options), from any format, if `asarray` offers it
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,9 @@ class Format:
     name: str  # as in `Pattern.format`, which files and checkpoints record
     variants: Mapping[str, Variant]  # by the name that `asarray` takes
     variant_of: Callable[[Any], str]  # gives that name for a pattern
+    describe: Callable[[Any], str] | None = (
+        None  # names a pattern's format for users, if that name does not do
+    )
 
     # kernels(pattern, product, platform) gives ours for "cpu" or "cuda", and the XLA reference for None.
     kernels: Callable[[Any, Product, str | None], Kernels]
@@ -69,8 +74,10 @@ class Format:
     # candidate(survey, limit, for_speed) gives its size in bytes, whether it pays, and its packer. It gives None if
     # the format cannot hold the matrices, and may do so if it cannot beat `limit` bytes.
     candidate: Callable[[Survey, int, bool], Candidate | None]
-    # pack_streamed(shape, dtype, read) packs `[out, in]` a few rows at a time, if this format is plainly the best.
-    pack_streamed: Callable[[Any, Any, Any], Matrix | None] = lambda *arguments: None
+    # dense_from(pattern) gives the tokens from which a dense product is faster on a GPU, if there is such a count.
+    dense_from: Callable[[Any], int | None] = lambda pattern: None
+    # pack_streamed(dense) packs `[out, in]` in one pass, with no survey, if this format is plainly the best.
+    pack_streamed: Callable[[Any], Matrix | None] = lambda dense: None
     # host_places(pattern, part) gives the stored rows and columns of `values[part]`. Padding lies outside the matrix.
     host_places: Callable[[Any, slice], tuple[np.ndarray, np.ndarray]]
 
@@ -97,5 +104,7 @@ def wrap(values: Any, pattern: Pattern) -> Matrix:
 
 def format_name(pattern: Pattern) -> str:
     """Names a pattern's format for users, as in "2:4" or "block 16x16"."""
+    if describe := format_of(pattern).describe:
+        return describe(pattern)
     name, block_shape = format_of(pattern).variant_of(pattern), pattern.arguments().get("block_shape")
     return name if block_shape is None else "{} {}x{}".format(name, *block_shape)

@@ -1,10 +1,12 @@
-"""Views of a dense matrix as a grid of blocks."""
+"""Views of a dense matrix as a grid of blocks, or as a stack of parts."""
 
 import functools
 import math
 
 import jax
 import jax.numpy as jnp
+
+from jaxsparse._src.core.sharding import replicate
 
 
 def grid_of(shape: tuple[int, ...], block_shape: tuple[int, int]) -> tuple[int, int]:
@@ -37,3 +39,25 @@ def block_scores(scores: jax.Array, block_shape: tuple[int, int], norms: bool) -
     largest = jnp.abs(scores).max((-2, -1), keepdims=True, initial=0, where=jnp.isfinite(scores))
     scaled = scores * jnp.ldexp(jnp.ones((), scores.dtype), -jnp.frexp(largest)[1].clip(-126, 126))
     return in_blocks(scaled * scaled if norms else scaled, block_shape).sum((-3, -1))
+
+
+def in_parts(dense: jax.Array, count: int, axis: int, width: int | None = None, at: int = -3) -> jax.Array:
+    """Splits a negative axis into equally wide parts, filled up with zeros, and counts them in dimension `at`."""
+    width = -(-dense.shape[axis] // count) if width is None else width
+    if short := count * width - dense.shape[axis]:
+        widths = [(0, 0)] * dense.ndim
+        widths[axis] = 0, short
+        dense = jnp.pad(replicate(dense, axis), widths)
+    shape = list(dense.shape)
+    shape[dense.ndim + axis : dense.ndim + axis + 1] = count, width
+    return jnp.moveaxis(dense.reshape(shape), axis - 1, at)
+
+
+def from_parts(parts: jax.Array, axis: int, size: int, at: int = -3) -> jax.Array:
+    """Undoes `in_parts`, for an array of this size along the axis."""
+    array = jax.lax.collapse(jnp.moveaxis(parts, at, axis - 1), parts.ndim + axis - 1, parts.ndim + axis + 1)
+    return (
+        array
+        if array.shape[axis] == size
+        else jax.lax.slice_in_dim(replicate(array, axis), 0, size, axis=axis)
+    )

@@ -3,6 +3,7 @@
 Files are converted on the host, because XLA would compile anew for each shape and each count of entries.
 """
 
+import dataclasses
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -17,6 +18,23 @@ Result = TypeVar("Result")
 
 _PIECE = 1 << 18  # elements
 _ALIGNMENT = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """A dense matrix that is read a few rows at a time, so that it never exists as a whole."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[slice], np.ndarray]
+    read_stored: Callable[[slice], np.ndarray] | None = None  # gives just the stored entries of those rows
+
+    @classmethod
+    def of_transpose(cls, matrix: np.ndarray) -> "Rows":
+        return cls(matrix.T.shape, matrix.dtype, lambda columns: host_transpose(matrix[:, columns]))
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return self.read(slice(*rows.indices(self.shape[0])[:2]))
 
 
 def empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
@@ -42,7 +60,7 @@ def pieces(rows: int, width: int, multiple: int = 1) -> list[slice]:
 
 def in_parallel(fn: Callable[[slice], Result], parts: Sequence[slice]) -> list[Result]:
     """Maps `fn` over the parts, giving each thread some consecutive ones."""
-    threads = min(8, os.cpu_count() or 1, len(parts) // 4)
+    threads = min(8, os.cpu_count() or 1, len(parts) // 8)  # so scratch is an eighth of the whole at most
     if threads < 2:
         return list(map(fn, parts))
     runs = [parts[i * len(parts) // threads : (i + 1) * len(parts) // threads] for i in range(threads)]

@@ -350,6 +350,12 @@ class SparseMatrix:
         """Applies a function that splits the matrix along `axis` into a stack. Any scales are split to match."""
         return fn(self)
 
+    def _join_storage(
+        self, fn: Callable[["SparseMatrix"], "SparseMatrix"], axis: int, size: int
+    ) -> "SparseMatrix":
+        """Applies a function that undoes such a split, to a matrix of this size along `axis`."""
+        return fn(self)
+
     def _slice_storage(self, fn: Callable[["SparseMatrix"], "SparseMatrix"], rows: slice) -> "SparseMatrix":
         """Applies a function that takes these rows of a single matrix. Any scales are sliced to match."""
         return fn(self)
@@ -414,7 +420,8 @@ class SparseMatrix:
             first = (..., *[slice(1)] * self.pattern.values_ndim)
             core = range(-self.pattern.values_ndim, 0)
             spares = [
-                jnp.where(live[first], replicate(a, *core)[first], jnp.ones((), a.dtype)) for a in arrays
+                jnp.where(replicate(live, *core)[first], replicate(a, *core)[first], jnp.ones((), a.dtype))
+                for a in arrays
             ]
             arrays = [
                 jnp.where(live, a, jax.lax.stop_gradient(b)) for a, b in zip(arrays, spares, strict=True)
@@ -446,7 +453,9 @@ class SparseMatrix:
             return self
         with jax.ensure_compile_time_eval():
             mine, theirs = (matrix.pattern.bare().broadcast_to(batch) for matrix in (self, other))
-            differences = {name: getattr(mine, name) != getattr(theirs, name) for name in mine.index_names}
+            differences = dict(
+                zip(mine.leaf_names, map(operator.ne, *map(jax.tree.leaves, (mine, theirs))), strict=True)
+            )
         traced = []
         for name, differs in differences.items():
             if is_traced(differs):

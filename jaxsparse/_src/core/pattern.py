@@ -33,6 +33,7 @@ class Pattern(abc.ABC):
     format: ClassVar[str]
     index_names: ClassVar[tuple[str, ...]]  # the fields that are leaves; the others are static
     values_ndim: ClassVar[int]  # of one matrix
+    capacity_fields: ClassVar[tuple[str, ...]] = ()  # static fields that say only how many values there are
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten_with_keys, cls._unflatten, cls._flatten)
@@ -97,9 +98,15 @@ class Pattern(abc.ABC):
     def largest(self, sizes: jax.Array, axis: int) -> jax.Array:
         """Computes the dense `max(axis, keepdims=True)`, for -2 or -1, of values that are never negative."""
 
-    @abc.abstractmethod
     def along_rows(self, fn: Callable[[jax.Array, jax.Array], jax.Array], values: jax.Array) -> jax.Array:
-        """Applies `fn(list, indptr)` to lists of the rows that users see, in which -inf is not a stored entry."""
+        """Applies `fn(list, indptr)` to lists of the rows that users see, in which -inf is not a stored entry.
+
+        By default each row of the expanded matrix is a list.
+        """
+        dense = jnp.where(self.expand(jnp.ones(values.shape, bool)), self.expand(values), -jnp.inf)
+        dense = dense.mT if self.transposed else dense
+        result = fn(dense, jnp.array([0, dense.shape[-1]], jnp.int32))
+        return self.gather(result.mT if self.transposed else result)
 
     @abc.abstractmethod
     def arguments(self) -> dict[str, Any]:
@@ -116,6 +123,11 @@ class Pattern(abc.ABC):
     def without_repeats(self, values: jax.Array) -> jax.Array:
         """Zeroes each value whose position an earlier entry has too, in formats that allow such repeats."""
         return values
+
+    @property
+    def leaf_names(self) -> tuple[str, ...]:
+        """The name of each array among the leaves."""
+        return self.index_names
 
     @property
     def leaf_sides(self) -> list[tuple[str | None, ...]]:
@@ -137,6 +149,13 @@ class Pattern(abc.ABC):
     def for_shards(self) -> Self:
         """Returns the pattern without any leaves that serve only a product on one device."""
         return self
+
+    def place_in_stack(self, values: jax.Array) -> tuple[jax.Array, ...] | None:
+        """Returns the matrix's index in a stack and then that stack's leaves, if a product may read those.
+
+        It may not if these values have been cast, padded or mapped since they were sliced.
+        """
+        return None
 
     def cleared(self, values: jax.Array) -> jax.Array:
         """Returns the values with zeros in their padding."""
@@ -181,7 +200,8 @@ class Pattern(abc.ABC):
     def is_like(self, other: "Pattern") -> bool:
         """Whether the two have one format, orientation and shape, whatever their batch dimensions and indices."""
         mine, theirs = (
-            dict(pattern._flatten()[1]) | dict.fromkeys(_OF_THE_WEIGHT) for pattern in (self, other)
+            dict(pattern._flatten()[1]) | dict.fromkeys((*_OF_THE_WEIGHT, *self.capacity_fields))
+            for pattern in (self, other)
         )
         return self.format == other.format and mine == theirs and self.shape == other.shape
 
@@ -256,5 +276,8 @@ class Pattern(abc.ABC):
         return cls(**dict(zip(cls.index_names, leaves, strict=True)), **dict(static))
 
     def __repr__(self) -> str:
-        leaves = ", ".join(f"{key}={describe(leaf)}" for key, leaf in self.named_leaves().items())
+        leaves = ", ".join(
+            f"{key}={leaf if isinstance(leaf, Pattern) else describe(leaf)}"
+            for key, leaf in self.named_leaves().items()
+        )
         return f"{type(self).__name__}({leaves})"

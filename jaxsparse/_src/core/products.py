@@ -74,7 +74,7 @@ def _for_other_values(index: Index, product: Product) -> tuple[Index, Product]:
 
 
 def _batch_ndim(values: Aval, product: Product) -> int:
-    return values.ndim - product.layout.node_data()[0].values_ndim
+    return values.ndim - _pattern([None] * product.layout.num_leaves, product).values_ndim
 
 
 # Shapes.

@@ -1,5 +1,7 @@
 """What the formats share in drawing the random pattern that a new layer starts with."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
@@ -28,3 +30,13 @@ def random_mask(key: jax.Array, shape: tuple[int, int], count: int) -> jax.Array
     ties = jax.random.permutation(tie_key, jnp.arange(shape[1], dtype=jnp.int32))[None]
     share, spare = divmod(count, max(1, shape[1]))
     return ranks < share + (ties < spare).astype(jnp.int32)
+
+
+def random_entries(
+    key: jax.Array, shape: tuple[int, int], layer: str, sparsity: float | None, nse: int | None
+) -> tuple[jax.Array, int]:
+    """Returns the mask and the capacity of a new layer with no structure."""
+    count = initial_count(sparsity, nse, "nse", layer, math.prod(shape))
+    if count > math.prod(shape):
+        raise ValueError(f"{layer}: a kernel of shape {shape} has {math.prod(shape)} entries, not {count}")
+    return random_mask(key, shape, count), initial_capacity(count, nse)

@@ -19,7 +19,7 @@ def highest(scores: jax.Array, count: ArrayLike) -> jax.Array:
 
 @jax.jit
 def _highest(scores: jax.Array, count: jax.Array) -> jax.Array:
-    keys = _keys(scores).reshape(*scores.shape[:-2], math.prod(scores.shape[-2:]))
+    keys = sort_keys(scores).reshape(*scores.shape[:-2], math.prod(scores.shape[-2:]))
     count = jnp.broadcast_to(count, keys.shape[:-1])[..., None]
     bits = 8 * keys.dtype.itemsize
 
@@ -37,7 +37,7 @@ def _count(flags: jax.Array) -> jax.Array:
     return flags.sum(-1, keepdims=True, dtype=jnp.uint32)
 
 
-def _keys(scores: jax.Array) -> jax.Array:
+def sort_keys(scores: jax.Array) -> jax.Array:
     """Converts scores to unsigned integers that have the same order."""
     floating = jnp.issubdtype(scores.dtype, jnp.floating)
     if scores.dtype.itemsize == 1:

@@ -128,8 +128,8 @@ def replicate(array: jax.Array, *dims: int) -> jax.Array:
     return placed(array, spec, jax.typeof(array).sharding.mesh)
 
 
-def shard_by_batch(tree: Any, batch_ndim: int) -> Any:
-    """Shards a tree's leaves alike along the first dimension, as `vmap` needs, and along none past the batch."""
+def shard_by_batch(tree: Any, batch_ndim: int | None = None) -> Any:
+    """Shards a tree's leaves alike along the first dimension, as `vmap` needs, and along none past `batch_ndim`."""
     avals = [jax.typeof(leaf) for leaf in jax.tree.leaves(tree)]
     if not is_sharded(avals):
         return tree

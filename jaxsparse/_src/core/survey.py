@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsparse._src.core.host_arrays import bits, in_parallel, pieces
+from jaxsparse._src.core.host_arrays import Rows, bits, in_parallel, pieces
 
 # Without tensor cores, a sparse product beats a dense one only if it stores at most this share of the entries.
 MOST_WITHOUT_TENSOR_CORES = 0.25
@@ -22,15 +22,19 @@ class Survey(NamedTuple):
     counts: list[int]  # the number of nonzeros in each matrix
 
     @classmethod
-    def of(cls, matrices: Iterable[np.ndarray], axis: int) -> "Survey":
+    def of(cls, matrices: Iterable[np.ndarray | Rows], axis: int) -> "Survey":
         """Reads one or more matrices, one at a time."""
         masks = []
         for dense in matrices:
             masks.append(nonzero_bits(dense))
-            shape, itemsize = (dense.shape[0], dense.shape[1]), dense.itemsize
+            shape, itemsize = dense.shape, dense.dtype.itemsize
             del dense
+        return cls.of_masks(masks, shape, itemsize, axis)
+
+    @classmethod
+    def of_masks(cls, masks: list[np.ndarray], shape: tuple[int, ...], itemsize: int, axis: int) -> "Survey":
         counts = [int(np.bitwise_count(mask).sum(dtype=np.int64)) for mask in masks]
-        return cls(shape, itemsize, axis, masks, counts)
+        return cls((shape[0], shape[1]), itemsize, axis, masks, counts)
 
     @property
     def inputs(self) -> int:
@@ -55,8 +59,11 @@ class Candidate(NamedTuple):
 
     label: str  # such as "block 16x16"
     nbytes: int  # of each matrix
-    pack: Callable[[np.ndarray, np.ndarray], Any]  # from one matrix and its mask to ours, with NumPy leaves
+    pack: Callable[
+        [np.ndarray | Rows, np.ndarray], Any
+    ]  # from one matrix and its mask to ours, with NumPy leaves
     objection: str = ""  # why products would be no faster than dense, if they would not
+    fast_at_many_tokens: bool = False
 
 
 def objection_to(label: str, share: float, most: float, entries: int) -> str:
@@ -71,16 +78,18 @@ def magnitude_bits(dtype: np.dtype) -> int:
     return 0xFF if dtype == np.int8 else (1 << 8 * dtype.itemsize - 1) - 1
 
 
-def nonzero_bits(dense: np.ndarray) -> np.ndarray:
-    """Returns a bit for each nonzero, packed along the rows."""
-    mask = np.empty((len(dense), -(-dense.shape[1] // 8)), np.uint8)
+def nonzero_bits(dense: np.ndarray | Rows) -> np.ndarray:
+    """Returns a bit for each nonzero, packed along the rows, lowest first."""
+    mask = np.empty((dense.shape[0], -(-dense.shape[1] // 8)), np.uint8)
 
     def fill(rows: slice) -> None:
-        mask[rows] = np.packbits(bits(dense)[rows] & magnitude_bits(dense.dtype) != 0, axis=1)
+        mask[rows] = np.packbits(
+            bits(dense[rows]) & magnitude_bits(dense.dtype) != 0, axis=1, bitorder="little"
+        )
 
-    in_parallel(fill, pieces(*dense.shape))
+    in_parallel(fill, pieces(dense.shape[0], dense.shape[1], 64))
     return mask
 
 
 def unpack_mask(mask: np.ndarray, k: int) -> np.ndarray:
-    return np.unpackbits(mask, axis=1, count=k).view(bool)
+    return np.unpackbits(mask, axis=-1, count=k, bitorder="little").view(bool)

@@ -43,9 +43,13 @@ def boxed(box: Any, node: Any) -> Any:
     specs = leaf_specs(node, tuple(box.names), box.mesh or jax.sharding.get_abstract_mesh())
     specs[0] = _derived(specs[0], box.names)
     parts, structure = jax.tree.flatten(node, is_leaf=lambda part: isinstance(part, Pattern))
-    firsts = itertools.accumulate((len(jax.tree.leaves(part)) for part in parts), initial=0)
+    bounds = itertools.pairwise(
+        itertools.accumulate((len(jax.tree.leaves(part)) for part in parts), initial=0)
+    )
+    # One box constrains all of a pattern's leaves, so it names only the axes that each of them has.
+    names = (min(specs[first:end], key=len) for first, end in bounds)
     return jax.tree.unflatten(
-        structure, [box.replace(value=part, names=specs[i]) for part, i in zip(parts, firsts, strict=False)]
+        structure, [box.replace(value=part, names=own) for part, own in zip(parts, names, strict=True)]
     )
 
 

@@ -1,14 +1,32 @@
 """How a sparse layer starts."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from jaxsparse._src.core.format import FORMATS
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.quant.quantized import quantize
 from jaxsparse._src.quant.scheme import as_code_dtype
+
+UNSTRUCTURED = {"csc": "csr", "bitmap": "bitmap"}
+
+
+def random_pattern(format: str, panels: Any = None, **sizes: Any) -> Callable[..., Pattern]:
+    """Returns the function of a key, a shape and the layer's name that draws a layer's first pattern."""
+    of_part = functools.partial(FORMATS[format].random_pattern, **sizes)
+    return functools.partial(FORMATS["panels"].random_pattern, panels=panels, of_part=of_part)
+
+
+def unstructured_format(format: Any, layer: Any) -> str:
+    """Returns the name of the record that serves a layer's `format`."""
+    if format not in tuple(UNSTRUCTURED):
+        raise ValueError(f"{type(layer).__name__}: format must be 'csc' or 'bitmap', not {format!r}")
+    return UNSTRUCTURED[format]
 
 
 def initial_values(kernel: jax.Array, pattern: Pattern) -> jax.Array:

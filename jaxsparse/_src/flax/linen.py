@@ -13,14 +13,14 @@ from flax.linen.dtypes import promote_dtype
 from flax.training import train_state
 
 from jaxsparse._src.core.diagnostics import describe
-from jaxsparse._src.core.format import FORMATS, wrap
+from jaxsparse._src.core.format import wrap
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.flax import compat
 from jaxsparse._src.flax.annotations import boxed
 from jaxsparse._src.flax.boxes import unboxed
 from jaxsparse._src.flax.features import as_tuple, has_stock_product, joined
-from jaxsparse._src.flax.initializers import initial_values, quantized
+from jaxsparse._src.flax.initializers import initial_values, quantized, random_pattern, unstructured_format
 from jaxsparse._src.flax.normalisers import check_not_normalised
 from jaxsparse._src.ops.matmul import matmul
 from jaxsparse._src.ops.trees import is_fixed, is_matrix, merge, path_name
@@ -132,7 +132,7 @@ class SemiSparseDense(_SparseLayer):
 
     @nn.nowrap
     def _random_pattern(self, key: jax.Array, shape: tuple[int, int]) -> Pattern:
-        return FORMATS["semi"].random_pattern(key, shape, type(self).__name__)
+        return random_pattern("semi")(key, shape, type(self).__name__)
 
 
 class BlockSparseDense(_SparseLayer):
@@ -142,6 +142,8 @@ class BlockSparseDense(_SparseLayer):
         block_shape: The inputs and outputs of a block.
         sparsity: The fraction of blocks that are not stored.
         nblocks: The number that are, in place of `sparsity`.
+        panels: `(1, count)` stores the kernel in parts that can be sharded by output, and `(count, 1)` by input.
+            `nblocks` is then that of each part.
 
     Examples:
         >>> import jax, jax.numpy as jnp, jaxsparse
@@ -154,20 +156,23 @@ class BlockSparseDense(_SparseLayer):
     block_shape: tuple[int, int]
     sparsity: float | None = None
     nblocks: int | None = None
+    panels: tuple[int, int] | None = None
 
     @nn.nowrap
     def _random_pattern(self, key: jax.Array, shape: tuple[int, int]) -> Pattern:
-        return FORMATS["block"].random_pattern(
-            key, shape, type(self).__name__, self.block_shape, self.sparsity, self.nblocks
-        )
+        sizes = {"block_shape": self.block_shape, "sparsity": self.sparsity, "nblocks": self.nblocks}
+        return random_pattern("block", self.panels, **sizes)(key, shape, type(self).__name__)
 
 
 class SparseDense(_SparseLayer):
-    """`nn.Dense` with a `CSC` kernel. Its variables and other keywords are those of `SemiSparseDense`.
+    """`nn.Dense` with an unstructured kernel. Its variables and other keywords are those of `SemiSparseDense`.
 
     Attributes:
         sparsity: The fraction of entries that are not stored.
         nse: The number that are, in place of `sparsity`.
+        format: `"csc"`, or `"bitmap"`, which is smaller and faster below 95% zeros.
+        panels: `(1, count)` stores the kernel in parts that can be sharded by output, and `(count, 1)` by input.
+            `nse` is then that of each part.
 
     Examples:
         >>> import jax, jax.numpy as jnp, jaxsparse
@@ -178,10 +183,15 @@ class SparseDense(_SparseLayer):
     features: int
     sparsity: float | None = None
     nse: int | None = None
+    format: str = "csc"
+    panels: tuple[int, int] | None = None
 
     @nn.nowrap
     def _random_pattern(self, key: jax.Array, shape: tuple[int, int]) -> Pattern:
-        return FORMATS["csr"].random_pattern(key, shape, type(self).__name__, self.sparsity, self.nse)
+        draw = random_pattern(
+            unstructured_format(self.format, self), self.panels, sparsity=self.sparsity, nse=self.nse
+        )
+        return draw(key, shape, type(self).__name__)
 
 
 class TrainState(train_state.TrainState):

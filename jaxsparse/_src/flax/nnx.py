@@ -1,6 +1,5 @@
 """Flax NNX layers."""
 
-import functools
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -11,15 +10,16 @@ from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
 from jaxsparse._src.core.diagnostics import describe
-from jaxsparse._src.core.format import FORMATS, wrap
+from jaxsparse._src.core.format import wrap
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.flax.dense_kernel import DenseKernel
 from jaxsparse._src.flax.holders import MatrixHolder
-from jaxsparse._src.flax.initializers import initial_values, quantized
+from jaxsparse._src.flax.initializers import initial_values, quantized, random_pattern, unstructured_format
 from jaxsparse._src.flax.normalisers import guard_nnx_wrappers
 from jaxsparse._src.flax.variables import holds_stored_values
 from jaxsparse._src.ops.conform import conform
 from jaxsparse._src.ops.matmul import matmul
+from jaxsparse._src.ops.panels import Panels, as_matrix
 from jaxsparse._src.ops.trees import is_fixed
 
 _KERNEL_INIT = nnx.initializers.lecun_normal()
@@ -29,13 +29,13 @@ guard_nnx_wrappers()
 
 
 class SparseLayer(MatrixHolder):
-    """What the sparse layers share. `random_pattern(key, shape, name)` says how each starts."""
+    """What the sparse layers share. `draw(key, shape, name)` gives the pattern that each starts with."""
 
     def __init__(
         self,
         in_features: int,
         out_features: int,
-        random_pattern: Callable[..., Any],
+        draw: Callable[..., Any],
         *,
         use_bias: bool = True,
         dtype: Any = None,
@@ -67,7 +67,7 @@ class SparseLayer(MatrixHolder):
         kernel = kernel_init(rngs.params(), (in_features, out_features), param_dtype)
         if isinstance(kernel, nnx.VariableMetadata):
             kernel, kernel_metadata = kernel.raw_value, {**kernel_metadata, **kernel.metadata}
-        pattern = random_pattern(rngs.params(), (in_features, out_features), type(self).__name__)
+        pattern = draw(rngs.params(), (in_features, out_features), type(self).__name__)
         matrix = quantized(wrap(initial_values(kernel, pattern), pattern), self)
         self._hold(matrix, kernel_metadata)
         self.bias: nnx.Param | None = nnx.data(None)
@@ -81,12 +81,15 @@ class SparseLayer(MatrixHolder):
 
     @property
     def matrix(self) -> Any:
-        """The kernel, `[in_features, out_features]`. Setting it keeps the layer's `param_dtype` and `quantize`."""
+        """The kernel, `[in_features, out_features]`. Setting it keeps the layer's `param_dtype` and `quantize`.
+
+        A whole matrix is split into the layer's panels, if it has any. `Panels` keep their own split.
+        """
         return self._matrix()
 
     @matrix.setter
-    def matrix(self, matrix: SparseMatrix) -> None:
-        like = self.matrix
+    def matrix(self, matrix: SparseMatrix | Panels) -> None:
+        like, matrix = self.matrix, as_matrix(matrix)
         if not isinstance(matrix, SparseMatrix):
             raise TypeError(
                 f"matrix must be sparse, like {like}, not {describe(matrix)}. Use jaxsparse.prune or from_dense."
@@ -156,7 +159,7 @@ class SemiSparseLinear(SparseLayer):
     """
 
     def __init__(self, in_features: int, out_features: int, *, rngs: nnx.Rngs, **options: Any) -> None:
-        super().__init__(in_features, out_features, FORMATS["semi"].random_pattern, rngs=rngs, **options)
+        super().__init__(in_features, out_features, random_pattern("semi"), rngs=rngs, **options)
 
 
 class BlockSparseLinear(SparseLayer):
@@ -166,6 +169,8 @@ class BlockSparseLinear(SparseLayer):
         block_shape: The inputs and outputs of a block.
         sparsity: The fraction of blocks that are not stored.
         nblocks: The number that are, in place of `sparsity`. Setting `matrix` may change it.
+        panels: `(1, count)` stores the kernel in parts that can be sharded by output, and `(count, 1)` by input.
+            `nblocks` is then that of each part.
     """
 
     def __init__(
@@ -176,21 +181,23 @@ class BlockSparseLinear(SparseLayer):
         sparsity: float | None = None,
         *,
         nblocks: int | None = None,
+        panels: tuple[int, int] | None = None,
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
-        random_pattern = functools.partial(
-            FORMATS["block"].random_pattern, block_shape=block_shape, sparsity=sparsity, nblocks=nblocks
-        )
-        super().__init__(in_features, out_features, random_pattern, rngs=rngs, **options)
+        draw = random_pattern("block", panels, block_shape=block_shape, sparsity=sparsity, nblocks=nblocks)
+        super().__init__(in_features, out_features, draw, rngs=rngs, **options)
 
 
 class SparseLinear(SparseLayer):
-    """`nnx.Linear` with a `CSC` kernel. Its variables and other keywords are those of `SemiSparseLinear`.
+    """`nnx.Linear` with an unstructured kernel. Its variables and other keywords are those of `SemiSparseLinear`.
 
     Args:
         sparsity: The fraction of entries that are not stored.
         nse: The number that are, in place of `sparsity`. Setting `matrix` may change it.
+        format: `"csc"`, or `"bitmap"`, which is smaller and faster below 95% zeros.
+        panels: `(1, count)` stores the kernel in parts that can be sharded by output, and `(count, 1)` by input.
+            `nse` is then that of each part.
     """
 
     def __init__(
@@ -200,11 +207,13 @@ class SparseLinear(SparseLayer):
         sparsity: float | None = None,
         *,
         nse: int | None = None,
+        format: str = "csc",
+        panels: tuple[int, int] | None = None,
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
-        random_pattern = functools.partial(FORMATS["csr"].random_pattern, sparsity=sparsity, nse=nse)
-        super().__init__(in_features, out_features, random_pattern, rngs=rngs, **options)
+        draw = random_pattern(unstructured_format(format, self), panels, sparsity=sparsity, nse=nse)
+        super().__init__(in_features, out_features, draw, rngs=rngs, **options)
 
 
 def kernel_variable(layer: Any) -> Any:

@@ -17,6 +17,7 @@ from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.flax.annotations import dense_metadata, leaf_metadata, unsharded
 from jaxsparse._src.flax.features import as_tuple, has_stock_product, joined
 from jaxsparse._src.flax.holders import SparseParam
+from jaxsparse._src.flax.initializers import UNSTRUCTURED, random_pattern
 from jaxsparse._src.flax.nnx import (
     BlockSparseLinear,
     SemiSparseLinear,
@@ -25,10 +26,11 @@ from jaxsparse._src.flax.nnx import (
     kernel_variable,
 )
 from jaxsparse._src.flax.variables import is_node
+from jaxsparse._src.ops.panels import part_pattern
 from jaxsparse._src.quant.scheme import scheme_of
 
 # The formats that have a public layer. Any other is held by a plain `SparseLayer`.
-_LAYERS = {"semi": SemiSparseLinear, "block": BlockSparseLinear, "csr": SparseLinear}
+_LAYERS = {"semi": SemiSparseLinear, "block": BlockSparseLinear, "csr": SparseLinear, "bitmap": SparseLinear}
 _SETTINGS = ("use_bias", "dtype", "param_dtype", "precision", "promote_dtype", "preferred_element_type")
 
 
@@ -187,10 +189,13 @@ def replacement_layer(stock: Any, matrix: SparseMatrix) -> SparseLayer:
 
 def _layer_for(pattern: Pattern) -> Callable[..., SparseLayer]:
     """Returns a constructor of empty layers, since a padded matrix may store more than a fresh layer could."""
+    pattern = part_pattern(pattern)  # storing the matrix gives the layer its panels
     format = format_of(pattern)
     sizes = {
         name: 0 if name == format.capacity_option else size for name, size in pattern.arguments().items()
     }
-    if format.name in _LAYERS:
-        return functools.partial(_LAYERS[format.name], **sizes)
-    return functools.partial(SparseLayer, random_pattern=functools.partial(format.random_pattern, **sizes))
+    if format.name not in _LAYERS:
+        return functools.partial(SparseLayer, draw=random_pattern(format.name, **sizes))
+    if format.name in UNSTRUCTURED.values():
+        sizes["format"] = format.variant_of(pattern)
+    return functools.partial(_LAYERS[format.name], **sizes)

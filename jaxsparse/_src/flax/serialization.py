@@ -27,12 +27,14 @@ def register_serialization() -> None:
         save = functools.partial(_state, names=_CHILDREN.get(cls, _MATRIX_CHILDREN))
         serialization.register_serialization_state(cls, save, restore)
     for cls in _subclasses(Pattern):
-        serialization.register_serialization_state(cls, Pattern.named_leaves, _restore_pattern)
+        serialization.register_serialization_state(
+            cls, lambda pattern: serialization.to_state_dict(pattern.named_leaves()), _restore_pattern
+        )
 
 
 def _subclasses(cls: type) -> list[type]:
     children: list[type] = cls.__subclasses__()
-    return [each for child in children for each in (child, *_subclasses(child))]
+    return list(dict.fromkeys(each for child in children for each in (child, *_subclasses(child))))
 
 
 def _state(node: Any, names: Sequence[str]) -> dict[str, Any]:
@@ -68,6 +70,7 @@ def _restore_pattern(pattern: Pattern, state: dict[str, Any]) -> Pattern:
     keys = list(pattern.named_leaves())
     if sorted(state) != sorted(keys):
         raise ValueError(f"the saved pattern has {sorted(state)}, but the target needs {keys}")
+    fields = serialization.from_state_dict(pattern.named_leaves(), state)
     return dataclasses.replace(
-        pattern, **{name: state[key] for name, key in zip(pattern.index_names, keys, strict=True)}
+        pattern, **{name: fields[key] for name, key in zip(pattern.index_names, keys, strict=True)}
     )

@@ -17,7 +17,7 @@ from jaxsparse._src.ops.trees import is_matrix, merge, path_name, split
 def shardings(tree: Any, logical: Any) -> Any:
     """Returns a sharding for each leaf of `tree`, for `jax.device_put`, `jit` or a checkpoint's target.
 
-    A leaf is replicated along a dimension that its axes do not divide. Block and CSR matrices are sharded
+    A leaf is replicated along a dimension that its axes do not divide. Block, bitmap and CSR matrices are sharded
     only along batch dimensions, unless they are held in `Panels`.
 
     Args:

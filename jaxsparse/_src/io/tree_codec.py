@@ -31,7 +31,7 @@ from jaxsparse._src.quant.scheme import scheme_of
 Node = dict[str, Any]
 
 _SCALARS: dict[str, Any] = {"bool": bool, "int": int, "float": float, "complex": complex, "str": str}
-_STATIC = "transposed", "block_shape", "kernel_shape", "kernel_axes"  # of a pattern
+_STATIC = "transposed", "kernel_shape", "kernel_axes", "block_shape", "capacity", "axis"  # of the patterns
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": collections.OrderedDict, "frozen_dict": FrozenDict}
 
@@ -114,7 +114,7 @@ class Encoder:
             return {"type": "quantized", **settings, **parts("matrix", "scale")}
         if isinstance(node, SparseMatrix):
             return {"type": "matrix", **parts("values", "pattern")}
-        static = {name: getattr(node, name, None) for name in _STATIC}
+        static = {name: getattr(node, name) for name in _STATIC if hasattr(node, name)}
         return {
             "type": "pattern",
             "format": node.format,

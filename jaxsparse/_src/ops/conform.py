@@ -7,10 +7,11 @@ from typing import Any
 import jax
 
 from jaxsparse._src.core.dense_weights import Label, inverse
-from jaxsparse._src.core.format import format_of, wrap
+from jaxsparse._src.core.format import format_name, format_of, wrap
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.core.sharding import replicate
+from jaxsparse._src.ops.panels import part_pattern, split_like
 from jaxsparse._src.quant.quantized import quantized_like
 
 
@@ -62,10 +63,16 @@ def recompressed(matrix: SparseMatrix, like: SparseMatrix) -> SparseMatrix:
     return matrix._map_storage(lambda stored: format.compress_like(stored.to_dense(), like.pattern))
 
 
+def _same_format(*patterns: Pattern) -> bool:
+    """Whether they have one format and block shape, however they are split into panels."""
+    return len({format_name(part_pattern(pattern)) for pattern in patterns}) == 1
+
+
 def conform(weight: Any, like: SparseMatrix, resize: bool = False) -> SparseMatrix:
     """Returns a dense or sparse weight in the format, dtype and quantisation of `like`, which may be abstract.
 
-    Its leaves get the sizes of `like`'s, unless `resize`. Raises `ValueError` with the reason why it does not fit.
+    Unless `resize`, it gets the capacity and the panels of `like`. Raises `ValueError` with the reason why it does not
+    fit.
     """
 
     def padded(stored: SparseMatrix) -> SparseMatrix:
@@ -74,8 +81,12 @@ def conform(weight: Any, like: SparseMatrix, resize: bool = False) -> SparseMatr
         return wrap(*stored.pattern.padded(stored.values, like.pattern.values_shape))
 
     sparse = isinstance(weight, SparseMatrix)
-    matrix = as_kernel(weight) if sparse else format_of(like.pattern).compress_like(weight, like.pattern)
-    if not matrix.pattern.is_like(like.pattern):
+    matrix = (
+        split_like(as_kernel(weight), like)
+        if sparse
+        else format_of(like.pattern).compress_like(weight, like.pattern)
+    )
+    if not (matrix.pattern.is_like(like.pattern) or (resize and _same_format(matrix.pattern, like.pattern))):
         raise ValueError(f"it is {matrix}, in another format or block shape than {like}")
     matrix = quantized_like(matrix, like)
     return standing_like(matrix if resize else matrix._map_storage(padded), like)

@@ -1,17 +1,25 @@
 """Conversion between formats, by way of lists of entries."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 
 from jaxsparse._src.core.diagnostics import (
     eagerly,
 )
-from jaxsparse._src.core.format import FORMATS, format_of, wrap
+from jaxsparse._src.core.format import FORMATS, Format, format_of, wrap
 from jaxsparse._src.core.matrix import DENSE, SparseMatrix, constructed
 from jaxsparse._src.core.validity import ensure_valid
 from jaxsparse._src.ops.foreign import from_foreign
+from jaxsparse._src.ops.panels import as_matrix
 from jaxsparse._src.quant.scheme import scheme_of
+
+
+def convertible() -> dict[str, Format]:
+    """Returns the formats that a matrix can be converted to, by the names that users pass."""
+    return {
+        name: each for each in FORMATS.values() for name, variant in each.variants.items() if variant.convert
+    }
 
 
 def asarray(obj: Any, format: str | None = None, **options: Any) -> Any:
@@ -22,9 +30,9 @@ def asarray(obj: Any, format: str | None = None, **options: Any) -> Any:
 
     Args:
         obj: A matrix, or a batch of them.
-        format: `"2:4"`, `"block"`, `"csr"` or `"csc"`. By default ours keep theirs, SciPy's CSC and BSR become
-            `CSC` and `BlockSparse`, and the rest `CSR`.
-        **options: Those of the format's `from_dense`: `axis`; `block_shape` and `nblocks`; or `nse`.
+        format: `"2:4"`, `"block"`, `"bitmap"`, `"csr"` or `"csc"`. By default ours keep theirs, SciPy's CSC and BSR
+            become `CSC` and `BlockSparse`, and the rest `CSR`.
+        **options: Those of the format's `from_dense`: `axis`; `block_shape` and `nblocks`; `nse` and `axis`; or `nse`.
             A dense array also takes `mask`.
 
     Raises:
@@ -35,11 +43,15 @@ def asarray(obj: Any, format: str | None = None, **options: Any) -> Any:
         >>> jaxsparse.asarray(scipy.sparse.eye_array(4, dtype="float32"), "block", block_shape=(2, 2))
         BlockSparse(float32[4,4], 2 blocks of 2x2)
     """
-    formats = {name: each for each in FORMATS.values() for name in each.variants}
+    formats = convertible()
     if format not in (None, *formats):
         raise ValueError(f"asarray: format must be one of {', '.join(map(repr, formats))}, not {format!r}")
+    obj = as_matrix(obj) if format else obj
     if scheme_of(obj):
         return obj._map_storage(lambda codes: asarray(codes, format, **options))
+    if isinstance(obj, SparseMatrix) and format is None and not options:
+        obj.__post_init__()
+        return obj
     with eagerly(obj):
         matrix = obj if isinstance(obj, SparseMatrix) else from_foreign(obj)
     if matrix is None and not isinstance(obj, (*DENSE, list, tuple)):
@@ -47,7 +59,10 @@ def asarray(obj: Any, format: str | None = None, **options: Any) -> Any:
             f"asarray takes an array, a SciPy matrix, a BCOO, a BCSR or one of ours, not a {type(obj).__name__}"
         )
     format = format or ("csr" if matrix is None else format_of(matrix.pattern).variant_of(matrix.pattern))
-    target, (cls, convert) = formats[format], formats[format].variants[format]
+    if format not in formats:
+        raise TypeError(f"asarray: to convert {obj}, name a format")
+    target = formats[format]
+    cls, convert = cast(Any, target.variants[format])
     if unknown := options.keys() - {*target.options, *["mask"] * (matrix is None)}:
         raise TypeError(f"asarray: {format!r} takes {' and '.join(target.options)} here, not {min(unknown)}")
     if (missing := set(target.required_options) - options.keys()) and not isinstance(matrix, cls):

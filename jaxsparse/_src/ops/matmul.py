@@ -13,6 +13,7 @@ from jaxsparse._src.core.matrix import DENSE, SparseMatrix, dense_operand
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.core.sample import sample
 from jaxsparse._src.core.validity import ensure_valid
+from jaxsparse._src.ops.panels import as_matrix
 
 
 def matmul(
@@ -48,6 +49,7 @@ def matmul(
         >>> jaxsparse.matmul(jnp.array([1.0, -3.0]), w, bias=jnp.ones(2), activation="relu").tolist()
         [2.0, 0.0]
     """
+    a, b = as_matrix(a), as_matrix(b)
     if isinstance(a, SparseMatrix):
         matrix, x = a, dense_operand(a, b)
     elif isinstance(b, SparseMatrix):

@@ -1,6 +1,7 @@
-"""Block and CSR matrices split by output, so that each device can hold its own part."""
+"""Block, bitmap and CSR matrices split by input or by output, so that each device can hold its own part."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -9,9 +10,15 @@ from jax.typing import ArrayLike
 
 from jaxsparse._src.core.arguments import as_count, is_transposed
 from jaxsparse._src.core.diagnostics import describe, is_traced
+from jaxsparse._src.core.dot import feature_axis
+from jaxsparse._src.core.dtypes import acc_dtype
 from jaxsparse._src.core.format import format_of, wrap
+from jaxsparse._src.core.grid import from_parts, in_parts
 from jaxsparse._src.core.matrix import SparseMatrix, answers_for_itself, dense_operand
-from jaxsparse._src.core.sharding import replicate
+from jaxsparse._src.core.pattern import Pattern
+from jaxsparse._src.core.sharding import shard_by_batch
+from jaxsparse._src.formats.panels.matrix import Paneled
+from jaxsparse._src.formats.panels.pattern import PanelPattern
 from jaxsparse._src.ops.trees import stack
 
 
@@ -22,7 +29,8 @@ class Panels:
 
     Attributes:
         parts: The stack. Its last batch dimension counts the parts.
-        axis: -1 if they stand side by side, for `x @ w`; -2 if one above another, for `w @ x`.
+        axis: -1 if they stand side by side, and -2 if one above another. So -1 splits `x @ w` by output, and -2
+            by input.
         size: Of the matrix along that axis. The last parts may reach past it.
     """
 
@@ -34,7 +42,9 @@ class Panels:
 
     @classmethod
     def from_matrix(cls, w: SparseMatrix, count: int, axis: int = -1) -> "Panels":
-        """Splits a block, CSR or CSC matrix, which may be quantised or stacked, into `count` parts of whole blocks.
+        """Splits a block, bitmap, CSR or CSC matrix into `count` parts of whole blocks.
+
+        The matrix may be quantised or stacked.
 
         Examples:
             >>> import jax.numpy as jnp, jaxsparse
@@ -44,8 +54,9 @@ class Panels:
         """
         caller = "Panels.from_matrix"
         if not isinstance(w, SparseMatrix) or format_of(w.pattern).panels is None:
+            given = w if isinstance(w, SparseMatrix) else describe(w)
             raise TypeError(
-                f"{caller} takes a block, CSR or CSC matrix, not {w if isinstance(w, SparseMatrix) else describe(w)}. "
+                f"{caller} takes a block, bitmap, CSR or CSC matrix, not {given}. "
                 "Dense and 2:4 matrices can be sharded as they are."
             )
         if (count := as_count(count, "count", caller)) < 1:
@@ -71,36 +82,84 @@ class Panels:
         return self.parts.dtype
 
     def to_dense(self) -> jax.Array:
-        return self._joined(jnp.moveaxis(self.parts.to_dense(), -3, self.axis - 1), self.axis)
+        return from_parts(self.parts.to_dense(), self.axis, self.size)
 
     def __matmul__(self, other: ArrayLike) -> jax.Array:
-        if answers_for_itself(other, "__rmatmul__"):
-            return NotImplemented
-        x = self._operand(other, -2)
-        axis = -min(2, x.ndim)
-        return self._joined(jax.vmap(lambda part: part @ x, out_axes=axis - 1)(self.parts), axis)
+        return NotImplemented if answers_for_itself(other, "__rmatmul__") else self._product(other, True)
 
     def __rmatmul__(self, other: ArrayLike) -> jax.Array:
-        x = self._operand(other, -1)
-        return self._joined(jax.vmap(lambda part: x @ part, out_axes=-2)(self.parts), -1)
+        return self._product(other, False)
 
-    def _operand(self, other: Any, axis: int) -> jax.Array:
+    def _product(self, other: Any, sparse_first: bool) -> jax.Array:
         if not isinstance(self.parts, SparseMatrix):
             raise TypeError(f"these Panels hold {describe(self.parts)}. Use jaxsparse.merge first.")
         if self.parts.ndim != 3:
             raise TypeError(f"Panels of shape {self.shape} multiply one matrix at a time. Use scan or vmap.")
-        if axis != self.axis:
-            product = "x @ w" if axis == -1 else "w @ x"
-            raise TypeError(f"{product} needs Panels cut with axis={axis}, but these have axis={self.axis}")
         self.parts._check()
-        return jnp.asarray(dense_operand(self.parts, other))
+        x = jnp.asarray(dense_operand(self.parts, other))
+        axis = feature_axis(x, sparse_first)
 
-    def _joined(self, array: jax.Array, axis: int) -> jax.Array:
-        """Joins the results of the parts, which the dimension before `axis` counts."""
-        array = jax.lax.collapse(array, array.ndim + axis - 1, array.ndim + axis + 1)
-        if array.shape[axis] == self.size:
-            return array
-        return jax.lax.slice_in_dim(replicate(array, axis), 0, self.size, axis=axis)
+        def product(part: SparseMatrix, x: jax.Array, **options: Any) -> jax.Array:
+            return part._dot(x, sparse_first=sparse_first, **options)
+
+        if (self.axis == -2) == sparse_first:
+            return from_parts(
+                jax.vmap(product, (0, None), axis - 1)(self.parts, x), axis, self.size, axis - 1
+            )
+        if x.shape[axis:][:1] != (self.size,):
+            raise TypeError(
+                f"cannot multiply {describe(x)} and Panels of shape {self.shape}: x needs {self.size} features"
+            )
+        count, width = self.parts.shape[0], self.parts.shape[self.axis]
+        shares = shard_by_batch((self.parts, in_parts(x, count, axis, width, 0)))
+        dtype = jax.eval_shape(jax.vmap(product), *shares).dtype
+        wide = acc_dtype(dtype)
+        return jax.vmap(functools.partial(product, result_dtype=wide))(*shares).sum(0, wide).astype(dtype)
+
+
+def as_matrix(node: Any) -> Any:
+    """Converts `Panels` to one matrix in panels, as layers hold it. Anything else stays as it is."""
+    if not isinstance(node, Panels) or not isinstance(parts := node.parts, SparseMatrix):
+        return node
+
+    def join(parts: SparseMatrix) -> SparseMatrix:
+        return Paneled.of(parts, node.axis, node.size)
+
+    return parts._join_storage(join, node.axis, node.size)
+
+
+def with_panels_joined(tree: Any) -> Any:
+    """Converts all the `Panels` in a tree. One that has none is returned itself."""
+
+    def is_panels(node: Any) -> bool:
+        return isinstance(node, Panels)
+
+    if not any(map(is_panels, jax.tree.leaves(tree, is_leaf=is_panels))):
+        return tree
+    return jax.tree.map(as_matrix, tree, is_leaf=is_panels)
+
+
+def in_panels(matrix: SparseMatrix, count: int, axis: int) -> SparseMatrix:
+    """Stores a concrete matrix in panels, in a format that can be split. Any scales stay as they are."""
+
+    def split(stored: SparseMatrix) -> SparseMatrix:
+        joined = as_matrix(Panels.from_matrix(stored, count, axis))
+        return wrap(joined.values, joined.pattern.standing_for(stored.pattern))
+
+    return matrix._map_storage(split)
+
+
+def part_pattern(pattern: Pattern) -> Pattern:
+    """Returns the pattern of the parts of a matrix in panels, and any other as it is."""
+    return pattern.parts if isinstance(pattern, PanelPattern) else pattern
+
+
+def split_like(matrix: SparseMatrix, like: SparseMatrix) -> SparseMatrix:
+    """Puts a whole matrix in panels if `like` has panels of its format."""
+    theirs = like.pattern
+    if not isinstance(theirs, PanelPattern) or matrix.pattern.format != theirs.parts.format:
+        return matrix
+    return in_panels(matrix, theirs.count, theirs.axis)
 
 
 def _parts(w: SparseMatrix, count: int, axis: int) -> SparseMatrix:

@@ -20,7 +20,7 @@ def sparsify_like(x: SparseMatrix | ArrayLike, pattern: SparseMatrix | Pattern) 
     """Returns the entries of `x` at a pattern, as a matrix of that format. Works under `jit`, `vmap` and `grad`.
 
     The other entries of `x` are dropped, and those that it does not store are zeros. A sparse `x` is expanded only
-    if it or the pattern is 2:4. At a matrix that has both packings, so has the result.
+    if it or the pattern is 2:4 or a `Bitmap`. At a matrix that has both packings, so has the result.
 
     Args:
         x: A dense array or a matrix of any format, `[..., rows, columns]`.

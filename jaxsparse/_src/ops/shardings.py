@@ -41,11 +41,7 @@ def leaf_specs(node: Any, spec: Spec, mesh: Any) -> list[Spec]:
         if isinstance(node, SparseMatrix)
         else (node, node.batch_shape, node.leaf_sides[1:])
     )
-    groups = _groups(pattern)
-    given = _filled(spec, (*batch, *itertools.chain(*groups)))
-    full = tuple(given[place] for place in _places(pattern, len(batch)))
-    rest = iter(full[len(batch) :])
-    entries = [next(filter(None, [next(rest) for _ in group]), None) for group in groups]
+    full, entries = matrix_spec(pattern, batch, spec)
     names = "nk" if pattern.transposed else "kn"
     along: dict[str | None, Any] = dict(zip(names, zip(entries, pattern.shape, strict=True), strict=True))
 
@@ -55,6 +51,15 @@ def leaf_specs(node: Any, spec: Spec, mesh: Any) -> list[Spec]:
         return tuple(_fitting(*dims[i], size, mesh) for i, size in enumerate(leaf.shape))
 
     return list(map(of_leaf, jax.tree.leaves(node), sides))
+
+
+def matrix_spec(pattern: Pattern, batch: tuple[int, ...], spec: Spec) -> tuple[Spec, list[Any]]:
+    """Returns the entries of a dense weight's spec that shard a matrix's batch, and its rows and columns."""
+    groups = _groups(pattern)
+    given = _filled(spec, (*batch, *itertools.chain(*groups)))
+    full = tuple(given[place] for place in _places(pattern, len(batch)))
+    rest = iter(full[len(batch) :])
+    return full[: len(batch)], [next(filter(None, [next(rest) for _ in group]), None) for group in groups]
 
 
 def dense_spec(matrix: SparseMatrix, spec: Spec) -> Spec:

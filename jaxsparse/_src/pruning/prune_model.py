@@ -13,6 +13,7 @@ from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.progress import bar
 from jaxsparse._src.core.ranking import count_kept
 from jaxsparse._src.core.sharding import if_explicit
+from jaxsparse._src.core.structures import group_of
 from jaxsparse._src.flax.copying import unshared
 from jaxsparse._src.ops.placing import place_like
 from jaxsparse._src.ops.restrict import sparsify_like
@@ -52,8 +53,8 @@ def prune_model(
 
     Args:
         model: An NNX module, Linen variables, or any pytree of parameters. It is not changed.
-        pattern: `"2:4"`, `"unstructured"` or a block shape, as in `prune`.
-        amount: The fraction of entries or blocks dropped. 2:4 needs none.
+        pattern: `"2:4"` or another `"N:M"`, `"unstructured"` or a block shape, as in `prune`.
+        amount: The fraction of entries or blocks dropped. N:M needs none.
         method: `"magnitude"`; `"wanda"`, which weighs each entry by the size of its input; or `"sparsegpt"`, which
             also adjusts the entries that stay, to make up for the rest.
         scope: `"local"` drops `amount` of each matrix, and `"global"` of all of them together.
@@ -100,7 +101,7 @@ def prune_model(
         "Pruning", sum(math.prod(kernel.shape) for kernel in picked), progress, in_bytes=False
     ) as advance:
         statistics = gathered(diagonal=method != "sparsegpt")
-        if scope == "global" and pattern != "2:4":
+        if scope == "global" and not group_of(pattern):
             squares = list(gathered(diagonal=True))
             counts = dict(
                 zip((matrix for matrix, _ in squares), _global_counts(squares, pattern, amount), strict=True)

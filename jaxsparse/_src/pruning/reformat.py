@@ -11,6 +11,7 @@ from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.flax.copying import unshared
 from jaxsparse._src.ops.choose import pack_stack
 from jaxsparse._src.ops.conform import as_kernel, labelled, standing_like, with_kernel_shape
+from jaxsparse._src.ops.panels import as_matrix, part_pattern
 from jaxsparse._src.ops.placing import place_like, place_matrix, replicated
 from jaxsparse._src.ops.trees import is_matrix
 from jaxsparse._src.pruning import formats
@@ -32,13 +33,14 @@ def reformat_model(
 ) -> Any:
     """Returns a new model whose pruned kernels are sparse matrices. `report` shows what became of each.
 
-    By default each kernel takes the smallest format that holds it exactly and is faster than dense, or else stays
-    as it is. With `apply` and `data`, `rewrite(apply)` runs the result, whatever the model. Stock NNX layers are
-    replaced by sparse ones, and need no more. What layers shared, they still share.
+    By default each kernel takes a format that holds it exactly, is smaller, and is faster than dense at few tokens,
+    or else stays as it is. With `apply` and `data`, `rewrite(apply)` runs the result, whatever the model. Stock NNX
+    layers are replaced by sparse ones, and need no more. What layers shared, they still share.
 
     Args:
         model: An NNX module, Linen variables, or any pytree of parameters. It is not changed.
-        func: Maps a dense kernel `[..., in, out]` to a matrix, which may be quantised, or to None to leave it.
+        func: Maps a dense kernel `[..., in, out]` to a matrix, which may be quantised, to `Panels`, or to None to
+            leave it.
         apply: Runs the model, as in `prune_model`.
         data: Batches for `apply`, of which only the first is traced.
         where: Picks kernels by their paths, as in `prune_model`.
@@ -70,12 +72,18 @@ def reformat_model(
 
 
 def _chosen(kernel: Weight) -> SparseMatrix | None:
-    """Converts a kernel to the format that pays. A sparse kernel changes only if it has been pruned further."""
+    """Converts a kernel to the format that pays. A sparse kernel changes only if that makes it smaller.
+
+    Panels stay, in spite of their padding, unless they have been pruned further.
+    """
     _, _, chosen, survey = formats.judge(kernel)
     if chosen is None or survey is None:
         return None
-    if is_matrix(kernel.value) and chosen.nbytes * kernel.count >= kernel.value.nbytes:
-        return None
+    if is_matrix(old := kernel.value):
+        in_panels = part_pattern(old.pattern) is not old.pattern
+        pruned_further = in_panels and sum(survey.counts) < old.pattern.cleared(old._ones().values).sum()
+        if chosen.nbytes * kernel.count >= old.nbytes or (in_panels and not pruned_further):
+            return None
     return pack_stack(kernel.on_host, kernel.shape[:-2], survey, chosen)
 
 
@@ -86,7 +94,7 @@ def _made(kernel: Weight, func: Func) -> SparseMatrix | None:
     )
     if matrix is None:
         return None
-    if not isinstance(matrix, SparseMatrix):
+    if not isinstance(matrix := as_matrix(matrix), SparseMatrix):
         raise TypeError(f"reformat_model: func must give a sparse matrix or None, not {describe(matrix)}")
     if matrix.shape != kernel.shape:
         raise ValueError(f"reformat_model: func gave {matrix} for a kernel of shape {kernel.shape}")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import itertools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsparse._src.core.format import format_name
+from jaxsparse._src.core.format import format_name, format_of
 from jaxsparse._src.core.text import plain, table
+from jaxsparse._src.ops.panels import with_panels_joined
 from jaxsparse._src.ops.trees import is_matrix
 from jaxsparse._src.pruning import formats
 from jaxsparse._src.pruning.tracing import Apply, examined
@@ -18,7 +20,17 @@ from jaxsparse._src.pruning.weights import Axes, Weight, check_concrete, in_natu
 from jaxsparse._src.quant.scheme import scheme_of
 from jaxsparse._src.transform.finder import Findings, Uses
 
-_HEADER = ("layer", "shape", "format", "density", "bytes before", "bytes after", "FLOPs", "why dense")
+_HEADER = (
+    "layer",
+    "shape",
+    "format",
+    "density",
+    "bytes before",
+    "bytes after",
+    "FLOPs",
+    "dense wins from",
+    "why dense",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +43,7 @@ class Row:
     nbytes: int
     reason: str  # why it is dense
     flops: int | None = None  # of its products with the first batch, counted as if they were dense
+    dense_from: int | None = None  # the tokens from which a dense product is faster, on an H100 in 16 bits
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -53,7 +66,9 @@ class Report:
         return 0, 1, 2, len(self._header) - 1
 
     def _shown(self, cells: tuple[str, ...]) -> tuple[str, ...]:
-        return cells if self.flops else (*cells[:-2], cells[-1])
+        """Leaves out the columns that would be empty."""
+        optional = bool(self.flops), any(row.dense_from for row in self.rows)
+        return *cells[:-3], *itertools.compress(cells[-3:], optional), cells[-1]
 
     def _share(self, flops: int | None) -> str:
         return f"{(flops or 0) / (self.flops or 1):.1%}"
@@ -72,11 +87,12 @@ class Report:
                     f"{row.dense_bytes:,}",
                     f"{row.nbytes:,}",
                     self._share(row.flops),
+                    f"{row.dense_from} token{'s' * (row.dense_from > 1)}" if row.dense_from else "",
                     row.reason,
                 )
                 for row in self.rows
             ),
-            (*whole, f"{self._share(self.sparse_flops)} sparse", ""),
+            (*whole, f"{self._share(self.sparse_flops)} sparse", "", ""),
         ]
         return list(map(self._shown, lines))
 
@@ -109,7 +125,8 @@ def report(
 
     Returns:
         An object with the whole model's `dense_bytes`, `nbytes`, `flops` and `sparse_flops`, and `rows`. Each row
-        has the first three, and `path`, `shape`, `format`, `density` and `reason`. A shared weight has one row.
+        has the first three, and `path`, `shape`, `format`, `density`, `reason` and `dense_from`, the count of tokens
+        from which a dense product is faster on a GPU, or None. A shared weight has one row.
 
     Examples:
         >>> import jax.numpy as jnp, jaxsparse
@@ -119,6 +136,7 @@ def report(
         w2           8 x 2             dense        100%            64           64  not pruned
         whole model  55% of the bytes  1 sparse                  2,112        1,152
     """
+    model = model if apply else with_panels_joined(model)
     whole, weights, _, findings = examined(model, apply, data, axes, "report", layers=False)
     rows = tuple(_row(weight, axes, findings) for weight in sorted(weights, key=in_natural_order))
     listed = {id(leaf) for weight in whole.weights for leaf in jax.tree.leaves(weight.value)}
@@ -137,9 +155,10 @@ def _row(weight: Weight, axes: Axes | None, findings: Findings | None) -> Row:
         density, reason = value.density, ""
     else:
         name, (density, reason) = "dense", _why_dense(weight, axes)
+    dense_from = format_of(value.pattern).dense_from(value.pattern) if is_matrix(value) else None
     size = math.prod(value.shape) * value.dtype.itemsize
     flops = findings and findings.uses.get(weight.path, Uses()).flops
-    return Row(weight.path, tuple(value.shape), name, density, size, value.nbytes, reason, flops)
+    return Row(weight.path, tuple(value.shape), name, density, size, value.nbytes, reason, flops, dense_from)
 
 
 def _why_dense(weight: Weight, axes: Axes | None) -> tuple[float, str]:

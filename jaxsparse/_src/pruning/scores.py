@@ -13,6 +13,8 @@ import numpy as np
 from jaxsparse._src.core.dtypes import acc_dtype, magnitudes
 from jaxsparse._src.core.grid import block_scores, grid_of, in_blocks
 from jaxsparse._src.core.ranking import highest
+from jaxsparse._src.core.sharding import replicate
+from jaxsparse._src.core.structures import group_of, highest_in_groups
 from jaxsparse._src.formats.semi.matrix import keep_largest
 from jaxsparse._src.pruning.prune import Layout
 
@@ -57,7 +59,10 @@ def by_wanda(w: jax.Array, squares: jax.Array, pattern: Layout, count: int) -> j
 def _largest(w: jax.Array, pattern: Layout, count: int) -> jax.Array:
     if isinstance(pattern, tuple):
         return over_entries(highest(block_scores(w, pattern, True), count), pattern, w.shape)
-    return keep_largest(w).mask() if pattern == "2:4" else highest(magnitudes(w), count)
+    if pattern == "2:4":
+        return keep_largest(w).mask()
+    group = group_of(pattern)
+    return highest_in_groups(replicate(magnitudes(w), -2), *group) if group else highest(magnitudes(w), count)
 
 
 @jax.jit

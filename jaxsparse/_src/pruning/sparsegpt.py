@@ -18,12 +18,13 @@ import numpy as np
 from jaxsparse._src.core.dtypes import acc_dtype
 from jaxsparse._src.core.grid import grid_of, in_blocks
 from jaxsparse._src.core.ranking import highest
+from jaxsparse._src.core.structures import group_of, highest_in_groups
 from jaxsparse._src.pruning.prune import Layout
 from jaxsparse._src.pruning.scores import over_entries, shares, sides_of
 
 _DAMPING = 0.01  # of the mean of H's diagonal
 _PANEL = 128  # rows, whose entries or blocks are chosen together
-_GROUP = 4
+_GROUP = 4  # the most rows that one step settles
 _DEAD = 1e-12  # on the diagonal for a feature that was always zero, so that its weights go first
 
 
@@ -31,6 +32,9 @@ def by_sparsegpt(w: jax.Array, hessian: jax.Array, pattern: Layout, count: int) 
     """Keeps `count` entries or blocks of `w[in, out]`, and adjusts them. Zeros stay zeros."""
     (h, _), (rows, _) = sides_of(pattern), grid_of(w.shape, sides_of(pattern))
     step = math.lcm(h, _GROUP)
+    if group := group_of(pattern):
+        size = min(group[1], len(w))  # a group needs no more rows than the matrix has
+        pattern, step = f"{min(group[0], size)}:{size}", math.lcm(size, _GROUP)
     panel = step * max(1, min(_PANEL // step, -(-len(w) // step)))
     counts = shares(count, np.diff([*range(0, rows, panel // h), rows]))
     # Rounding can leave the sums of many identical features slightly indefinite, and then more damping is needed.
@@ -76,34 +80,43 @@ def _settle(w: jax.Array, factor: jax.Array, counts: jax.Array, pattern: Layout,
 def _settle_panel(
     w: jax.Array, allowed: jax.Array, u: jax.Array, pattern: Layout, count: jax.Array
 ) -> jax.Array:
-    """Prunes a panel by groups of rows. 2:4 chooses when it reaches a group, and other patterns at the start."""
-    pivots = jnp.diagonal(u)[:, None]
-    if pattern != "2:4":
-        costs = jnp.where(allowed, jnp.abs(w / pivots), 0)
-        if isinstance(pattern, tuple):
-            costs = in_blocks(jnp.square(costs / jnp.where(costs.any(), costs.max(), 1)), pattern).sum((1, 3))
-        allowed &= over_entries(highest(costs, count), sides_of(pattern), w.shape)
+    """Prunes a panel a few rows at a time. N:M chooses when it reaches a group, and other patterns at the start."""
+    pivots, group = jnp.diagonal(u)[:, None], group_of(pattern)
 
-    def settle(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def part(array: jax.Array) -> jax.Array:
-            return jax.lax.dynamic_slice_in_dim(array, start, _GROUP)
+    def costs_of(rows: jax.Array, allowed: jax.Array, pivots: jax.Array) -> jax.Array:
+        return jnp.where(allowed, jnp.abs(rows / pivots), -1)
 
-        lower, keep = part(u.T), part(allowed)
-        rows, near = part(w) - lower @ errors, part(lower.T).T
-        if pattern == "2:4":
-            keep &= _two_highest(jnp.where(keep, jnp.abs(rows / part(pivots)), -1))
+    def settle_rows(errors: jax.Array, start: jax.Array, keep: jax.Array) -> tuple[jax.Array, jax.Array]:
+        lower = jax.lax.dynamic_slice_in_dim(u.T, start, len(keep))
+        rows = jax.lax.dynamic_slice_in_dim(w, start, len(keep)) - lower @ errors
+        near = jax.lax.dynamic_slice_in_dim(lower, start, len(keep), 1)
         settled: list[jax.Array] = []
         made: list[jax.Array] = []
-        for i in range(_GROUP):
+        for i in range(len(keep)):
             row = rows[i] - sum(near[i, j] * made[j] for j in range(i))
             settled.append(jnp.where(keep[i], row, 0))
             made.append(jnp.where(keep[i], 0, row / near[i, i]))
         return jax.lax.dynamic_update_slice_in_dim(errors, jnp.stack(made), start, 0), jnp.stack(settled)
 
-    return jax.lax.scan(settle, jnp.zeros_like(w), jnp.arange(0, len(w), _GROUP))[1].reshape(w.shape)
+    def settle(errors: jax.Array, start: jax.Array, keep: jax.Array) -> tuple[jax.Array, jax.Array]:
+        step = math.gcd(len(keep), _GROUP)
+        steps = start + jnp.arange(0, len(keep), step), keep.reshape(-1, step, w.shape[1])
+        return jax.lax.scan(lambda errors, at: settle_rows(errors, *at), errors, steps)
 
+    if group is None:
+        costs = costs_of(w, allowed, pivots).clip(0)
+        if isinstance(pattern, tuple):
+            costs = in_blocks(jnp.square(costs / jnp.where(costs.any(), costs.max(), 1)), pattern).sum((1, 3))
+        keep = allowed & over_entries(highest(costs, count), sides_of(pattern), w.shape)
+        return settle(jnp.zeros_like(w), jnp.int32(0), keep)[1].reshape(w.shape)
 
-def _two_highest(costs: jax.Array) -> jax.Array:
-    """Marks the two highest costs in each column of `[4, n]`. The earlier wins a tie."""
-    mine, theirs, earlier = costs[:, None], costs[None], np.tri(_GROUP, k=-1, dtype=bool)[..., None]
-    return ((theirs > mine) | (theirs == mine) & earlier).sum(1) < 2
+    def choose_and_settle(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def part(array: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_slice_in_dim(array, start, group[1])
+
+        costs = costs_of(part(w) - part(u.T) @ errors, part(allowed), part(pivots))
+        return settle(errors, start, part(allowed) & highest_in_groups(costs, *group))
+
+    return jax.lax.scan(choose_and_settle, jnp.zeros_like(w), jnp.arange(0, len(w), group[1]))[1].reshape(
+        w.shape
+    )

@@ -10,6 +10,7 @@ from jaxsparse._src.core.diagnostics import describe, is_traced
 from jaxsparse._src.core.format import format_name, wrap
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
+from jaxsparse._src.ops.panels import as_matrix
 from jaxsparse._src.ops.trees import one_matrix
 from jaxsparse._src.pruning.picture import occupancy
 
@@ -35,6 +36,7 @@ def spy(w: Any, *, index: int | tuple[int, ...] | None = None, cells: int = 256,
         from matplotlib import pyplot, ticker
     except ImportError:
         raise ImportError("spy needs matplotlib: install jaxsparse's [plot] extra") from None
+    w = as_matrix(w)
     if len(getattr(w, "shape", ())) < 2 or not isinstance(
         w, SparseMatrix | Pattern | AttentionMask | jax.Array | np.ndarray
     ):

@@ -12,6 +12,7 @@ from jaxsparse._src.flax.copying import unshared
 from jaxsparse._src.flax.holders import MatrixHolder
 from jaxsparse._src.flax.replacements import with_stock_layers
 from jaxsparse._src.ops.conform import dense_weight
+from jaxsparse._src.ops.panels import with_panels_joined
 from jaxsparse._src.ops.placing import place_dense
 from jaxsparse._src.ops.trees import is_matrix, merge
 from jaxsparse._src.pruning.models import opened
@@ -45,7 +46,7 @@ def to_dense_model(model: Any) -> Any:
         return box.replace_boxed(expanded(matrix)) if is_box(box) else expanded(matrix)
 
     if not isinstance(opened(model, "to_dense_model"), NnxModel):
-        return unshared(jax.tree.map(dense, _merged(model), is_leaf=is_matrix), model)
+        return unshared(jax.tree.map(dense, with_panels_joined(_merged(model)), is_leaf=is_matrix), model)
     result = with_stock_layers(nnx.clone(model), expanded)
     for path, node in nnx.iter_graph(result):
         if isinstance(node, MatrixHolder):

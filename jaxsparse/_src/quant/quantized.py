@@ -6,12 +6,15 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxsparse._src.core import compat, dtypes
-from jaxsparse._src.core.diagnostics import describe
+from jaxsparse._src.core.diagnostics import describe, is_traced
+from jaxsparse._src.core.grid import from_parts
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
+from jaxsparse._src.core.sharding import replicate
 from jaxsparse._src.quant.product import dequantized_values, name_quantized, quantized_dot
 from jaxsparse._src.quant.rounding import magnitudes, round_to, scale_for
 from jaxsparse._src.quant.scheme import Scheme, as_code_dtype, scheme_of
@@ -161,6 +164,16 @@ class Quantized(SparseMatrix):
         count, widths = parts.shape[-3], [(0, 0)] * scale.ndim
         widths[axis] = (0, count * parts.shape[axis] - scale.shape[axis])
         return self.with_matrix(parts, jnp.stack(jnp.split(jnp.pad(scale, widths), count, axis), -3))
+
+    def _join_storage(self, fn: Callable[[SparseMatrix], SparseMatrix], axis: int, size: int) -> Any:
+        """Dequantises parts that differ in a scale which the whole matrix could have only once."""
+        scale = self.scale
+        if scale.shape[axis] > 1:
+            return self.with_matrix(fn(self.matrix), from_parts(scale, axis, size))
+        first = replicate(scale, -3)[..., 0, :, :]
+        if not is_traced(scale) and (np.asarray(scale) == np.asarray(first)[..., None, :, :]).all():
+            return self.with_matrix(fn(self.matrix), first)
+        return fn(self.dequantize())
 
     def _slice_storage(self, fn: Callable[[SparseMatrix], SparseMatrix], rows: slice) -> Self:
         return self.with_matrix(fn(self.matrix), self.scale if len(self.scale) == 1 else self.scale[rows])

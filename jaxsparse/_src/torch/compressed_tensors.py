@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse._src.core.diagnostics import describe, first_true
-from jaxsparse._src.core.host_arrays import bits, empty, in_parallel, pieces
+from jaxsparse._src.core.host_arrays import Rows, bits, empty, in_parallel, pieces
+from jaxsparse._src.core.survey import unpack_mask
 from jaxsparse._src.formats.semi import host as semi_host
 from jaxsparse._src.ops import choose
 from jaxsparse._src.torch import semi_layouts
@@ -36,18 +37,20 @@ def bitmask(compressed: Source, mask: Source, shape: Source, row_offsets: Source
         raise ValueError(f"its bitmask has {starts[-1]} bits set, but it has {values.size} values")
     if row_offsets and len(full) == 2 and not np.array_equal(row_offsets.array(), starts[:-1]):
         raise ValueError("its row_offsets disagree with its bitmask")
+
+    def read_stored(rows: slice) -> np.ndarray:
+        return values.reshape(-1)[starts[rows.start] : starts[rows.stop]]
+
+    def read(rows: slice) -> np.ndarray:
+        part = np.zeros((rows.stop - rows.start, k), values.dtype)
+        bits(part).reshape(-1)[np.flatnonzero(unpack_mask(flags[rows], k))] = bits(read_stored(rows))
+        return part
+
+    if (matrix := choose.compress(Rows(full, values.dtype, read, read_stored), True, flags)) is not None:
+        return Decoded(matrix)
     dense = empty((len(flags), k), values.dtype)
-
-    def fill(rows: slice) -> None:
-        at = np.flatnonzero(np.unpackbits(flags[rows], axis=1, count=k, bitorder="little").view(bool))
-        part = bits(dense)[rows].reshape(-1)
-        part[:] = 0
-        part[at] = bits(values).reshape(-1)[starts[rows.start] : starts[rows.stop]]
-
-    in_parallel(fill, pieces(*dense.shape))
-    dense = dense.reshape(sizes)
-    matrix = choose.compress(dense, known_pruned=True)
-    return Decoded(dense if matrix is None else matrix)
+    in_parallel(lambda rows: np.copyto(dense[rows], read(rows)), pieces(*dense.shape))
+    return Decoded(dense.reshape(sizes))
 
 
 def _two_of_four(flags: np.ndarray, values: np.ndarray, k: int) -> Any:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse._src.core import progress as progress_bar
-from jaxsparse._src.core.host_arrays import host_transpose
+from jaxsparse._src.core.host_arrays import Rows, host_transpose
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.io.errors import blaming
 from jaxsparse._src.ops import choose
@@ -34,7 +34,7 @@ def load_torch(
     Args:
         path: A safetensors file, a file from `torch.save`, or a Hugging Face folder of either. A pickle needs
             torch 2.10 or later, and is read with `weights_only=True`.
-        compress: Whether dense matrices with zeros become 2:4, blocks or CSR, where that is smaller.
+        compress: Whether dense matrices with zeros become 2:4, blocks, a `Bitmap` or CSR, where that is smaller.
         device: Where to put the weights, as for `jax.device_put`.
         progress: Whether to show a bar, on a terminal or in a notebook.
 
@@ -90,7 +90,7 @@ class Reader:
         with blaming(self.origin, name):
             streams = source.rows if self.compress and not flip else None
             if streams and (
-                matrix := choose.compress_streamed(source.shape, jnp.dtype(source.dtype), streams)
+                matrix := choose.compress_streamed(Rows(source.shape, jnp.dtype(source.dtype), streams))
             ):
                 return matrix
             decoded = source.read()

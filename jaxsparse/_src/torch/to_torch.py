@@ -13,6 +13,7 @@ from jaxsparse._src.core.host_arrays import as_bytes
 from jaxsparse._src.flax.runtime import RuntimeSparseLinear
 from jaxsparse._src.flax.variables import holds_stored_values
 from jaxsparse._src.io.safetensors_files import DTYPES
+from jaxsparse._src.ops.panels import with_panels_joined
 from jaxsparse._src.ops.trees import is_matrix
 from jaxsparse._src.torch import flax_layouts
 from jaxsparse._src.torch.flax_names import in_own_order, nnx_weights, torch_names, with_patterns
@@ -23,8 +24,8 @@ def to_torch(obj: Any, *, dense: bool = False, copy: bool = True) -> Any:
     """Converts an array, a matrix or a tree of them to torch's tensors, and an NNX model to a state dict.
 
     CSR, CSC and blocks become torch's CSR, CSC and BSR. Where those cannot hold them they become COO: repeated
-    entries, blocks that overhang, or a batch of unequal counts. 2:4 becomes dense, and a `Quantized` is multiplied
-    out.
+    entries, blocks that overhang, or a batch of unequal counts. 2:4 and bitmaps become dense, and a `Quantized` is
+    multiplied out.
 
     Args:
         obj: What to convert. An NNX model's weights get torch's names and order of axes.
@@ -63,7 +64,7 @@ def to_torch(obj: Any, *, dense: bool = False, copy: bool = True) -> Any:
     tree = jax.tree.map(
         opened, tree, is_leaf=lambda node: isinstance(node, nnx.Module | nnx.Variable) or is_matrix(node)
     )
-    return jax.tree.map(convert, tree, is_leaf=is_matrix)
+    return jax.tree.map(convert, with_panels_joined(tree), is_leaf=is_matrix)
 
 
 def state_dict(model: nnx.Module) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from jaxsparse._src.core.compressed import Lists, by_column_on_host, host_lists, with_some_capacity
 from jaxsparse._src.core.grid import check_block_count, grid_of
-from jaxsparse._src.core.host_arrays import bits, empty, in_parallel, pieces
+from jaxsparse._src.core.host_arrays import Rows, bits, empty, in_parallel, pieces
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.survey import MOST_WITHOUT_TENSOR_CORES, Candidate, Survey, objection_to, unpack_mask
 from jaxsparse._src.formats.block.matrix import BlockSparse
@@ -52,14 +52,15 @@ def candidate(survey: Survey, limit: int, for_speed: bool) -> Candidate | None:
         return None
     nblocks = max(int(_block_grid(mask, width, h, w).sum()) for mask in survey.masks)
     grid, label = grid_of(survey.shape, (h, w)), f"block {h}x{w}"
-    most = (
-        MOST_WITHOUT_TENSOR_CORES if h % _TENSOR_CORE_SIDE or w % _TENSOR_CORE_SIDE else _MOST_ON_TENSOR_CORES
-    )
+    tensor_cores = not (h % _TENSOR_CORE_SIDE or w % _TENSOR_CORE_SIDE)
+    most = _MOST_ON_TENSOR_CORES if tensor_cores else MOST_WITHOUT_TENSOR_CORES
+    objection = objection_to(label, nblocks / math.prod(grid), most, nblocks * h * w)
     return Candidate(
         label,
         nblocks * (h * w * size + 12) + 4 * (sum(grid) + 2),
         lambda dense, mask: _pack(dense, _block_grid(mask, width, h, w), (h, w), nblocks),
-        objection_to(label, nblocks / math.prod(grid), most, nblocks * h * w),
+        objection,
+        fast_at_many_tokens=tensor_cores and not objection,
     )
 
 
@@ -93,8 +94,8 @@ def _best_block_shape(
 
     if not 0 < count * size < limit:
         return None
-    columns = some(np.unpackbits(np.bitwise_or.reduce(mask)), len(mask))
-    heights = _likely_sides((mask[:, columns // 8] >> (7 - columns % 8).astype(np.uint8) & 1).T)
+    columns = some(unpack_mask(np.bitwise_or.reduce(mask), k), len(mask))
+    heights = _likely_sides((mask[:, columns // 8] >> (columns % 8).astype(np.uint8) & 1).T)
     widths = _likely_sides(unpack_mask(mask[some(mask.any(1), k)], k))
     guesses = {
         (h, w): count * max(heights[h], widths[w]) * (size + 12 / (h * w))
@@ -126,14 +127,14 @@ def _block_grid(mask: np.ndarray, k: int, h: int, w: int) -> np.ndarray:
     return np.concatenate(in_parallel(reduce, pieces(-(-len(mask) // h), k)))
 
 
-def _pack(dense: np.ndarray, grid: np.ndarray, sides: tuple[int, int], nblocks: int) -> SparseMatrix:
+def _pack(dense: np.ndarray | Rows, grid: np.ndarray, sides: tuple[int, int], nblocks: int) -> SparseMatrix:
     (h, w), width = sides, grid.shape[1]
     indptr = np.concatenate([[0], grid.sum(1).cumsum()]).astype(np.int32)
     values, indices = empty((nblocks, h, w), dense.dtype), np.zeros(nblocks, np.int32)
     values[indptr[-1] :], indices[: indptr[-1]] = 0, np.nonzero(grid)[1]
 
     def fill(rows: slice) -> None:
-        strips, height = bits(dense)[rows.start * h : rows.stop * h], rows.stop - rows.start
+        strips, height = bits(dense[rows.start * h : rows.stop * h]), rows.stop - rows.start
         if strips.size < height * h * width * w:
             strips = np.pad(strips, [(0, height * h - len(strips)), (0, width * w - strips.shape[1])])
         blocks = strips.reshape(height, h, width, w).swapaxes(1, 2)

@@ -18,6 +18,7 @@ from jaxsparse._src.formats.csr.reference import Reference
 # Rows of x this long are gathered where they lie, and its leading dimensions then count as matrices.
 _LONG_ROW_BYTES = 64
 _VECTOR_BYTES = 16  # that a GPU thread loads at once
+_SECTOR_BYTES = 32  # that L2 serves at once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,13 +95,15 @@ class CsrKernels:
     def _tokens_last(self, x: jax.Array, source: int, leading: int) -> jax.Array:
         """Gives x as `[matrices, features, tokens]`.
 
-        Where a GPU has to transpose x, it pads the tokens on the way, so that the kernels load whole vectors.
+        Where a GPU has to transpose x, it pads the tokens on the way, so that the kernels load whole vectors. Rows
+        of several vectors are padded to whole sectors.
         """
         sizes = math.prod(x.shape[:leading]), x.shape[source]
         if self.platform != "cuda" or source != -1 or x.size == math.prod(sizes):
             return jnp.moveaxis(x, source, leading).reshape(*sizes, -1)
         rows = x.reshape(sizes[0], -1, sizes[1])
-        return jnp.pad(rows, ((0, 0), (0, -rows.shape[1] % (_VECTOR_BYTES // x.dtype.itemsize)), (0, 0))).mT
+        unit = _VECTOR_BYTES if rows.shape[1] * x.dtype.itemsize <= _VECTOR_BYTES else _SECTOR_BYTES
+        return jnp.pad(rows, ((0, 0), (0, -rows.shape[1] % (unit // x.dtype.itemsize)), (0, 0))).mT
 
     def _takes(self, dtype: jnp.dtype) -> bool:
         if dtype in dtypes.NATIVE and self.product.dtype in dtypes.FLOATS:

@@ -7,12 +7,11 @@ from typing import Any
 import jax
 
 from jaxsparse._src.core.compressed import host_lists
-from jaxsparse._src.core.dtypes import magnitudes
 from jaxsparse._src.core.format import Format, Variant, matrix_class
 from jaxsparse._src.core.kernels import Kernels, Product
-from jaxsparse._src.core.random_patterns import initial_capacity, initial_count, random_mask
-from jaxsparse._src.core.ranking import count_kept, highest
+from jaxsparse._src.core.random_patterns import random_entries
 from jaxsparse._src.core.sharding import replicate
+from jaxsparse._src.core.structures import kept_entries
 from jaxsparse._src.formats.csr import convert, host
 from jaxsparse._src.formats.csr.dispatch import CsrKernels
 from jaxsparse._src.formats.csr.matrix import CSC, CSR
@@ -28,23 +27,25 @@ def _kernels(pattern: CsrPattern, product: Product, platform: str | None) -> Ker
     return Reference(pattern, product) if platform is None else CsrKernels(pattern, product, platform)
 
 
-def _prune(w: jax.Array, structure: Any, amount: Any, scores: jax.Array | None) -> CSC | None:
-    if structure != "unstructured":
+def _dense_from(pattern: CsrPattern) -> int | None:
+    """Follows the times of large weights in docs/performance.md. One token has a kernel of its own, and is fastest."""
+    density = pattern.nse / max(1, math.prod(pattern.shape[-2:]))
+    if density < 0.008:
         return None
-    w, scores = jax.tree.map(lambda array: replicate(array, -2, -1), (w, scores))
-    count = count_kept(math.prod(w.shape[-2:]), amount, "prune: amount")
-    ranked = magnitudes(jax.lax.stop_gradient(w)) if scores is None else scores
-    pattern = CsrPattern.from_mask(highest(ranked, count), count, transposed=True)
-    return CSC(pattern.gather(w.mT), pattern)
+    return 1 if density > 0.2 else 2 if density > 0.08 else round(1.5 / density)
+
+
+def _prune(w: jax.Array, structure: Any, amount: Any, scores: jax.Array | None) -> CSC | None:
+    if not isinstance(structure, str):
+        return None
+    pattern = CsrPattern.from_mask(*kept_entries(w, structure, amount, scores), transposed=True)
+    return CSC(pattern.gather(replicate(w, -2, -1).mT), pattern)
 
 
 def _random_pattern(
     key: jax.Array, shape: tuple[int, int], layer: str, sparsity: float | None = None, nse: int | None = None
 ) -> CsrPattern:
-    count = initial_count(sparsity, nse, "nse", layer, math.prod(shape))
-    if count > math.prod(shape):
-        raise ValueError(f"{layer}: a kernel of shape {shape} has {math.prod(shape)} entries, not {count}")
-    return CsrPattern.from_mask(random_mask(key, shape, count), initial_capacity(count, nse), transposed=True)
+    return CsrPattern.from_mask(*random_entries(key, shape, layer, sparsity, nse), transposed=True)
 
 
 def _decode(fields: dict[str, Any], shape: tuple[int, int], node: Mapping[str, Any]) -> CsrPattern:
@@ -65,6 +66,7 @@ CSR_FORMAT = Format(
     prune=_prune,
     random_pattern=_random_pattern,
     candidate=host.candidate,
+    dense_from=_dense_from,
     host_places=host_lists,
     decode=_decode,
 )

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from jaxsparse._src.core.compressed import Lists, check_count, with_some_capacity
-from jaxsparse._src.core.host_arrays import bits, empty, in_parallel, pieces
+from jaxsparse._src.core.host_arrays import Rows, bits, empty, in_parallel, pieces
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.survey import (
     MOST_WITHOUT_TENSOR_CORES,
@@ -29,14 +29,18 @@ def from_lists(lists: Lists, columns: int) -> CSR:
 def candidate(survey: Survey, limit: int, for_speed: bool) -> Candidate:
     nse, label = max(survey.counts), "csr" if survey.axis == -1 else "csc"
 
-    def pack(dense: np.ndarray, mask: np.ndarray) -> SparseMatrix:
-        return _pack(dense, mask, nse) if survey.axis == -1 else _pack(dense.T, nonzero_bits(dense.T), nse).mT
+    def pack(dense: np.ndarray | Rows, mask: np.ndarray) -> SparseMatrix:
+        return (
+            _pack(dense, mask, nse)
+            if survey.axis == -1
+            else _pack(dense[:].T, nonzero_bits(dense[:].T), nse).mT
+        )
 
     objection = objection_to(label, nse / math.prod(survey.shape), MOST_WITHOUT_TENSOR_CORES, nse)
     return Candidate(label, survey.list_bytes(nse), pack, objection)
 
 
-def _pack(dense: np.ndarray, mask: np.ndarray, nse: int) -> CSR:
+def _pack(dense: np.ndarray | Rows, mask: np.ndarray, nse: int) -> CSR:
     k, counts = dense.shape[1], np.bitwise_count(mask).sum(1, dtype=np.int64)
     indptr = np.concatenate([[0], counts.cumsum()]).astype(np.int32)
     values, indices = empty([nse], dense.dtype), empty([nse], np.int32)
@@ -44,7 +48,7 @@ def _pack(dense: np.ndarray, mask: np.ndarray, nse: int) -> CSR:
 
     def fill(rows: slice) -> None:
         found, entries = np.flatnonzero(unpack_mask(mask[rows], k)), slice(*indptr[[rows.start, rows.stop]])
-        bits(values)[entries] = bits(dense)[rows].take(found)
+        bits(values)[entries] = bits(dense[rows]).take(found)
         indices[entries] = found - found // k * k
 
     in_parallel(fill, pieces(*dense.shape))

@@ -16,7 +16,7 @@ from jaxsparse._src.core.diagnostics import (
     in_matrix,
     is_traced,
 )
-from jaxsparse._src.core.dtypes import magnitudes
+from jaxsparse._src.core.dtypes import nonzeros
 from jaxsparse._src.core.format import wrap
 from jaxsparse._src.core.matrix import SparseMatrix, as_matrices, constructed, pattern_leaf
 from jaxsparse._src.core.sharding import replicate
@@ -55,7 +55,7 @@ class Compressed(SparseMatrix):
         with eagerly(w):
             w = replicate(as_matrices(w, caller), -2, -1)
         with eagerly(w if mask is None else mask):
-            stored = _nonzeros(w) if mask is None else as_mask(mask, w, caller)
+            stored = nonzeros(w) if mask is None else as_mask(mask, w, caller)
             counts = (stored.mT if cls._by_column else stored).sum(-1, dtype=jnp.int32)
             if is_traced(stored):
                 if nse is None:
@@ -218,11 +218,6 @@ class CSC(Compressed):
 
     def to_scipy(self) -> Any:
         return super().to_scipy().tocsc()
-
-
-@jax.jit
-def _nonzeros(w: jax.Array) -> jax.Array:
-    return magnitudes(jax.lax.stop_gradient(w)) != 0
 
 
 def _capacity(stored: np.ndarray, counts: np.ndarray, nse: Any, by_column: bool, caller: str) -> int:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxsparse._src.core import dense_route, dtypes, native
-from jaxsparse._src.core.diagnostics import spoil
 from jaxsparse._src.core.epilogue import EpilogueArgs
 from jaxsparse._src.core.kernels import Product
 from jaxsparse._src.formats.semi import custom_calls, layout
@@ -29,7 +29,7 @@ class SemiKernels:
     product: Product
     platform: str | None
     second: tuple[jax.Array, jax.Array] | None = None  # the values and meta of the transposed matrix
-    place: tuple[jax.Array, jax.Array, jax.Array] | None = None  # as in `SemiPattern.place_in_stack`
+    place_in_stack: Callable[[jax.Array], tuple[jax.Array, ...] | None] = lambda values: None
 
     def matmul(
         self, x: jax.Array, values: jax.Array, epilogue_args: EpilogueArgs, transposed: bool
@@ -40,35 +40,25 @@ class SemiKernels:
             other_side = SemiKernels(meta_t, values.shape[-1], product, self.platform)
             return other_side.matmul(x, values_t.astype(values.dtype), epilogue_args, transposed=False)
         source, target = self.product.sides(transposed)
-        x = jnp.moveaxis(x, source, -1)
-        if epilogue_args.x_scale is not None:
-            epilogue_args = epilogue_args._replace(x_scale=jnp.moveaxis(epilogue_args.x_scale, source, -1))
+        x, epilogue_args = jnp.moveaxis(x, source, -1), epilogue_args.with_features_last(source)
         tokens = math.prod(x.shape[values.ndim - 2 : -1])
         if self._has_kernel(x, values, tokens, transposed):
             y = self._sparse(x, values, epilogue_args, tokens)
         else:
-            if x.dtype == jnp.float8_e4m3fn:
-                x = x.astype(jnp.bfloat16)  # which keeps XLA's sums in float32
-            values = values.astype(x.dtype)
-            dense = converter(self.platform, values).expand(values, self.meta, self.k)
-            contracted = (x.ndim - 1,), (dense.ndim - 1 if transposed else dense.ndim - 2,)
-            exact = bool(epilogue_args.present()) or self.product.activation is not None
-            y = dense_route.dot(x, dense, contracted, values.ndim - 2, self.product, self.platform, exact)
-            if jnp.issubdtype(
-                y.dtype, jnp.integer
-            ):  # so the expanded matrix had no NaN to show a broken column
-                y = spoil(
-                    epilogue_args.as_floats(y, self.product.dtype),
-                    layout.broken_columns(self.meta).any((-2, -1)),
-                )
-            y = epilogue_args.finish(y, -1, self.product.activation, self.product.dtype)
+            y = dense_route.matmul(
+                x,
+                values,
+                lambda values: converter(self.platform, values).expand(values, self.meta, self.k),
+                lambda: layout.broken_columns(self.meta).any((-2, -1)),
+                epilogue_args,
+                self.product,
+                self.platform,
+                transposed,
+            )
         return jnp.moveaxis(y, -1, target)
 
     def sampled(self, a: jax.Array, b: jax.Array, batch_ndim: int) -> jax.Array:
-        a, b = jnp.moveaxis(a, self.product.axes[0], -1), jnp.moveaxis(b, self.product.axes[1], -1)
-        tokens = tuple(range(batch_ndim, a.ndim - 1))
-        dense = dense_route.dot(a, b, (tokens, tokens), batch_ndim, self.product, self.platform, exact=False)
-        dense = dense.astype(self.product.dtype)
+        dense = dense_route.outer(a, b, batch_ndim, self.product, self.platform)
         return converter(self.platform, dense).gather(dense, self.meta)
 
     def _has_kernel(self, x: jax.Array, values: jax.Array, tokens: int, transposed: bool) -> bool:
@@ -133,15 +123,8 @@ class SemiKernels:
     def _call(
         self, x: jax.Array, values: jax.Array, meta: jax.Array, epilogue_args: EpilogueArgs
     ) -> jax.Array:
-        """Reads the stack in place of its slice, unless that has been cast, padded or mapped since."""
         assert self.platform is not None
-        layer = None
-        if (
-            self.place
-            and (self.place[1].shape[1:], self.place[1].dtype) == (values.shape, values.dtype)
-            and self.place[0].ndim == 0
-        ):
-            layer, values, meta = self.place
+        layer, values, meta = self.place_in_stack(values) or (None, values, meta)
         return custom_calls.matmul(self.platform, x, values, meta, epilogue_args, self.product, layer)
 
     def _warn(self, message: str) -> None:

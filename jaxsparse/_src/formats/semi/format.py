@@ -8,9 +8,8 @@ from jaxsparse._src.core.format import Format, Variant
 from jaxsparse._src.formats.semi import host, layout
 from jaxsparse._src.formats.semi.convert import to_semi
 from jaxsparse._src.formats.semi.dispatch import SemiKernels
-from jaxsparse._src.formats.semi.in_stack import in_stack
 from jaxsparse._src.formats.semi.matrix import SemiSparse, keep_largest
-from jaxsparse._src.formats.semi.pattern import SemiPattern
+from jaxsparse._src.formats.semi.pattern import SemiInStack, SemiPattern
 
 
 def _layout_options(pattern: SemiPattern) -> dict[str, Any]:
@@ -40,7 +39,7 @@ SEMI = Format(
         {"format": "2:4"} if any(isinstance(each, SemiPattern) for each in patterns) else None
     ),
     expands_cheaply=True,
-    in_stack=in_stack,
+    in_stack=SemiInStack.of,
     prune=_prune,
     random_pattern=lambda key, shape, layer: SemiPattern.from_scores(jax.random.bits(key, shape, "uint16")),
     candidate=host.candidate,

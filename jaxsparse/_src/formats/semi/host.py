@@ -2,13 +2,12 @@
 
 import math
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jaxsparse._src.core import native
-from jaxsparse._src.core.host_arrays import bits, empty, host_transpose, in_parallel, pieces
+from jaxsparse._src.core.host_arrays import Rows, bits, empty, host_transpose, in_parallel, pieces
 from jaxsparse._src.core.survey import Candidate, Survey, magnitude_bits
 from jaxsparse._src.formats.semi import layout
 from jaxsparse._src.formats.semi.matrix import SemiSparse
@@ -35,22 +34,21 @@ def candidate(survey: Survey, limit: int, for_speed: bool) -> Candidate | None:
     ):
         return None
 
-    def pack(dense: np.ndarray, mask: np.ndarray) -> SemiSparse:
+    def pack(dense: np.ndarray | Rows, mask: np.ndarray) -> SemiSparse:
         if survey.axis == -1:
-            return _pack(dense.shape, dense.dtype, dense.__getitem__)[0]
-        return _pack(dense.T.shape, dense.dtype, lambda columns: host_transpose(dense[:, columns]))[0].mT
+            return _pack(dense)[0]
+        return _pack(Rows.of_transpose(dense[:]))[0].mT
 
-    return Candidate("2:4", nbytes, pack)
+    return Candidate("2:4", nbytes, pack, fast_at_many_tokens=True)
 
 
-def pack_streamed(
-    shape: tuple[int, ...], dtype: np.dtype, read: Callable[[slice], np.ndarray]
-) -> SemiSparse | None:
+def pack_streamed(dense: np.ndarray | Rows) -> SemiSparse | None:
     """Packs a 2:4 matrix that has so many nonzeros that no other format could be much smaller."""
-    if _packed_bytes(shape[1], dtype.itemsize) >= shape[1] * dtype.itemsize:
+    k, itemsize = dense.shape[1], dense.dtype.itemsize
+    if _packed_bytes(k, itemsize) >= k * itemsize:
         return None
-    matrix, count = _pack(shape, dtype, read)
-    return matrix if 4 * count > math.prod(shape) else None
+    matrix, count = _pack(dense)
+    return matrix if 4 * count > math.prod(dense.shape) else None
 
 
 def host_places(pattern: SemiPattern, part: slice) -> tuple[np.ndarray, np.ndarray]:
@@ -71,18 +69,16 @@ def _is_two_of_four(mask: np.ndarray, axis: int) -> bool:
     return not (a & b & (c | d) | c & d & (a | b)).any()
 
 
-def _pack(
-    shape: tuple[int, ...], dtype: np.dtype, read: Callable[[slice], np.ndarray]
-) -> tuple[SemiSparse, int]:
+def _pack(dense: np.ndarray | Rows) -> tuple[SemiSparse, int]:
     """Returns the packed `[out, in]` matrix and its number of nonzeros, which is 0 if it turns out not to be 2:4."""
-    (m, k), words = shape, layout.words(shape[1])
+    (m, k), words, dtype = dense.shape, layout.words(dense.shape[1]), dense.dtype
     values, meta, failed = empty((8 * words, m), dtype), empty((words, m), np.uint16), threading.Event()
 
     def pack(rows: slice) -> int:
         if failed.is_set():
             return 0
         count = native.cpu.transpose_and_pack(
-            bits(read(rows)), magnitude_bits(dtype), bits(values)[:, rows], meta[:, rows]
+            bits(dense[rows]), magnitude_bits(dtype), bits(values)[:, rows], meta[:, rows]
         )
         if count < 0:
             failed.set()

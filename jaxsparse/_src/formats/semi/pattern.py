@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse._src.core.diagnostics import describe, first_true, in_matrix
+from jaxsparse._src.core.in_stack import InStack
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.core.sharding import replicate
 from jaxsparse._src.formats.semi import layout, primitives
@@ -43,11 +44,6 @@ class SemiPattern(Pattern):
     @property
     def second_packing(self) -> tuple[jax.Array, jax.Array] | None:
         """The values and meta of the transposed matrix, if this pattern carries them into a product."""
-        return None
-
-    @property
-    def place_in_stack(self) -> tuple[jax.Array, jax.Array, jax.Array] | None:
-        """The matrix's index in a stack, and that stack's values and meta, if this pattern carries them too."""
         return None
 
     @property
@@ -155,11 +151,9 @@ class SemiPattern(Pattern):
         return (sizes if axis == -2 else self.expand(sizes)).max(axis, keepdims=True, initial=0)
 
     def along_rows(self, fn: Callable[[jax.Array, jax.Array], jax.Array], values: jax.Array) -> jax.Array:
-        """Applies `fn` with each row as a list of its own."""
-        if self.transposed:
-            return fn(values.mT, jnp.array([0, layout.live_rows(self.k)], jnp.int32)).mT
-        dense = jnp.where(self.expand(jnp.ones(values.shape, bool)), self.expand(values), -jnp.inf)
-        return self.gather(fn(dense, jnp.array([0, dense.shape[-1]], jnp.int32)))
+        if not self.transposed:
+            return super().along_rows(fn, values)
+        return fn(values.mT, jnp.array([0, layout.live_rows(self.k)], jnp.int32)).mT
 
     def arguments(self) -> dict[str, Any]:
         return {}
@@ -175,6 +169,12 @@ class SemiPattern(Pattern):
             changed = int(self.meta[index]) ^ int(other.meta[index])
         nibble = next(i for i in range(4) if changed >> 4 * i & 15)
         return name_group((*batch, 4 * word + nibble, column), self.k, self.transposed)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class SemiInStack(InStack, SemiPattern):
+    plain = SemiPattern
+    index_names = ("meta", "layer", "stack")  # type: ignore[assignment]
 
 
 @jax.jit

@@ -15,7 +15,38 @@ E load_shared(uint32_t address) {
   return emulator::shared_as<E>(address);
 }
 
+template <typename E>
+void store_shared(uint32_t address, const E& value) {
+  emulator::shared_as<E>(address) = value;
+}
+
 inline uint32_t and_xor(uint32_t x, uint32_t mask, uint32_t bits) { return (x & mask) ^ bits; }
+
+inline uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result = __byte_perm(low, high, selector);
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t byte = 0xFFu << 8 * i;
+    if (selector >> 4 * i & 8) result = result >> 8 * i & 0x80 ? result | byte : result & ~byte;
+  }
+  return result;
+}
+
+inline uint32_t dot_halves(uint32_t halves, uint32_t factors, uint32_t sum) {
+  return sum + (halves & 0xFFFF) * (factors & 0xFF) + (halves >> 16) * (factors >> 8 & 0xFF);
+}
+
+inline uint32_t add_from_lane_below(uint32_t mine, int distance) {
+  const uint32_t theirs = __shfl_up_sync(~0u, mine, distance);
+  return threadIdx.x % 32 < distance ? mine : mine + theirs;
+}
+
+inline uint32_t transpose_matrix(uint32_t pair) {
+  const emulator::Words* lanes = emulator::exchange({{pair}});
+  const int q = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  const auto at = [&](int row) { return uint32_t(lanes[4 * row + q / 2].at[0] >> q % 2 * 16 & 0xFFFF); };
+  return at(2 * t) | at(2 * t + 1) << 16;
+}
+
 inline float exp2(float x) { return std::exp2(x); }
 inline void prefetch(const void*) {}
 
@@ -24,6 +55,11 @@ inline void copy_async(uint32_t to, const void* from, int bytes) {
   auto& target = emulator::shared_as<Vector<char, 16>>(to);
   std::memset(&target, 0xFF, 16);  // it may be overwritten from now on
   emulator::queues().copies.add([=, &target] { std::memcpy(std::memset(&target, 0, 16), from, bytes); });
+}
+
+template <bool Once = false>
+void copy_async_if(bool wanted, uint32_t to, const void* from) {
+  if (wanted) copy_async(to, from, 16);
 }
 
 inline void copy_commit() { emulator::queues().copies.commit(); }
@@ -73,6 +109,15 @@ void mma(AccType<T> (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   emulator::for_each_acc(d, [&](AccType<T>& sum, int row, int column) {
     for (int i = 0; i < 16; ++i)
       sum += emulator::row_element<T>(lanes, 0, row, i) * emulator::column_element<T>(lanes, 4, column, i);
+  });
+}
+
+inline void count_common_bits(uint32_t (&d)[4], const uint32_t (&a)[2], uint32_t b, const uint32_t (&c)[4]) {
+  const emulator::Words* lanes = emulator::exchange({{a[0], a[1], b}});
+  std::copy_n(c, 4, d);
+  emulator::for_each_acc(d, [&](uint32_t& sum, int row, int column) {
+    for (int t = 0; t < 4; ++t)
+      sum += __popc(lanes[row % 8 * 4 + t].at[row / 8] & lanes[column * 4 + t].at[2]);
   });
 }
 

@@ -87,7 +87,7 @@ inline void load_box(uint32_t to, const CUtensorMap& map, Corner at, uint32_t ba
       }));
 }
 
-inline void load_bytes(uint32_t to, const void* from, int bytes, uint32_t barrier) {
+inline void load_bytes(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t = 0) {
   if ((to | bytes) % 16 || !is_aligned(from, 16)) emulator::fail("a misaligned bulk copy");
   std::memcpy(emulator::shared(to), from, bytes);
   barrier_at(barrier).change(0, -bytes);

@@ -1,0 +1,46 @@
+"""Lets a product read one layer of a stack where it lies. XLA would copy a slice before handing it to a kernel."""
+
+import dataclasses
+from typing import Any, ClassVar, Self
+
+import jax
+
+from jaxsparse._src.core.pattern import Pattern
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class InStack(Pattern):
+    """Takes the stack into a product, among the leaves that have no derivative.
+
+    A format derives a class from this and from its `plain` pattern, and adds these fields to its `index_names`. The
+    slice is an operand too, for derivatives and for the routes that need it. Otherwise XLA drops it.
+    """
+
+    layer: jax.Array
+    stack: tuple[jax.Array, ...]  # its values and then its pattern's leaves, with one batch dimension
+
+    plain: ClassVar[Any]
+
+    @classmethod
+    def of(cls, pattern: Pattern, stack: Any, layer: jax.Array) -> Self:
+        """The stack must have no derivative."""
+        leaves = zip((stack.values, *jax.tree.leaves(stack.pattern)), pattern.leaf_sides, strict=True)
+        flat = tuple(leaf.reshape(-1, *leaf.shape[leaf.ndim - len(sides) :]) for leaf, sides in leaves)
+        return cls(**vars(pattern), layer=layer, stack=flat)
+
+    @property
+    def leaf_sides(self) -> list[tuple[str | None, ...]]:
+        own = self.for_other_values().leaf_sides
+        return [*own, (), *((None,) * (1 + len(sides)) for sides in own)]
+
+    def for_other_values(self) -> Any:
+        return self.plain(
+            **{name: field for name, field in vars(self).items() if name not in ("layer", "stack")}
+        )
+
+    def for_shards(self) -> Any:
+        return self.for_other_values()
+
+    def place_in_stack(self, values: jax.Array) -> tuple[jax.Array, ...] | None:
+        same = (self.stack[0].shape[1:], self.stack[0].dtype) == (values.shape, values.dtype)
+        return (self.layer, *self.stack) if same and self.layer.ndim == 0 else None
