@@ -74,8 +74,10 @@ class FewTokens {
   template <typename Fn>
   HOST_DEVICE static void for_each_column(const TileReader<T>& tile, Fn fn) {
     const T* from[] = {tile.values[0], tile.values[1]};
+    const int64_t step = ceil_div(from[1] - from[0], kStrip / 2);  // about a column's values
+#pragma GCC unroll 4
     for (int column = 0; column < kStrip; ++column) {
-      __builtin_prefetch(from[0] + 2048 / sizeof(T) * 3), __builtin_prefetch(from[1] + 2048 / sizeof(T) * 3);
+      __builtin_prefetch(tile.values[0] + 6144 / sizeof(T) + column * step);
       Simd<Real> w[kVectors];
 #pragma GCC unroll 16
       for (int v = 0; v < kVectors; ++v) {
