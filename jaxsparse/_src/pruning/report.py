@@ -136,7 +136,7 @@ def report(
         w2           8 x 2             dense        100%            64           64  not pruned
         whole model  55% of the bytes  1 sparse                  2,112        1,152
     """
-    model = model if apply else with_panels_joined(model)
+    model = with_panels_joined(model) if apply is None else model
     whole, weights, _, findings = examined(model, apply, data, axes, "report", layers=False)
     rows = tuple(_row(weight, axes, findings) for weight in sorted(weights, key=in_natural_order))
     listed = {id(leaf) for weight in whole.weights for leaf in jax.tree.leaves(weight.value)}
