@@ -19,9 +19,8 @@ class Variant(NamedTuple):
     """One of a format's matrix classes. Most formats have one, and CSR has `CSR` and `CSC`."""
 
     cls: Any
-    convert: (
-        Callable[..., Matrix] | None
-    )  # convert(matrix, **options), from any format, if `asarray` offers it
+    # convert(matrix, **options) takes a matrix of any format. It is None if `asarray` does not offer this one.
+    convert: Callable[..., Matrix] | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,9 +32,8 @@ class Format:
     name: str  # as in `Pattern.format`, which files and checkpoints record
     variants: Mapping[str, Variant]  # by the name that `asarray` takes
     variant_of: Callable[[Any], str]  # gives that name for a pattern
-    describe: Callable[[Any], str] | None = (
-        None  # names a pattern's format for users, if that name does not do
-    )
+    # describe(pattern) names a pattern's format for users, where that name does not do.
+    describe: Callable[[Any], str] | None = None
 
     # kernels(pattern, product, platform) gives ours for "cpu" or "cuda", and the XLA reference for None.
     kernels: Callable[[Any, Product, str | None], Kernels]

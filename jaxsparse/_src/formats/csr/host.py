@@ -30,11 +30,10 @@ def candidate(survey: Survey, limit: int, for_speed: bool) -> Candidate:
     nse, label = max(survey.counts), "csr" if survey.axis == -1 else "csc"
 
     def pack(dense: np.ndarray | Rows, mask: np.ndarray) -> SparseMatrix:
-        return (
-            _pack(dense, mask, nse)
-            if survey.axis == -1
-            else _pack(dense[:].T, nonzero_bits(dense[:].T), nse).mT
-        )
+        if survey.axis == -1:
+            return _pack(dense, mask, nse)
+        by_output = dense[:].T
+        return _pack(by_output, nonzero_bits(by_output), nse).mT
 
     objection = objection_to(label, nse / math.prod(survey.shape), MOST_WITHOUT_TENSOR_CORES, nse)
     return Candidate(label, survey.list_bytes(nse), pack, objection)
