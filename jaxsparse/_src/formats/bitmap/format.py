@@ -14,7 +14,7 @@ from jaxsparse._src.formats.bitmap.dispatch import BitmapKernels
 from jaxsparse._src.formats.bitmap.matrix import Bitmap
 from jaxsparse._src.formats.bitmap.pattern import BitmapInStack, BitmapPattern
 
-_DENSE_FROM = 128  # tokens, on large weights on an H100. Decoding takes much the same time at any density.
+_DENSE_FROM = 200  # tokens, on large weights on an H100. Decoding takes much the same time at any density.
 
 
 def _prune(w: jax.Array, structure: Any, amount: Any, scores: jax.Array | None) -> Bitmap | None:
