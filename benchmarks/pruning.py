@@ -1,10 +1,10 @@
-"""Times prune_model with SparseGPT on one layer of Llama-8B's size, each way round, beside Wanda.
+"""Times prune_model with each method that calibrates, on one layer of Llama-8B's size, each way round.
 
 The time includes gathering the statistics. The first outputs are checked against the tests' float64 version.
 """
 
 import argparse
-import statistics
+import itertools
 import sys
 import time
 from pathlib import Path
@@ -18,6 +18,7 @@ import jaxsparse
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from plain_pruning import error, plain_sparsegpt
 
+CASES = [("wanda", "2:4"), *itertools.product(["sparsegpt", "admm"], ["2:4", "unstructured"])]
 CHECKED = 64  # outputs, each of which 2:4 prunes apart from the others
 
 
@@ -47,13 +48,15 @@ def main() -> None:
     for k, n in args.sides, args.sides[::-1]:
         w, x = jax.block_until_ready(operands(k, n, args.tokens))
         least = error(x, w[:, :CHECKED], plain_sparsegpt(w[:, :CHECKED], x, "2:4", None))
-        for method, pattern in ("wanda", "2:4"), ("sparsegpt", "2:4"), ("sparsegpt", "unstructured"):
+        for method, pattern in CASES:
             first, pruned = timed(w, x, method, pattern)
-            seconds = statistics.median(timed(w, x, method, pattern)[0] for _ in range(3))
+            seconds = timed(w, x, method, pattern)[0]
             ratio = round(float(error(x, w[:, :CHECKED], pruned[:, :CHECKED]) / least), 4)
             record(None, k=k, n=n, method=method, pattern=pattern, first=first, seconds=seconds, error=ratio)
-            if method == "sparsegpt" and not ratio < 1.02:
-                raise RuntimeError(f"SparseGPT's error is {ratio} times that of 2:4 in float64")
+            if method != "wanda" and not ratio < 1.02:
+                raise RuntimeError(
+                    f"the error of {method} is {ratio} times that of 2:4 by SparseGPT in float64"
+                )
 
 
 if __name__ == "__main__":

@@ -154,7 +154,7 @@ def run(args: argparse.Namespace, out: Path) -> None:
         return path.startswith("layers/")
 
     options = {"apply": logits, "data": data, "where": in_a_block}
-    pruned = jaxsparse.prune_model(dense, "2:4", method="sparsegpt", **options)
+    pruned = jaxsparse.prune_model(dense, "2:4", **options)
     sparse = jaxsparse.reformat_model(pruned, **options)
     table = str(jaxsparse.report(sparse, apply=logits, data=data)).splitlines()
     print(*(line for line in table if "/scale" not in line), "", sep="\n")

@@ -26,7 +26,7 @@ def weights(**shapes):
 
 
 def converted(model, apply, x=X, pattern=("2:4",), **options):
-    pruned = prune_model(model, *pattern, apply=apply, data=[x], **options)
+    pruned = prune_model(model, *pattern, method="magnitude", apply=apply, data=[x], **options)
     return pruned, reformat_model(pruned, apply=apply, data=[x], **options)
 
 
@@ -125,7 +125,10 @@ def test_every_format_records_the_axes_through_a_file_and_further_pruning(use, p
     for like in None, jax.eval_shape(lambda: pruned):
         assert_runs_sparse(pruned, jaxsparse.load(tmp_path / "w", like), apply)
     again, smaller = converted(sparse, apply, pattern=("unstructured", 0.95))
-    assert_same_bits(to_dense_model(again), prune_model(pruned, "unstructured", 0.95, apply=apply, data=[X]))
+    assert_same_bits(
+        to_dense_model(again),
+        prune_model(pruned, "unstructured", 0.95, method="magnitude", apply=apply, data=[X]),
+    )
     assert_runs_sparse(to_dense_model(again), smaller, apply)
 
 

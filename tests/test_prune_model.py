@@ -28,7 +28,7 @@ def densities(model, **options):
     return {row.path: row.density for row in report(model, **options).rows}
 
 
-@pytest.mark.parametrize("method", ["magnitude", "wanda", "sparsegpt"])
+@pytest.mark.parametrize("method", ["magnitude", "wanda", "sparsegpt", "admm"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_only_linear_kernels_change(kind, method):
     model, run, kernels, options = case(kind)
@@ -220,7 +220,7 @@ def test_an_emptied_layer_warns():
         )
 
 
-@pytest.mark.parametrize("method", ["wanda", "sparsegpt"])
+@pytest.mark.parametrize("method", ["wanda", "sparsegpt", "admm"])
 def test_global_calibration_takes_most_from_uneven_layers_whatever_their_scale(method):
     x = normal((99, WIDTH))
     params = {"even": normal((WIDTH, 16)) / 100, "uneven": normal((WIDTH, 16)) ** 3}
@@ -275,7 +275,7 @@ def test_linen_axes():
     assert densities(prune_model(cnn)) == {"Conv_0/kernel": 1, "Dense_0/kernel": 0.5}
 
 
-@pytest.mark.parametrize("method", ["magnitude", "sparsegpt"])
+@pytest.mark.parametrize("method", ["magnitude", "sparsegpt", "admm"])
 @pytest.mark.parametrize("kind", ["nnx scan", "linen"])
 def test_a_sparse_model_can_be_pruned_further(kind, method):
     model, run, kernels, options = case(kind)
@@ -302,13 +302,18 @@ def test_our_linen_layers_stay_split():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_shardings_are_kept(kind):
+@pytest.mark.parametrize(
+    ("method", "pattern"), [("sparsegpt", "2:4"), ("admm", "2:4"), ("admm", "unstructured"), ("admm", (8, 4))]
+)
+def test_shardings_are_kept(kind, method, pattern):
     params = {"w": normal((WIDTH, 8)), "stack": normal((2, WIDTH, 8))}
 
     def work(params, x):
         return prune_model(
             params,
-            method="sparsegpt",
+            pattern,
+            0.5,
+            method=method,
             calibrate=jax.jit(lambda p: (x @ p["w"], x @ p["stack"][0], x @ p["stack"][1])),
         )
 
@@ -320,9 +325,9 @@ def test_shardings_are_kept(kind):
         sparse = reformat_model(result)
     assert_close(result, expected)
     for name, w in sharded.items():
-        assert (
-            result[name].sharding == sparse[name].values.sharding == sparse[name].meta.sharding == w.sharding
-        )
+        assert result[name].sharding == w.sharding
+        if pattern == "2:4":
+            assert sparse[name].values.sharding == sparse[name].meta.sharding == w.sharding
 
 
 def test_an_nnx_state_and_a_pair_of_modules():

@@ -1,15 +1,20 @@
-"""Magnitude, Wanda and SparseGPT on single layers, against plain float64 versions of the papers' algorithms."""
+"""Each method on single layers, beside the others and beside plain float64 versions of the papers' algorithms."""
 
+from pathlib import Path
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import normal, wide
+from helpers import as_dense, normal, wide
 from models import correlated
 from plain_pruning import error, lowest, plain_sparsegpt
 
-from jaxsparse import BlockSparse, SemiSparse, prune, prune_model
+from jaxsparse import BlockSparse, SemiSparse, load_torch, prune, prune_model
+from jaxsparse._src.ops.trees import is_matrix
+from jaxsparse._src.pruning import admm
 
-METHODS = ["magnitude", "wanda", "sparsegpt"]
+METHODS = ["magnitude", "wanda", "sparsegpt", "admm"]
 PATTERNS = [("2:4", None), ("3:7", None), ("unstructured", 0.7), ((8, 4), 0.5)]
 
 
@@ -34,12 +39,12 @@ def test_sparsegpt_in_float64_is_the_same_algorithm(x64):
 
 
 @pytest.mark.parametrize(("pattern", "amount"), PATTERNS)
-def test_sparsegpt_beats_wanda_beats_magnitude(pattern, amount):
+def test_admm_beats_sparsegpt_beats_wanda_beats_magnitude(pattern, amount):
     w, x, unseen = normal((256, 128)), correlated(2000, 256), correlated(2000, 256, seed=5)
-    magnitude, wanda, sparsegpt = (
+    magnitude, wanda, sparsegpt, best = (
         error(unseen, w, pruned(w, x, method, pattern, amount)) for method in METHODS
     )
-    assert sparsegpt < wanda < magnitude
+    assert best < sparsegpt < wanda < magnitude
 
 
 @pytest.mark.parametrize(("pattern", "amount"), PATTERNS)
@@ -106,7 +111,7 @@ def awkward(kind):
     }[kind]
 
 
-@pytest.mark.parametrize("method", ["wanda", "sparsegpt"])
+@pytest.mark.parametrize("method", ["wanda", "sparsegpt", "admm"])
 @pytest.mark.parametrize(
     "kind", ["dead", "all dead", "identical", "one sample", "no sample", "one huge", "tiny"]
 )
@@ -119,7 +124,7 @@ def test_awkward_inputs_give_finite_weights(kind, method):
             assert error(x, w, result) == 0
         elif not x.any() and pattern == "2:4":
             np.testing.assert_array_equal(result, prune(w).to_dense())
-        elif method == "sparsegpt" and x.any():
+        elif method != "wanda" and x.any():
             assert error(x, w, result) < error(x, w, pruned(w, x, "magnitude", pattern, 0.5))
 
 
@@ -145,3 +150,77 @@ def test_what_is_not_finite_is_refused():
         pruned(w * np.float32(np.inf), x, "sparsegpt")
     with pytest.raises(ValueError, match="weights of 'w' overflow float16"):
         pruned(np.full((8, 4), 60000, np.float16), np.ones((3, 8), np.float32), "sparsegpt")
+
+
+def test_admm_is_the_default_with_apply_and_data():
+    w, x = normal((64, 8)), correlated(200, 64)
+    (result,) = prune_model([w], apply=lambda p, x: x @ p[0], data=[x])
+    np.testing.assert_array_equal(result, pruned(w, x, "admm"))
+
+
+@pytest.mark.parametrize(("pattern", "amount"), PATTERNS)
+def test_admm_does_not_depend_on_the_units_of_each_input(pattern, amount):
+    w, x = normal((96, 32)), correlated(500, 96)
+    units = np.exp2(np.round(normal((96,), seed=7) * 12))
+    scaled = pruned(w / units[:, None], x * units, "admm", pattern, amount) * units[:, None]
+    assert error(x, w, scaled) == pytest.approx(error(x, w, pruned(w, x, "admm", pattern, amount)), rel=0.01)
+
+
+def test_admm_gives_no_huge_weights_to_an_input_that_barely_moved():
+    w, x = normal((64, 32)), correlated(300, 64)
+    x[:, ::3] *= 1e-5
+    result = pruned(w, x, "admm", "3:4")
+    assert abs(result[::3]).max() < 2 * abs(w).max()
+
+
+def test_admm_leaves_the_kept_entries_near_their_least_squares_fit():
+    w, x = wide(normal((48, 6))), wide(correlated(600, 48))
+    result = pruned(w.astype("float32"), x.astype("float32"), "admm")
+    best = np.zeros_like(w)
+    for j, kept in enumerate((result != 0).T):
+        best[kept, j] = np.linalg.lstsq(x[:, kept], x @ w[:, j])[0]
+    assert error(x, w, result) < 1.02 * error(x, w, best)
+
+
+@pytest.mark.parametrize(("pattern", "amount"), [("1:4", None), ("unstructured", 0.8), ((4, 4), 0.5)])
+def test_admm_beats_sparsegpt_on_the_classifier_of_waves(pattern, amount):
+    examples = Path(__file__).parents[1] / "examples"
+    weights = jax.tree.map(
+        lambda w: as_dense(w).astype("float32"), load_torch(examples / "waves.safetensors"), is_leaf=is_matrix
+    )
+    seen, unseen = np.split(
+        np.asarray(load_torch(examples / "waves_test.safetensors")["inputs"], "float32"), [192]
+    )
+
+    def logits(weights, x):
+        for name in "fc1", "fc2":
+            x = jax.nn.relu(x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"])
+        return x @ weights["head.weight"].T + weights["head.bias"]
+
+    def lost(method):
+        options = {"apply": logits, "data": [seen], "where": lambda path: "fc" in path}
+        result = prune_model(weights, pattern, amount, method=method, **options)
+        return np.square(logits(result, unseen) - logits(weights, unseen)).mean()
+
+    print(f"ADMM's error over SparseGPT's: {lost('admm') / lost('sparsegpt'):.2f}")
+    assert lost("admm") < lost("sparsegpt")
+
+
+@pytest.mark.parametrize(("pattern", "amount"), PATTERNS)
+def test_admm_holds_a_few_copies_of_the_weight_and_asks_for_no_tf32(pattern, amount, monkeypatch):
+    solve, programs = admm._solve, []
+    monkeypatch.setattr(admm, "_solve", lambda *args: programs.append(solve.lower(*args)) or solve(*args))
+    w = normal((128, 2048))
+    with jax.default_matmul_precision("tensorfloat32"):
+        admm.by_admm(jnp.asarray(w), jnp.eye(128), 1000, pattern, 100)
+    products = [line for line in programs[0].as_text().splitlines() if "dot_general" in line]
+    assert products and all("HIGHEST, HIGHEST" in line for line in products)
+    assert programs[0].compile().memory_analysis().temp_size_in_bytes < 12 * w.nbytes
+
+
+@pytest.mark.parametrize("tokens", [8, 64, 512])
+@pytest.mark.parametrize("pattern", ["2:4", "unstructured"])
+def test_admm_does_not_learn_the_chance_correlations_of_few_tokens(pattern, tokens):
+    w, x = normal((64, 64)), normal((tokens, 64), seed=1)
+    wanda, ours = (error(np.eye(64), w, pruned(w, x, method, pattern, 0.5)) for method in ("wanda", "admm"))
+    assert ours < 1.05 * wanda

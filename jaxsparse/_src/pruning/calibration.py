@@ -1,9 +1,9 @@
 """Runs a traced model once over all batches, and stops before each matrix to give the statistics of its inputs."""
 
 import collections
-import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxsparse._src.core import compat
+from jaxsparse._src.pruning.compiling import untuned_jit
 from jaxsparse._src.pruning.schedule import Compiled, Schedule
 from jaxsparse._src.pruning.tracing import Trace, stored
 from jaxsparse._src.pruning.weights import Weight
@@ -22,10 +23,15 @@ Key = tuple[str, int]  # the same by the kernel's path
 Sums = dict[Key, jax.Array]
 
 
+class Statistics(NamedTuple):
+    sums: jax.Array  # `x.T @ x` of a matrix's inputs, or only its diagonal
+    tokens: float  # the rows of `x`, or infinity if a loop of unknown length has summed them up
+
+
 def calibrated(
     traces: Sequence[Trace], kernels: Sequence[Weight], values: Mapping[str, Any], diagonal: bool
-) -> Iterator[tuple[Matrix, jax.Array]]:
-    """Yields each matrix with `x.T @ x` of its inputs, or only its diagonal, in the order in which they run.
+) -> Iterator[tuple[Matrix, Statistics]]:
+    """Yields each matrix with the statistics of its inputs, in the order in which they run.
 
     It reads the kernels from `values` as it goes, so a matrix that is replaced there acts on all that follow it.
     """
@@ -45,9 +51,8 @@ def calibrated(
                 run.skip(key)
         else:
             last = None
-            for run in runs:
-                run.add(key, sums)
-            last = sources, _checked(sums.pop(key, None), kernel, i)
+            tokens = sum(run.add(key, sums) for run in runs)
+            last = sources, Statistics(_checked(sums.pop(key, None), kernel, i), tokens)
         yield (kernel, i), last[1]
 
 
@@ -88,8 +93,9 @@ class _Run:
             return None
         return [(record.x, _rows(record, self._constants[record.numbers], key[1])) for record in own]
 
-    def add(self, key: Key, sums: Sums) -> None:
-        """Adds the statistics of one matrix, and those that a loop has summed up on the way."""
+    def add(self, key: Key, sums: Sums) -> float:
+        """Adds the statistics of one matrix, and those that a loop has summed up on the way. Counts its tokens."""
+        tokens = math.inf if any(record.is_summed for record in self.records.get(key, [])) else 0
         own = [record for record in self.records.get(key, []) if not record.is_summed]
         asked = [record for record in self.records.get(key, []) if self._left[id(record)]]
         pieces = [
@@ -114,6 +120,7 @@ class _Run:
                 x, numbers = (self._read(atom, batch) for atom in (record.x, record.numbers))
                 for row in _rows(record, numbers, key[1]):
                     sums[key] = _added(sums.get(key), x, row, self._diagonal)
+                    tokens += x.shape[-2]
             for record in ready:
                 totals, numbers = (self._read(atom, batch) for atom in (record.x, record.numbers))
                 for row, number in enumerate(np.asarray(numbers).tolist()):
@@ -121,6 +128,7 @@ class _Run:
                         sums[record.name, number] = sums.get((record.name, number), 0) + totals[row]
             _drop(batch, spent)
             jax.block_until_ready(sums.get(key))  # or the work of all batches would queue up, with its memory
+        return tokens
 
     def skip(self, key: Key) -> None:
         spent = self._finished(self.records.get(key, []))
@@ -157,7 +165,7 @@ def _rows(record: Record, numbers: Any, number: int) -> list[int]:
     return [row % record.x.aval.shape[0] for row in np.flatnonzero(np.asarray(numbers) == number).tolist()]
 
 
-@functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
+@untuned_jit(static_argnums=3, donate_argnums=0)
 def _added(sums: jax.Array | None, x: jax.Array, row: int, diagonal: bool) -> jax.Array:
     more = statistics(x[row], diagonal)
     return more if sums is None else sums + more

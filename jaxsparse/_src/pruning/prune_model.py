@@ -19,6 +19,7 @@ from jaxsparse._src.ops.placing import place_like
 from jaxsparse._src.ops.restrict import sparsify_like
 from jaxsparse._src.ops.trees import at_index, is_matrix
 from jaxsparse._src.pruning import scores
+from jaxsparse._src.pruning.admm import by_admm
 from jaxsparse._src.pruning.calibration import Matrix, calibrated
 from jaxsparse._src.pruning.prune import Layout, as_pattern
 from jaxsparse._src.pruning.sparsegpt import by_sparsegpt
@@ -27,10 +28,12 @@ from jaxsparse._src.pruning.weights import Axes, Weight, Where, kernels
 from jaxsparse._src.quant.scheme import scheme_of
 
 _METHODS: dict[str, Callable[..., jax.Array]] = {
-    "magnitude": lambda w, _, pattern, count: scores.by_magnitude(w, pattern, count),
-    "wanda": scores.by_wanda,
-    "sparsegpt": by_sparsegpt,
+    "magnitude": lambda w, _, *kept: scores.by_magnitude(w, *kept),
+    "wanda": lambda w, inputs, *kept: scores.by_wanda(w, inputs.sums, *kept),
+    "sparsegpt": lambda w, inputs, *kept: by_sparsegpt(w, inputs.sums, *kept),
+    "admm": lambda w, inputs, *kept: by_admm(w, inputs.sums, inputs.tokens, *kept),
 }
+_ADJUSTING = "sparsegpt", "admm"  # these read the whole Hessian, and change the entries that stay
 
 
 def prune_model(
@@ -38,7 +41,7 @@ def prune_model(
     pattern: Layout = "2:4",
     amount: float | None = None,
     *,
-    method: str = "magnitude",
+    method: str | None = None,
     scope: str = "local",
     apply: Apply | None = None,
     data: Iterable[Any] | None = None,
@@ -55,12 +58,13 @@ def prune_model(
         model: An NNX module, Linen variables, or any pytree of parameters. It is not changed.
         pattern: `"2:4"` or another `"N:M"`, `"unstructured"` or a block shape, as in `prune`.
         amount: The fraction of entries or blocks dropped. N:M needs none.
-        method: `"magnitude"`; `"wanda"`, which weighs each entry by the size of its input; or `"sparsegpt"`, which
-            also adjusts the entries that stay, to make up for the rest.
+        method: `"magnitude"`; `"wanda"`, which weighs each entry by the size of its input; or `"sparsegpt"` or
+            `"admm"`, which also adjust the entries that stay, to make up for the rest. ADMM loses least, and is the
+            default with `apply` and `data`. Without them the default is magnitude.
         scope: `"local"` drops `amount` of each matrix, and `"global"` of all of them together.
         apply: `apply(model, batch)` runs the model, and can be traced as by `jit`. Its trace tells which weights
             meet products and along which axes. Without it, kernels are known by their layers and names.
-        data: A sequence of batches for `apply`. Wanda and SparseGPT calibrate on all of them.
+        data: A sequence of batches for `apply`. Every method but magnitude calibrates on all of them.
         calibrate: In place of those two, a function that runs the model it is handed on sample data. It is traced
             too, but only to calibrate.
         where: Picks kernels by their paths, such as `"layers/0/mlp/kernel"`. With `apply` it overrules the defaults,
@@ -79,6 +83,8 @@ def prune_model(
         [1.0, 0.0, 0.0, 4.0]
     """
     pattern = as_pattern(pattern, amount, "prune_model")
+    if method is None:
+        method = "magnitude" if apply is None else "admm"
     _check_method(method, scope, apply, calibrate)
     calibrates = method != "magnitude"
     whole, weights, traces, _ = examined(
@@ -100,22 +106,22 @@ def prune_model(
     with bar(
         "Pruning", sum(math.prod(kernel.shape) for kernel in picked), progress, in_bytes=False
     ) as advance:
-        statistics = gathered(diagonal=method != "sparsegpt")
+        statistics = gathered(diagonal=method not in _ADJUSTING)
         if scope == "global" and not group_of(pattern):
             squares = list(gathered(diagonal=True))
             counts = dict(
                 zip((matrix for matrix, _ in squares), _global_counts(squares, pattern, amount), strict=True)
             )
-            statistics = statistics if method == "sparsegpt" else iter(squares)
+            statistics = statistics if method in _ADJUSTING else iter(squares)
         else:
             share = 0.5 if amount is None else amount
             counts = {
                 matrix: count_kept(scores.units(matrix[0].shape, pattern), share, "amount")
                 for matrix in matrices
             }
-        for (kernel, i), sums in statistics:
-            pruned = _METHODS[method](kernel.dense(i), sums, pattern, counts[kernel, i])
-            if method == "sparsegpt" and not jnp.isfinite(pruned).all():
+        for (kernel, i), inputs in statistics:
+            pruned = _METHODS[method](kernel.dense(i), inputs, pattern, counts[kernel, i])
+            if method in _ADJUSTING and not jnp.isfinite(pruned).all():
                 raise ValueError(
                     f"prune_model: the adjusted weights of {kernel.name(i)} overflow {pruned.dtype}"
                 )
@@ -154,8 +160,8 @@ def _check_kernel(kernel: Weight, method: str) -> None:
 def _global_counts(squares: Sequence[tuple[Matrix, Any]], pattern: Layout, amount: Any) -> Sequence[int]:
     def keys() -> Iterator[jax.Array]:
         return (
-            scores.global_keys(kernel.dense(i), sums, scores.sides_of(pattern))
-            for (kernel, i), sums in squares
+            scores.global_keys(kernel.dense(i), inputs and inputs.sums, scores.sides_of(pattern))
+            for (kernel, i), inputs in squares
         )
 
     total = count_kept(

@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax.extend import core
 
 from jaxsparse._src.core import compat
 from jaxsparse._src.core.jaxprs import structure_of
+from jaxsparse._src.pruning.compiling import untuned_jit
 from jaxsparse._src.transform.interpreter import live
 from jaxsparse._src.transform.observer import has_products
 
@@ -114,4 +114,4 @@ def _jitted(inputs: Sequence[Any], equations: Sequence[core.JaxprEqn], outputs: 
                 values.update(zip(map(id, equation.outvars), compat.bind(equation, operands), strict=True))
         return [values[id(variable)] for variable in outputs]
 
-    return jax.jit(calibration_piece)
+    return untuned_jit(calibration_piece)

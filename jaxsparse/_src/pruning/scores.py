@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxsparse._src.core.dtypes import acc_dtype, magnitudes
 from jaxsparse._src.core.grid import block_scores, grid_of, in_blocks
@@ -43,7 +44,7 @@ def over_entries(grid: jax.Array, sides: tuple[int, int], shape: tuple[int, ...]
 
 def by_magnitude(w: jax.Array, pattern: Layout, count: int) -> jax.Array:
     """Keeps the `count` largest entries or blocks of `w[in, out]`, and makes the rest zero."""
-    return jnp.where(_largest(w, pattern, count), w, 0)
+    return jnp.where(largest(w, pattern, count), w, 0)
 
 
 def by_wanda(w: jax.Array, squares: jax.Array, pattern: Layout, count: int) -> jax.Array:
@@ -53,10 +54,11 @@ def by_wanda(w: jax.Array, squares: jax.Array, pattern: Layout, count: int) -> j
         return jnp.where(
             highest(magnitudes(weighted).T[:, None], shares(count, np.ones(w.shape[1], int)))[:, 0].T, w, 0
         )
-    return jnp.where(_largest(weighted, pattern, count), w, 0)
+    return jnp.where(largest(weighted, pattern, count), w, 0)
 
 
-def _largest(w: jax.Array, pattern: Layout, count: int) -> jax.Array:
+def largest(w: jax.Array, pattern: Layout, count: ArrayLike) -> jax.Array:
+    """Marks the largest entries or blocks that the pattern allows."""
     if isinstance(pattern, tuple):
         return over_entries(highest(block_scores(w, pattern, True), count), pattern, w.shape)
     if pattern == "2:4":
@@ -78,12 +80,12 @@ def global_keys(w: jax.Array, squares: jax.Array | None, sides: tuple[int, int])
     Inputs differ in scale from layer to layer, so a weighted score counts relative to those of its own layer.
     """
     sizes = jnp.abs(w if squares is None else _weighted(w, squares)).astype(jnp.float32)
-    largest = sizes.max(initial=0, where=jnp.isfinite(sizes))
-    unit = jnp.ldexp(jnp.float32(1), jnp.frexp(largest)[1].clip(-126, 126))  # which keeps squares in range
+    most = sizes.max(initial=0, where=jnp.isfinite(sizes))
+    unit = jnp.ldexp(jnp.float32(1), jnp.frexp(most)[1].clip(-126, 126))  # which keeps squares in range
     if sides != (1, 1):
         sizes = jnp.sqrt(in_blocks(jnp.square(sizes / unit), sides).sum((1, 3))) * unit
     if squares is not None:
-        sizes /= jnp.where(largest > 0, jnp.sqrt(jnp.square(sizes / unit).mean()) * unit, 1)
+        sizes /= jnp.where(most > 0, jnp.sqrt(jnp.square(sizes / unit).mean()) * unit, 1)
     return magnitudes(sizes).ravel()
 
 

@@ -19,6 +19,7 @@ from jaxsparse._src.core.dtypes import acc_dtype
 from jaxsparse._src.core.grid import grid_of, in_blocks
 from jaxsparse._src.core.ranking import highest
 from jaxsparse._src.core.structures import group_of, highest_in_groups
+from jaxsparse._src.pruning.compiling import untuned_jit
 from jaxsparse._src.pruning.prune import Layout
 from jaxsparse._src.pruning.scores import over_entries, shares, sides_of
 
@@ -46,7 +47,7 @@ def by_sparsegpt(w: jax.Array, hessian: jax.Array, pattern: Layout, count: int) 
         return _settle(w, factor, counts.astype(np.uint32), pattern, panel)
 
 
-@jax.jit(static_argnums=2)
+@untuned_jit(static_argnums=2)
 def _factor(hessian: jax.Array, damping: float, panel: int) -> tuple[jax.Array, jax.Array]:
     """Computes the factor R of H, after scaling H to a mean diagonal of one and filling it up to whole panels."""
     scale = (jnp.diagonal(hessian) / len(hessian)).sum()
@@ -56,7 +57,7 @@ def _factor(hessian: jax.Array, damping: float, panel: int) -> tuple[jax.Array, 
     return factor, jnp.isfinite(jnp.diagonal(factor)).all()
 
 
-@jax.jit(static_argnums=(3, 4))
+@untuned_jit(static_argnums=(3, 4))
 def _settle(w: jax.Array, factor: jax.Array, counts: jax.Array, pattern: Layout, panel: int) -> jax.Array:
     padded = jnp.pad(w, [(0, len(factor) - len(w)), (0, 0)])
 
