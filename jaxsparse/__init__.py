@@ -26,8 +26,11 @@ from jaxsparse._src.ops.panels import Panels
 from jaxsparse._src.ops.restrict import sparsify_like
 from jaxsparse._src.ops.softmax import softmax
 from jaxsparse._src.ops.trees import merge, split, stack
+from jaxsparse._src.pruning.gradual import pruning_schedule
+from jaxsparse._src.pruning.keep_zeros import keep_zeros
 from jaxsparse._src.pruning.prune import prune
 from jaxsparse._src.pruning.prune_model import prune_model
+from jaxsparse._src.pruning.recover import recover
 from jaxsparse._src.pruning.reformat import reformat_model
 from jaxsparse._src.pruning.report import report
 from jaxsparse._src.pruning.spy import spy
@@ -69,6 +72,7 @@ __all__ = [
     "from_flax",
     "from_torch",
     "intercept",
+    "keep_zeros",
     "load",
     "load_torch",
     "matmul",
@@ -76,7 +80,9 @@ __all__ = [
     "nnx",
     "prune",
     "prune_model",
+    "pruning_schedule",
     "quantize",
+    "recover",
     "reformat_model",
     "report",
     "rewrite",

@@ -25,12 +25,16 @@ def kept_entries(
 ) -> tuple[jax.Array, int]:
     """Returns the mask of the entries that stay, and how many those are in each matrix."""
     ranked = replicate(magnitudes(jax.lax.stop_gradient(w)) if scores is None else scores, -2, -1)
-    k, n = w.shape[-2:]
     if group := group_of(structure):
-        whole, left = divmod(k, group[1])
-        return highest_in_groups(ranked, *group), (whole * group[0] + min(left, group[0])) * n
-    count = count_kept(math.prod((k, n)), amount, "prune: amount")
+        return highest_in_groups(ranked, *group), count_in_groups(w.shape, *group)
+    count = count_kept(math.prod(w.shape[-2:]), amount, "prune: amount")
     return highest(ranked, count), count
+
+
+def count_in_groups(shape: tuple[int, ...], kept: int, size: int) -> int:
+    """Counts the entries of one matrix that stay, if `kept` of every `size` rows do."""
+    whole, left = divmod(shape[-2], size)
+    return (whole * kept + min(left, kept)) * shape[-1]
 
 
 @jax.jit(static_argnums=(1, 2))

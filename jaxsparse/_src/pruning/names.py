@@ -11,9 +11,9 @@ from jaxsparse._src.core.dense_weights import Roles
 from jaxsparse._src.pruning.weights import Weight
 
 # These words mark what is not a linear kernel.
-_OTHER_LAYER = re.compile(
-    r"embed|norm|(?<![a-z])(emb|wte|wpe|pos|ln|lnf|bn|rms|conv)(?![a-z])", re.IGNORECASE
-)
+_NORM = re.compile(r"norm|(?<![a-z])(ln|lnf|bn|rms)(?![a-z])", re.IGNORECASE)
+_OTHER_LAYER = re.compile(rf"{_NORM.pattern}|embed|(?<![a-z])(emb|wte|wpe|pos|conv)(?![a-z])", re.IGNORECASE)
+_STATISTIC = re.compile(r"running|(?<![a-z])(mean|var|variance|std|eps|epsilon)(?![a-z])", re.IGNORECASE)
 _OTHER_LEAF = re.compile(r"bias|scale|gamma|beta", re.IGNORECASE)
 _MAYBE_VECTOR = re.compile(r"^(b[qkvo]?|g)(?![a-z])|_b$", re.IGNORECASE)
 _CONVOLUTION = re.compile(r"(^|/)(Scan|Vmap|Checkpoint|Jit)*Conv(Transpose|Local)?_\d+/kernel$")
@@ -43,6 +43,13 @@ def may_be_linear(path: str, maybe_vectors: bool) -> bool:
         or _OTHER_LEAF.search(leaf)
         or (maybe_vectors and _MAYBE_VECTOR.search(leaf))
     )
+
+
+def is_norm_or_bias(path: str) -> bool:
+    """Whether its name is that of a bias, or of what a norm learns."""
+    leaf = path.rpartition("/")[2]
+    named = _NORM.search(path) or _OTHER_LEAF.search(leaf) or _MAYBE_VECTOR.search(leaf)
+    return bool(named) and not _STATISTIC.search(leaf)
 
 
 def with_experts(weights: Sequence[Weight], of_other_layers: Container[str] = ()) -> list[Weight]:

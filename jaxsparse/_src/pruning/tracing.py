@@ -34,10 +34,7 @@ def stored(weight: Any) -> Any:
     return weight.values if is_matrix(weight) else weight
 
 
-def _batches(apply: Any, data: Any, caller: str, most: int | None) -> list[Any] | None:
-    """Checks both arguments, and returns None if neither was given."""
-    if apply is None and data is None:
-        return None
+def check_data(apply: Any, data: Any, caller: str) -> None:
     if apply is None or data is None:
         raise TypeError(f"{caller}: apply(model, batch) and data, a sequence of batches, are needed together")
     if not callable(apply):
@@ -49,6 +46,13 @@ def _batches(apply: Any, data: Any, caller: str, most: int | None) -> list[Any] 
             f"{caller}: data must be a sequence of batches, not a {type(data).__name__}. "
             "For one batch, pass [batch]."
         )
+
+
+def _batches(apply: Any, data: Any, caller: str, most: int | None) -> list[Any] | None:
+    """Checks both arguments, and returns None if neither was given."""
+    if apply is None and data is None:
+        return None
+    check_data(apply, data, caller)
     # A loader may fill one buffer again and again.
     own = functools.partial(jax.tree.map, lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf)
     if not (batches := list(map(own, itertools.islice(data, most)))):

@@ -16,30 +16,35 @@ from jaxsparse._src.pruning import names
 from jaxsparse._src.pruning.weights import Weight
 
 
-def _is_whole(node: Any) -> bool:
+def is_whole(node: Any) -> bool:
     return is_matrix(node) or is_fixed(node) or isinstance(node, meta.AxisMetadata | nnx.Variable)
 
 
-def _unboxed(leaf: Any) -> Any:
+def value_of(leaf: Any) -> Any:
     return leaf.get_value() if isinstance(leaf, nnx.Variable) else unboxed(leaf)
+
+
+def has_collections(tree: Any) -> bool:
+    """Whether it is all of a Linen model's variables, and not only its parameters."""
+    return isinstance(tree, Mapping) and any(
+        isinstance(tree.get(name), Mapping) for name in ("params", "sparsity")
+    )
 
 
 class TreeModel:
     def __init__(self, tree: Any) -> None:
         self._tree = tree
-        self._collections = isinstance(tree, Mapping) and any(
-            isinstance(tree.get(name), Mapping) for name in ("params", "sparsity")
-        )
+        self._collections = has_collections(tree)
         params, self._fixed = (
-            {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(part, is_leaf=_is_whole)}
+            {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(part, is_leaf=is_whole)}
             for part in ((tree.get("params"), tree.get("sparsity")) if self._collections else (tree, None))
         )
         self._boxes = {}
         found: dict[Any, tuple[list[str], Any]] = {}
         for path in params | self._fixed:
-            held = value = _unboxed(stored := params.get(path, self._fixed.get(path)))
+            held = value = value_of(stored := params.get(path, self._fixed.get(path)))
             if path in params and path in self._fixed:
-                value = merge(value, _unboxed(self._fixed[path]))
+                value = merge(value, value_of(self._fixed[path]))
             if getattr(value, "ndim", 0) >= 2 and path.rpartition("/")[2] != "bias":
                 identity = jax.tree.structure(held), *map(id, jax.tree.leaves(held))
                 found.setdefault(identity, ([], value))[0].append(path)
@@ -70,7 +75,7 @@ class TreeModel:
                 leaf = leaf.replace(part) if isinstance(leaf, nnx.Variable) else part
             return leaf
 
-        return jax.tree.map_with_path(replace, self._tree, is_leaf=_is_whole)
+        return jax.tree.map_with_path(replace, self._tree, is_leaf=is_whole)
 
 
 def _weight(paths: list[str], value: Any, flax: bool, stacks: set[tuple[int, ...]], box: Any) -> Weight:

@@ -95,6 +95,18 @@ def kernels(
 
     With `to_replace`, those that no matrix can stand in for are left out.
     """
+    picked = chosen(weights, where, axes, caller)
+    if where is None and not to_replace:
+        _warn_of_unknown(sorted(weights, key=in_natural_order), caller)
+    for weight in picked:
+        check_concrete(weight, caller)
+    picked = [weight for weight in picked if not (to_replace and weight.obstacle)]
+    counted = [with_axes(weight, axes, caller) if weight.takes_axes else weight for weight in picked]
+    return [weight for weight in counted if weight.roles and not (to_replace and weight.obstacle)]
+
+
+def chosen(weights: Sequence[Weight], where: Where | None, axes: Axes | None, caller: str) -> list[Weight]:
+    """Lists the linear kernels that `where` picks, and raises if there are none."""
     for name, fn in ("where", where), ("axes", axes):
         if fn is not None and not callable(fn):
             raise TypeError(f"{caller}: {name} must be a function of a kernel's path, not {fn!r}")
@@ -116,13 +128,7 @@ def kernels(
         raise ValueError(
             f"{caller}: where matches none of the {len(linear)} kernels, such as {some}{reasons}"
         )
-    if where is None and not to_replace:
-        _warn_of_unknown(ordered, caller)
-    for weight in picked:
-        check_concrete(weight, caller)
-    picked = [weight for weight in picked if not (to_replace and weight.obstacle)]
-    counted = [with_axes(weight, axes, caller) if weight.takes_axes else weight for weight in picked]
-    return [weight for weight in counted if weight.roles and not (to_replace and weight.obstacle)]
+    return picked
 
 
 def _warn_of_unknown(weights: Sequence[Weight], caller: str) -> None:
