@@ -289,6 +289,15 @@ def join_outputs(parts: Sequence[Any]) -> Any:
     return dense
 
 
+def own_name(config: Config, name: str) -> str | None:
+    """What the model calls a tensor of the checkpoint, or None if it has no use for it."""
+    if name.endswith("inv_freq") or (config.tied and name == "lm_head.weight"):
+        return None
+    for whole, parts in FUSED.items():
+        name = re.sub(rf"\.({'|'.join(parts)})\.", rf".{whole}.\1.", name)
+    return re.sub(r"^model\.|self_attn\.|mlp\.", "", name)
+
+
 def load(folder: Path, dtype: Any, prune: bool = False, fused: bool = True, devices: int = 1) -> Llama:
     if not 1 <= devices <= jax.device_count():
         raise ValueError(f"it cannot run on {devices} devices, since JAX has {jax.device_count()}")
@@ -300,23 +309,16 @@ def load(folder: Path, dtype: Any, prune: bool = False, fused: bool = True, devi
     for name in list(weights):
         if prune and name.endswith("_proj.weight") and isinstance(weights[name], jax.Array):
             weights[name] = jaxsparse.prune(weights[name].T).T
-    for whole, parts in FUSED.items():
+    for whole, parts in FUSED.items() if fused else ():
         for name in [name for name in weights if f".{parts[0]}." in name]:
-            found = {part: weights.pop(name.replace(parts[0], part)) for part in parts}
-            if fused:
-                weights[name.replace(parts[0], whole)] = join_outputs(list(found.values()))
-            else:
-                weights |= {name.replace(parts[0], f"{whole}.{part}"): w for part, w in found.items()}
-
-    def rename(name: str) -> str | None:
-        unused = name.endswith("inv_freq") or (config.tied and name == "lm_head.weight")
-        return None if unused else re.sub(r"^model\.|self_attn\.|mlp\.", "", name)
+            found = [weights.pop(name.replace(parts[0], part)) for part in parts]
+            weights[name.replace(parts[0], whole)] = join_outputs(found)
 
     def make() -> Llama:
         return Llama(config, dtype, rngs=nnx.Rngs(0))
 
     like = nnx.merge(*nnx.get_abstract_model(make, mesh)) if mesh else nnx.eval_shape(make)
-    return jaxsparse.to_flax(weights, like, rename=rename)
+    return jaxsparse.to_flax(weights, like, rename=functools.partial(own_name, config))
 
 
 def find(name: str) -> Path:

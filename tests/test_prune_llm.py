@@ -1,10 +1,13 @@
 """examples/prune_llm.py, and the methods on real weights."""
 
+import itertools
 import json
 import re
 
+import jax
 import jax.numpy as jnp
 import llama
+import mixture
 import numpy as np
 import prune_llm
 import pytest
@@ -54,28 +57,58 @@ def folder(tmp_path):
 def test_separate_projections_give_what_fused_ones_do(folder):
     fused, separate = (llama.load(folder, jnp.float32, fused=fused) for fused in (True, False))
     tokens = np.arange(24).reshape(2, 12)
-    assert_trees_close(prune_llm.hidden(separate, tokens), prune_llm.hidden(fused, tokens))
+    assert_trees_close(prune_llm.logits(separate, tokens), prune_llm.logits(fused, tokens))
 
 
-@pytest.mark.parametrize(("pattern", "format"), [("2:4", "2:4"), ("unstructured", "bitmap")])
-def test_the_whole_example(pattern, format, folder, capsys):
-    out = folder / "pruned"
-    prune_llm.main([str(folder), "--text", str(folder / "text"), "--pattern", pattern, "--out", str(out)])
-    assert len(re.findall(r"^  .*: \d+\.\d\d$", capsys.readouterr().out, re.MULTILINE)) == 3
-    dense = llama.load(folder, jnp.float32, fused=False)
-    tuned = jaxsparse.load(out, dense)
-    rows = jaxsparse.report(tuned).rows
+@pytest.mark.parametrize(
+    ("pattern", "format", "has_text"), [("2:4", "2:4", True), ("unstructured", "bitmap", False)]
+)
+def test_the_whole_example(pattern, format, has_text, folder, capsys, transformers, torch):
+    out, text = folder / "pruned", ["--text", str(folder / "text")] * has_text
+    budget = ["--samples", "4", "--steps", "20", "--held-out", "2"]
+    prune_llm.main([str(folder), *text, *budget, "--pattern", pattern, "--out", str(out)])
+    figures = re.findall(r"^  .*: ([\d. /]+)$", capsys.readouterr().out, re.MULTILINE)
+    assert [len(line.split("/")) for line in figures] == [1 + has_text] * 3
+
+    ours, tokens = llama.load(out, jnp.float32, fused=False), np.arange(24).reshape(2, 12)
+    rows = jaxsparse.report(ours).rows
     assert [(row.format, row.density) for row in rows] == [("dense", 1), *[(format, 0.5)] * 7, ("dense", 1)]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(out)(torch.tensor(tokens)).logits
+    assert_trees_close(prune_llm.logits(ours, tokens), theirs.detach().numpy(), 1e-4)
 
 
-def test_fine_tuning_brings_the_model_nearer_to_its_teacher(folder):
-    dense, tokens = llama.load(folder, jnp.float32, fused=False), np.arange(64).reshape(4, 16)
-    sparse = jaxsparse.reformat_model(jaxsparse.prune_model(dense, where=lambda path: "proj" in path))
-    tuned = prune_llm.fine_tuned(sparse, dense, tokens, 200)
-    wanted, before, after = (
-        model.logits(prune_llm.hidden(model, tokens)) for model in (dense, sparse, tuned)
-    )
-    assert np.square(after - wanted).mean() < 0.8 * np.square(before - wanted).mean()
+def test_the_second_text_may_not_be_learnt_from(folder):
+    with pytest.raises(SystemExit, match="name another second text"):
+        prune_llm.main([str(folder), "--text", str(folder / "text"), "--other", str(folder / "text")])
+
+
+def test_a_folder_that_holds_anything_is_not_written_over(folder):
+    with pytest.raises(SystemExit):
+        prune_llm.main([str(folder), "--out", str(folder)])
+    assert (folder / "text").read_text("utf-8") == TEXT
+
+
+@pytest.mark.parametrize(("tokens", "size"), [(3 * 512, 2), (3 * 512, 9), (20_000, 8), (0, 3)])
+def test_the_batch_to_hold_back_shares_no_token_with_the_others(tokens, size):
+    written = -1 - np.arange(2 * size * 512).reshape(-1, 512)
+    first, *others = itertools.islice(mixture.batches(np.arange(tokens), written, size, 0), 20)
+    assert not np.isin(first, others).any()
+    for batch in first, *others:
+        assert batch.shape == (size, 512) and (batch[:, 0] >= 0).sum() == (size // 2 if tokens else 0)
+
+
+def test_the_held_out_windows_are_the_last_whole_ones():
+    seen, held_out = prune_llm.split_text(list(range(9 * 512 + 100)), 128)
+    np.testing.assert_array_equal(np.concatenate([seen, held_out.ravel()]), np.arange(9 * 512))
+    assert held_out.shape == (2, 512)
+
+
+def test_sampled_tokens_follow_the_model(folder):
+    model = llama.load(folder, jnp.float32)
+    windows = mixture.sampled(model, 8)
+    logs = jax.nn.log_softmax(prune_llm.logits(model, windows))[:, :-1]
+    entropy = -(np.exp(logs) * logs).sum()
+    assert float(prune_llm.surprise(model, windows)) == pytest.approx(float(entropy), rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +123,7 @@ def test_text_as_people_save_it(encoding, newline, folder):
     ("data", "message"),
     [
         (TEXT.encode("cp1252"), "not UTF-8 text, at byte 2"),
-        (b"Too short.", "needs at least 512"),
+        (b"Too short.", "needs at least 2048"),
         (None, "No such file"),
     ],
     ids=["cp1252", "short", "missing"],
@@ -109,7 +142,7 @@ def test_the_default_text_holds_no_paragraph_twice():
 
 def test_real_layers_are_within_2_percent_of_float64(real_model):
     model, inputs = llama.load(real_model, jnp.float32, fused=False), {}
-    tokens = prune_llm.windows(llama.Tokenizer(real_model).encode(prune_llm.read_text(None)))[0][:8]
+    tokens = prune_llm.last_windows(llama.Tokenizer(real_model).encode(prune_llm.read_text(None)), 4)
     model.layers = nnx.List(model.layers[:3])
     block = model.layers[-1]
     layers = {"o_proj": block.o_proj, "down_proj": block.down_proj}
@@ -125,3 +158,5 @@ def test_real_layers_are_within_2_percent_of_float64(real_model):
             ratio = error(x, w, ours.kernel[...]) / error(x, w, plain_sparsegpt(w, x, pattern, 0.5))
             print(f"{name}, {pattern}: {ratio - 1:+.1e} relative to float64")
             assert ratio == pytest.approx(1, abs=0.02)
+            best = jaxsparse.prune_model(layer, pattern, 0.5, apply=lambda m, x: m(x), data=[x])
+            assert error(x, w, best.kernel[...]) < 0.9 * error(x, w, ours.kernel[...])
