@@ -119,6 +119,7 @@ ifneq ($(DRIVER),)
 	$(BIN)/python benchmarks/sweep.py drawn --out $(RESULTS)
 	$(BIN)/python benchmarks/llama_8b.py --out $(RESULTS)
 	$(BIN)/python benchmarks/llama_8b.py --format bitmap --out $(RESULTS)
+	$(BIN)/python benchmarks/patterns.py --out $(RESULTS)
 	$(BIN)/python benchmarks/any_model.py run --out $(RESULTS)
 	$(BIN)/python benchmarks/pruning.py
 endif

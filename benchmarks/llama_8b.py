@@ -74,10 +74,11 @@ class Step:
             compiler_options={"xla_gpu_enable_triton_gemm": triton},
         )
         self.calls, self.cache = calls, model.empty_cache(1, PROMPT + 128)
-        self.program = functools.partial(jitted.lower(leaves, tokens, self.cache).compile(), leaves, tokens)
+        self.leaves, self.inputs = leaves, tokens
+        self.program = jitted.lower(leaves, tokens, self.cache).compile()
 
     def launch(self) -> None:
-        self.tokens, self.cache = self.program(self.cache)
+        self.tokens, self.cache = self.program(self.leaves, self.inputs, self.cache)
 
     def wait(self) -> None:
         self.tokens.block_until_ready()

@@ -1,8 +1,9 @@
-"""Turns the results of the benchmarks into the tables of docs/performance.md, and its plot."""
+"""Turns the results of the benchmarks into the tables of docs/performance.md, and its plots."""
 
 import argparse
 import itertools
 import json
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -129,7 +130,27 @@ def print_operations(rows: list[Row]) -> None:
     print()
 
 
-def plot(rows: list[Row], path: Path) -> None:
+def print_patterns(rows: list[Row]) -> None:
+    times = decoding_times(rows)
+    lines = ([*key, f"{time / 1e3:.2f}", f"{times['dense', 16] / time:.2f}x"] for key, time in times.items())
+    table(["pattern", "bits", "ms a token", "gain"], lines)
+
+
+def decoding_times(rows: list[Row]) -> dict[tuple[str, int], float]:
+    """The fastest form's, by pattern and bits."""
+    times: dict[tuple[str, int], float] = {}
+    for row in rows:
+        key = row["pattern"], row["bits"]
+        times[key] = min(row["us"]["ours"], times.get(key, math.inf))
+    return times
+
+
+def print_perplexities(rows: list[Row]) -> None:
+    columns = ["pattern", "method", "bits", "perplexity", "seconds"]
+    table(columns, ([row[name] for name in columns] for row in rows))
+
+
+def new_figure(height: float) -> tuple[Any, Any]:
     import matplotlib.pyplot as plt
 
     plt.rcParams |= {
@@ -138,7 +159,41 @@ def plot(rows: list[Row], path: Path) -> None:
         "axes.spines.top": False,
         "axes.spines.right": False,
     }
-    figure, axes = plt.subplots(figsize=(8, 3.8), layout="constrained")
+    return plt.subplots(figsize=(8, height), layout="constrained")
+
+
+def save(figure: Any, path: Path) -> None:
+    figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
+
+
+def plot_tradeoff(speeds: list[Row], qualities: list[Row], path: Path) -> None:
+    (figure, axes), times = new_figure(4.5), decoding_times(speeds)
+    for bits, dtype, color in (16, "bfloat16", "C0"), (8, "int8", "C1"):
+        for method, label, style in [
+            ("none", "dense", {"marker": "*", "markersize": 11}),
+            ("admm", "pruned by ADMM", {"marker": "o", "fillstyle": "none"}),
+            ("recover", "then recovered", {"marker": "o"}),
+        ]:
+            rows = [row for row in qualities if (row["bits"], row["method"]) == (bits, method)]
+            points = [(times["dense", 16] / times[r["pattern"], bits], r["perplexity"][0]) for r in rows]
+            axes.plot(
+                *zip(*points, strict=True), linestyle="", color=color, label=f"{dtype}, {label}", **style
+            )
+            for row, point in zip(rows, points, strict=True):
+                side = {"xytext": (-5, -3), "ha": "right"} if method == "admm" else {"xytext": (6, -3)}
+                axes.annotate(row["pattern"], point, textcoords="offset points", fontsize=8, **side)
+    axes.margins(x=0.09)
+    axes.set(
+        xlabel="decoding speed over dense bfloat16, at Llama-8B's shapes",
+        ylabel="perplexity of SmolLM2-135M\non WikiText (lower is better)",
+        title=f"Quality against speed on an {speeds[0]['device']}",
+    )
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    save(figure, path)
+
+
+def plot(rows: list[Row], path: Path) -> None:
+    figure, axes = new_figure(3.8)
     large, small = ([r for r in rows if (r["k"] * r["n"] < SMALL) == flag] for flag in (False, True))
     theirs = [dense(r) / r["us"]["cusparselt"] for r in large]
     axes.plot([r["m"] for r in large], list(map(gain, large)), "o", markersize=4, label="jaxsparse")
@@ -157,23 +212,26 @@ def plot(rows: list[Row], path: Path) -> None:
         title=f"2:4 in bfloat16 on an {rows[0]['device']}, {len(set(map(shape, rows)))} weight shapes",
     )
     figure.legend(loc="outside right center", frameon=False)
-    figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
+    save(figure, path)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, nargs="+")
     parser.add_argument("--plot", type=Path)
+    parser.add_argument("--tradeoff", type=Path, help="a plot that needs patterns.py and perplexity.py")
     args = parser.parse_args()
     sections: dict[str, list[Row]] = {}
     for line in itertools.chain.from_iterable(path.read_text().splitlines() for path in args.results):
         row = json.loads(line)
         sections.setdefault(row["section"], []).append(row)
     for name, rows in sections.items():
-        spread = max(row["spread"] for row in rows)
-        print(f"## {name}: {rows[0]['device']}, jax {rows[0]['jax']}, spread up to {spread:.0%}\n")
+        spread = f", spread up to {max(row['spread'] for row in rows):.0%}" if "spread" in rows[0] else ""
+        print(f"## {name}: {rows[0]['device']}, jax {rows[0]['jax']}{spread}\n")
         printers = {
             "llama": print_model,
+            "patterns": print_patterns,
+            "perplexity": print_perplexities,
             "sweep": print_sweep,
             "csr": print_operations,
             "run-time": print_operations,
@@ -182,6 +240,8 @@ def main() -> None:
         printers.get(name.split()[0], print_products)(rows)
     if args.plot and "2:4 product" in sections:
         plot(sections["2:4 product"], args.plot)
+    if args.tradeoff:
+        plot_tradeoff(sections["patterns"], sections["perplexity"], args.tradeoff)
 
 
 if __name__ == "__main__":
