@@ -89,9 +89,8 @@ def pruning_schedule(
 
     def init(params: Any) -> PruningState:
         count, arrays = jnp.zeros((), jnp.int32), _by_path(params)
-        if (
-            not arrays
-        ):  # Optax looks for the parts of a state that are shaped like the parameters. The masks are not.
+        # Optax passes an empty tree to find what in a state is shaped like the parameters. The masks are not.
+        if not arrays:
             return PruningState(count, count, inner.init(params))  # type: ignore[arg-type]
         masks = {
             path: _on_matrices(functools.partial(first_mask, pattern), roles, arrays[path])
@@ -162,12 +161,14 @@ class _Steps:
 
     def left(self, count: jax.Array) -> jax.Array:
         """Returns the share that a change leaves of the entries which are still to go."""
-        to_go = (self.end - count).clip(0).astype(jnp.float32)
+        to_go = self._to_go(count)
         return (to_go / (to_go + self.every)) ** 3
 
     def cosine(self, count: jax.Array) -> jax.Array:
-        to_go = (self.end - count).clip(0).astype(jnp.float32) / max(1, self.end - self.begin)
-        return (1 - jnp.cos(math.pi * to_go)) / 2
+        return (1 - jnp.cos(math.pi * (self._to_go(count) / max(1, self.end - self.begin)))) / 2
+
+    def _to_go(self, count: jax.Array) -> jax.Array:
+        return (self.end - count).clip(0).astype(jnp.float32)
 
 
 def _kernels(params: Any, pattern: Layout, where: Where | None, axes: Axes | None) -> dict[str, Roles]:
