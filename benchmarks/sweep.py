@@ -6,6 +6,7 @@ python benchmarks/sweep.py drawn    on a GPU
 import os
 from collections.abc import Callable, Iterator, Sequence
 
+import bitmap
 import block
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,9 @@ FORMATS: dict[str, Callable[[int, tuple[int, int]], jaxsparse.SparseMatrix]] = {
         semi.random_weight(seed, shape, jnp.bfloat16), jnp.int8
     ),
     "block 64 at 90%": lambda seed, shape: block.random_weight(seed, shape, jnp.bfloat16, 64, 0.9, False),
+    "bitmap at 50%": lambda seed, shape: jaxsparse.Bitmap.from_dense(
+        bitmap.random_weight(seed, shape, jnp.bfloat16, 0.5, False)
+    ),
     "unstructured at 98%": lambda seed, shape: jaxsparse.prune(
         jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16), "unstructured", 0.98
     ),
