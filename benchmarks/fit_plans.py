@@ -55,11 +55,11 @@ class Case(NamedTuple):
 
 def print_cases(seed: int) -> None:
     """The middle range has the most plans that are nearly tied, so it gets the most cases."""
-    for i, dtypes in enumerate(DTYPES):
+    for i, dtypes in enumerate([*DTYPES, "bf16 i4"]):
         for k, n in FIT_SHAPES:
-            drawn = token_counts(seed + i, (k, n), 8 if i else 16)
+            drawn = token_counts(seed + i, (k, n), 16 if i % 3 == 0 else 8)
             for m in [m for m in drawn if m > 32] + [m for m in drawn if m <= 32][1::2]:
-                print("semi", dtypes, m, k, n)
+                print("semi", dtypes, m, k, n, *[128] * dtypes.endswith("i4"))
     for k, n in FIT_SHAPES:
         random = np.random.default_rng([seed, k, n])
         for m in token_counts(seed, (k, n), 16, fewest=16):

@@ -42,7 +42,7 @@ inline float microseconds(int calls, bool rest, const std::function<cudaError_t(
 }
 
 inline DType dtype_named(const std::string& name) {
-  const std::vector<std::string> names = {"bf16", "f16", "f32", "f64", "i8", "f8"};
+  const std::vector<std::string> names = {"bf16", "f16", "f32", "f64", "i8", "f8", "i32", "i4"};
   const auto found = std::find(names.begin(), names.end(), name);
   if (found == names.end()) std::fprintf(stderr, "unknown dtype: %s\n", name.c_str()), std::exit(1);
   return DType(found - names.begin());

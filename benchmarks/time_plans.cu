@@ -1,8 +1,8 @@
 // Times every plan for the products named on standard input, and prints CSV. A line for a plan that a cost
 // model weighs ends with its class and terms, for fit_plans.py. A time is the median of replays of a CUDA
 // graph whose weights together overflow L2. Each line of input is one of these, with dtypes from bf16, f16,
-// f32, f64, i8 and f8:
-//   semi      x-dtype values-dtype m k n
+// f32, f64, i8, f8 and i4:
+//   semi      x-dtype values-dtype m k n [group-size]
 //   portable  x-dtype values-dtype m k n [side density]
 //   block     x-dtype values-dtype m k n side density
 //   block_t   x-dtype values-dtype m k n side density    each block stored with k last
@@ -70,11 +70,11 @@ class Checker {
 struct Request {
   std::string line, product;
   Kind kind;
-  int m, k, n, side = 0;
+  int m, k, n, side = 0, group_size = 0;
   double density = 0.5;
 
   int copies() const {
-    const double bytes = density * k * n * size_of(kind.values_dtype) + 2.0 * m * n;
+    const double bytes = density * k * n * bits_of(kind.values_dtype) / 8 + 2.0 * m * n;
     return std::clamp(1.3e8 / bytes, m > 2048 ? 2.0 : m > 512 ? 4.0 : 10.0, 48.0);
   }
 
@@ -117,8 +117,8 @@ void time_semi(const Request& r, const Device& device) {
   std::vector<Matmul> jobs;
   std::vector<Buffer> kept;
   for (int i = 0; i < r.copies(); ++i) {
-    const Weight weight = random_weight(p, p.values_dtype);
-    kept.insert(kept.end(), {weight.values, weight.meta, allocate(operands.y_bytes)});
+    const Weight weight = random_weight(p, p.values_dtype, /*corrupt=*/false, r.group_size);
+    kept.insert(kept.end(), {weight.values, weight.meta, weight.scales, allocate(operands.y_bytes)});
     p.out.y = kept.back().get();
     jobs.push_back(weight.in(p));
   }
@@ -197,8 +197,15 @@ int main() {
   for (Request r; std::getline(std::cin, r.line); r = {}) {
     std::string x, values;
     std::istringstream(r.line) >> r.product >> x >> values >> r.m >> r.k >> r.n >> r.side >> r.density;
+    if (r.product == "semi" || values == "i4") r.group_size = std::exchange(r.side, 0);
     const DType dtype = dtype_named(x), y = size_of(dtype) == 1 ? DType::kBF16 : dtype;
-    r.kind = {dtype, dtype_named(values), y, y, false, Activation::kNone, size_of(dtype_named(values)) == 1};
+    r.kind = {dtype,
+              dtype_named(values),
+              y,
+              y,
+              false,
+              Activation::kNone,
+              size_of(dtype_named(values)) == 1 && !r.group_size};
     (r.product == "bitmap" ? time_bitmap : r.side ? time_block : time_semi)(r, device);
   }
 }

@@ -58,6 +58,16 @@ DEVICE uint32_t round_pair(float low, float high) {
   }
 }
 
+template <typename T>
+using Pair = std::conditional_t<std::is_same_v<T, bf16>, __nv_bfloat162, __half2>;
+
+// Multiplies two values of T by a factor, which is first rounded to T.
+template <typename T>
+DEVICE uint32_t multiply_pair(uint32_t pair, float factor) {
+  return bit_cast<uint32_t>(
+      __hmul2(bit_cast<Pair<T>>(pair), bit_cast<Pair<T>>(round_pair<T>(factor, factor))));
+}
+
 // Reads one element of a dtype that is summed as S.
 template <typename S>
 DEVICE S load_as(const void* data, DType dtype, int64_t i) {

@@ -13,7 +13,8 @@
 
 namespace jaxsparse {
 
-enum class DType { kBF16, kF16, kF32, kF64, kI8, kF8, kI32 };  // kF8 is float8_e4m3fn
+// kF8 is float8_e4m3fn. An element of kI4 is a byte, which holds two numbers.
+enum class DType { kBF16, kF16, kF32, kF64, kI8, kF8, kI32, kI4 };
 
 // Numbered as in jaxsparse/_src/core/epilogue.py.
 enum class Activation { kNone, kRelu, kGelu, kGeluExact, kSilu };
@@ -67,9 +68,11 @@ struct Extent {
 };
 
 HOST_DEVICE constexpr int size_of(DType dtype) {
-  if (dtype == DType::kI8 || dtype == DType::kF8) return 1;
+  if (dtype == DType::kI8 || dtype == DType::kF8 || dtype == DType::kI4) return 1;
   return dtype == DType::kF64 ? 8 : dtype == DType::kF32 || dtype == DType::kI32 ? 4 : 2;
 }
+
+HOST_DEVICE constexpr int bits_of(DType dtype) { return dtype == DType::kI4 ? 4 : 8 * size_of(dtype); }
 
 HOST_DEVICE constexpr DType acc_dtype(DType dtype) {
   return dtype == DType::kF64 ? dtype : dtype == DType::kI8 ? DType::kI32 : DType::kF32;

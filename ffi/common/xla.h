@@ -72,10 +72,10 @@ inline ffi::Error invalid(const std::string& rule,
   return ffi::Error::InvalidArgument(message);
 }
 
-// Reads the dtypes of a product's operands.
+// Reads the dtypes of a product's operands. With `nibbles`, each byte of the values holds two.
 inline ffi::Error read_dtypes(const ffi::AnyBuffer& x, const ffi::AnyBuffer& values, DType* dtype,
-                              DType* values_dtype) {
-  const auto of_x = dtype_of(x), of_values = dtype_of(values);
+                              DType* values_dtype, bool nibbles = false) {
+  const auto of_x = dtype_of(x), of_values = nibbles ? DType::kI4 : dtype_of(values);
   if (!of_x || !of_values || of_x == DType::kI32 ||
       (of_x != of_values && (size_of(*of_values) > 1 || size_of(*of_x) == 1 || of_x == DType::kF64))) {
     return invalid(

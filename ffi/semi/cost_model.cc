@@ -4,17 +4,13 @@
 #include <cmath>
 
 namespace jaxsparse::semi {
-namespace {
-
-bool is_persistent(const Plan& plan) {
-  return plan.kernel == Kernel::kPersistent || plan.kernel == Kernel::kPersistent8Bit;
-}
-
-}  // namespace
 
 int cost_class(const Matmul& p, const Plan& plan) {
-  const int operands = size_of(p.values_dtype) == 2 ? 0 : size_of(p.dtype) == 2 ? 1 : 2;
-  return plan.tail_split != 1 ? 6 + operands : 2 * operands + is_persistent(plan);
+  const int operands = p.values_dtype == DType::kI4   ? 3
+                       : size_of(p.values_dtype) == 2 ? 0
+                       : size_of(p.dtype) == 2        ? 1
+                                                      : 2;
+  return 3 * operands + (plan.kernel == Kernel::kPersistent) + (plan.tail_split != 1);
 }
 
 int64_t count_blocks(const Matmul& p, const Plan& plan) {
@@ -28,23 +24,22 @@ int64_t count_waves(const Matmul& p, const Plan& plan, const Device& device) {
 }
 
 int stage_bytes(const Matmul& p, const TileShape& tile) {
-  const int block_k = inputs_per_stage(p, tile);
+  // Of each input, a stage has half a value, a bit of meta, and for groups a bit of a run's scale.
+  const int weight_bits = bits_of(p.values_dtype) / 2 + 1 + (p.groups.scales != nullptr);
   return round_up(
-      block_k * (tile.features * (4 * size_of(p.values_dtype) + 1) / 8 + tile.tokens * size_of(p.dtype)),
-      1024);
+      inputs_per_stage(p, tile) * (tile.features * weight_bits / 8 + tile.tokens * size_of(p.dtype)), 1024);
 }
 
 Terms cost_terms(const Matmul& p, const Plan& plan, const Device& device) {
   const int block_k = inputs_per_stage(p, plan.tile), down = ceil_div(p.m, plan.tile.tokens);
-  const bool shares_tiles = plan.tail_split != 1;
+  const bool persistent = plan.kernel == Kernel::kPersistent, shares_tiles = plan.tail_split != 1;
   const Schedule schedule = shares_tiles ? persistent_schedule(p, plan, device) : Schedule();
   const double busiest = shares_tiles ? schedule.waves() : count_waves(p, plan, device),
                mean = double(count_blocks(p, plan)) / device.multiprocessors;
   // A multiprocessor runs as many blocks at once as fit, and they hide each other's waits.
   const int fitting = kSharedPerMultiprocessor / (plan.stages * stage_bytes(p, plan.tile) + kSharedPerBlock);
-  const double rounds = is_persistent(plan)
-                            ? busiest
-                            : std::ceil(busiest / std::clamp(fitting, 1, plan.tile.features > 64 ? 2 : 4));
+  const double rounds =
+      persistent ? busiest : std::ceil(busiest / std::clamp(fitting, 1, plan.tile.features > 64 ? 2 : 4));
   // Sizes are in units of 64, which keeps the terms within a few powers of ten of each other.
   const double steps = ceil_div(ceil_div(p.k, block_k), plan.split_k), k = steps * block_k / 64;
   const double features = plan.tile.features / 64.0, tokens = plan.tile.tokens / 64.0;
@@ -61,7 +56,7 @@ Terms cost_terms(const Matmul& p, const Plan& plan, const Device& device) {
       {busiest * k * features * tokens, mean * k * features * tokens, busiest * k * features, busiest * k * tokens,
        busiest * steps, rounds * steps, rounds * k * tokens, plan.multicast * busiest * steps},
       {busiest * k * features, busiest * k * most_tokens * share, mean * k * features, mean * k * mean_tokens * share,
-       rounds * steps, is_persistent(plan) ? 0 : rounds * steps / plan.stages, busiest * k * most_tokens,
+       rounds * steps, persistent ? 0 : rounds * steps / plan.stages, busiest * k * most_tokens,
        reduces * busiest * k * most_tokens},
       {weights, inputs, outputs, rereads * weights, weights / features, !plan.multicast * inputs,
        clustered * rereads * weights},

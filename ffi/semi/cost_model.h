@@ -6,8 +6,8 @@
 
 namespace jaxsparse::semi {
 
-// Which row of weights a plan takes: split-k or persistent, for 16-bit values, widened ones, or 8 bits by 8.
-// The last three rows are for persistent plans that divide tiles.
+// Which row of weights a plan takes. There are three each for 16-bit values, widened 8-bit ones, 8 bits by 8,
+// and 4-bit values: split-k plans, persistent plans, and persistent plans that divide tiles.
 int cost_class(const Matmul& p, const Plan& plan);
 
 int64_t count_blocks(const Matmul& p, const Plan& plan);
@@ -16,7 +16,7 @@ int64_t count_blocks(const Matmul& p, const Plan& plan);
 int64_t count_waves(const Matmul& p, const Plan& plan, const Device& device);
 
 // What each entry of the dense weight takes: half a value, and a bit of meta.
-inline double bytes_per_entry(const Matmul& p) { return 0.5 * size_of(p.values_dtype) + 0.125; }
+inline double bytes_per_entry(const Matmul& p) { return bits_of(p.values_dtype) / 16.0 + 0.125; }
 
 // The shared memory of one stage.
 int stage_bytes(const Matmul& p, const TileShape& tile);

@@ -24,15 +24,17 @@ void fill_broken_columns(const Shape& p, const uint16_t* meta, void* result, int
   }
 }
 
-ffi::Error run_matmul(ffi::ThreadPool pool, std::optional<ffi::AnyBuffer> layer, ffi::AnyBuffer x,
-                      ffi::AnyBuffer values, ffi::AnyBuffer meta, ffi::RemainingArgs extras, Options options,
+ffi::Error run_matmul(ffi::ThreadPool pool, const Prefix& prefix, ffi::AnyBuffer x, ffi::AnyBuffer values,
+                      ffi::AnyBuffer meta, ffi::RemainingArgs extras, Options options,
                       ffi::Result<ffi::AnyBuffer> y, ffi::Result<ffi::AnyBuffer> scratch) {
   Matmul p;
-  JAXSPARSE_CHECK(read_matmul(layer, x, values, meta, extras, *y, options, &p));
+  JAXSPARSE_CHECK(read_matmul(prefix, x, values, meta, extras, *y, options, &p));
   JAXSPARSE_CHECK(check_scratch(*scratch, cpu_scratch_bytes(p.matrices, p.m, p.k, size_of(p.dtype))));
   const int first = p.stored(0);  // here the index can be read at once, so the kernels see a plain matrix
-  p.values = static_cast<const char*>(p.values) + p.values_offset(first) * size_of(p.values_dtype);
+  p.values = static_cast<const char*>(p.values) +
+             p.values_offset(first, bits_of(p.values_dtype)) * size_of(p.values_dtype);
   p.meta += p.meta_offset(first);
+  if (p.groups.scales) p.groups.scales = p.groups.row(first, 0, p.n);
   XlaWorkers workers(pool);
   best_kernels<CpuMatmul>(options.portable).run(p, scratch->untyped_data(), workers);
   if (p.out.dtype != DType::kI32) fill_broken_columns(p, p.meta, p.out.y, size_of(p.out.dtype), p.m, p.m);
@@ -57,9 +59,13 @@ ffi::Error run_transposable(ffi::ThreadPool pool, const Transposable& p) {
 using Cpu = Conversions<ffi::ThreadPool, run_convert, run_transposable>;
 
 XLA_FFI_DEFINE_HANDLER(kMatmul, Products<run_matmul>::whole,
-                       (matmul_binding<ffi::ThreadPool, 3>().Ret<ffi::AnyBuffer>()));
+                       (matmul_binding<ffi::ThreadPool, false, false>().Ret<ffi::AnyBuffer>()));
 XLA_FFI_DEFINE_HANDLER(kLayerMatmul, Products<run_matmul>::layer,
-                       (matmul_binding<ffi::ThreadPool, 4>().Ret<ffi::AnyBuffer>()));
+                       (matmul_binding<ffi::ThreadPool, true, false>().Ret<ffi::AnyBuffer>()));
+XLA_FFI_DEFINE_HANDLER(kGroupMatmul, Products<run_matmul>::groups,
+                       (matmul_binding<ffi::ThreadPool, false, true>().Ret<ffi::AnyBuffer>()));
+XLA_FFI_DEFINE_HANDLER(kLayerGroupMatmul, Products<run_matmul>::layer_groups,
+                       (matmul_binding<ffi::ThreadPool, true, true>().Ret<ffi::AnyBuffer>()));
 XLA_FFI_DEFINE_HANDLER(kPack, Cpu::pack, (conversion_binding<ffi::ThreadPool, 1, 2>()));
 XLA_FFI_DEFINE_HANDLER(kGather, Cpu::gather, (conversion_binding<ffi::ThreadPool, 2, 1>()));
 XLA_FFI_DEFINE_HANDLER(kExpand, Cpu::expand, (conversion_binding<ffi::ThreadPool, 2, 1>()));
@@ -69,9 +75,14 @@ XLA_FFI_DEFINE_HANDLER(kTranspose, Cpu::transpose, (conversion_binding<ffi::Thre
 }  // namespace
 
 Handlers cpu_handlers() {
-  return {{"jaxsparse_semi_matmul", kMatmul},      {"jaxsparse_semi_layer_matmul", kLayerMatmul},
-          {"jaxsparse_semi_pack", kPack},          {"jaxsparse_semi_gather", kGather},
-          {"jaxsparse_semi_expand", kExpand},      {"jaxsparse_semi_sparsify", kSparsify},
+  return {{"jaxsparse_semi_matmul", kMatmul},
+          {"jaxsparse_semi_layer_matmul", kLayerMatmul},
+          {"jaxsparse_semi_group_matmul", kGroupMatmul},
+          {"jaxsparse_semi_layer_group_matmul", kLayerGroupMatmul},
+          {"jaxsparse_semi_pack", kPack},
+          {"jaxsparse_semi_gather", kGather},
+          {"jaxsparse_semi_expand", kExpand},
+          {"jaxsparse_semi_sparsify", kSparsify},
           {"jaxsparse_semi_transpose", kTranspose}};
 }
 

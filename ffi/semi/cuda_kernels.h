@@ -15,18 +15,16 @@ enum class Kernel {
   kStream,      // portable, few tokens
   kTiled,       // portable, many tokens
   kScalar,      // float32 and float64, few tokens
-  kSplitK8Bit,  // the rest take 8-bit values
-  kPersistent8Bit,
-  kTiled8Bit,
+  kDecoded,     // portable, values of 8 or 4 bits
 };
 
 struct Plan {
   Kernel kernel;
   TileShape tile;
-  // The parts of k: one for each block of a cluster (split-k kernels) or warp of a block (kStream, kScalar).
+  // The parts of k: one for each block of a cluster (kSplitK) or warp of a block (kStream, kScalar).
   int split_k = 1;
-  int stages = 0;          // of the pipeline (split-k kernels)
-  bool multicast = false;  // two blocks on the same tokens load them once for both (persistent kernels)
+  int stages = 0;          // of the pipeline (kSplitK)
+  bool multicast = false;  // two blocks on the same tokens load them once for both (kPersistent)
   int tail_split = 1;      // how they divide their last tiles, as gemm/stream_k.h explains
 };
 
@@ -38,24 +36,34 @@ struct TiledMatmul : Matmul {
 // Whether every row of every operand starts on a multiple of 16 bytes, as TMA and vector loads need.
 inline bool rows_aligned(const Matmul& p) {
   return sizes_aligned(p.k, p.n, size_of(p.dtype), size_of(p.values_dtype)) && is_aligned(p.x, 16) &&
-         is_aligned(p.values, 16) && is_aligned(p.meta, 16) && is_aligned(p.out.y, 16);
+         is_aligned(p.values, 16) && is_aligned(p.meta, 16) && is_aligned(p.out.y, 16) &&
+         is_aligned(p.groups.scales, 16);
 }
 
-// The tiles that each kernel is compiled for, from small to large.
-const std::vector<TileShape>& split_k_tiles();
-const std::vector<TileShape>& persistent_tiles();
+// The tiles that each portable kernel is compiled for, from small to large.
 const std::vector<TileShape>& stream_tiles();
 const std::vector<TileShape>& tiled_tiles();
 const std::vector<TileShape>& scalar_tiles();
-const std::vector<TileShape>& split_k_tiles_8bit();  // these three count block_k in bytes of x
-const std::vector<TileShape>& persistent_tiles_8bit();
-const std::vector<TileShape>& tiled_tiles_8bit();
+const std::vector<TileShape>& decoded_tiles();
 
+// Hopper's two kernels, for one kind of values.
+struct HopperKernels {
+  const std::vector<TileShape>&split_k_tiles, &persistent_tiles;
+  cudaError_t (*run)(const Matmul&, const Plan&, const Device&, void* scratch, cudaStream_t);
+};
+
+HopperKernels hopper_kernels_16bit();
+HopperKernels hopper_kernels_8bit();
+HopperKernels hopper_kernels_8bit_groups();
+HopperKernels hopper_kernels_4bit();
+HopperKernels hopper_kernels(const Matmul& p);
+
+// A tile's block_k is for 16-bit x.
 inline int inputs_per_stage(const Matmul& p, const TileShape& tile) {
-  return size_of(p.values_dtype) == 1 ? tile.block_k / size_of(p.dtype) : tile.block_k;
+  return 2 * tile.block_k / size_of(p.dtype);
 }
 
-// The persistent kernels divide k into slices of this many inputs.
+// The persistent kernel divides k into slices of this many inputs.
 constexpr int kSliceK = 128;
 
 inline Schedule persistent_schedule(const Matmul& p, const Plan& plan, const Device& device) {
@@ -67,16 +75,10 @@ inline Schedule persistent_schedule(const Matmul& p, const Plan& plan, const Dev
 // The scratch memory that a plan needs. It must start on 16 bytes.
 int64_t scratch_bytes(const Matmul& p, const Plan& plan, const Device& device);
 
-cudaError_t matmul_split_k(const Matmul& p, const Plan& plan, cudaStream_t stream);
-cudaError_t matmul_persistent(const Matmul& p, const Plan& plan, const Device& device, void* scratch,
-                              cudaStream_t stream);
 cudaError_t matmul_stream(const Matmul& p, const Plan& plan, cudaStream_t stream);
 cudaError_t matmul_tiled(const Matmul& p, const Plan& plan, cudaStream_t stream);
 cudaError_t matmul_scalar(const Matmul& p, const Plan& plan, cudaStream_t stream);
-cudaError_t matmul_split_k_8bit(const Matmul& p, const Plan& plan, cudaStream_t stream);
-cudaError_t matmul_persistent_8bit(const Matmul& p, const Plan& plan, const Device& device, void* scratch,
-                                   cudaStream_t stream);
-cudaError_t matmul_tiled_8bit(const Matmul& p, const Plan& plan, cudaStream_t stream);
+cudaError_t matmul_decoded(const Matmul& p, const Plan& plan, cudaStream_t stream);
 cudaError_t convert(const Convert& p, cudaStream_t stream);
 cudaError_t transposable(const Transposable& p, cudaStream_t stream);
 

@@ -19,8 +19,8 @@ int split_k_stages(const Matmul& p, const Plan& plan, const Device& device) {
   const double weights = bytes_per_entry(p) * plan.tile.features * inputs_per_stage(p, plan.tile);
   const double wanted = kBytesInFlight * ceil_div(p.m, plan.tile.tokens) / count_blocks(p, plan) / weights;
   const int stage = stage_bytes(p, plan.tile), most = (kSharedPerMultiprocessor - kSharedPerBlock) / stage;
-  // The 8-bit kernel hands a stage back one step later, and so needs one more.
-  if (plan.kernel == Kernel::kSplitK8Bit) return std::min<int>(most, std::clamp(1.5 + wanted, 3.0, 6.0));
+  // A kernel that decodes hands a stage back one step later, and so needs one more.
+  if (size_of(p.values_dtype) == 1) return std::min<int>(most, std::clamp(1.5 + wanted, 3.0, 6.0));
   const double fit = (kSharedPerMultiprocessor / count_waves(p, plan, device) - kSharedPerBlock) / stage;
   return std::clamp(std::min(std::round(wanted), fit), 3.0, 8.0);
 }
@@ -47,16 +47,16 @@ Plan split_among_warps(Kernel kernel, const TileShape& tile, const Matmul& p, co
   return {kernel, tile, std::min(resident == 1 ? 16 : resident == 2 ? 8 : 4, ceil_div(p.k, tile.block_k))};
 }
 
-Plan portable_plan_8bit(const Matmul& p, const Device& device) {
-  const auto& tiles = tiled_tiles_8bit();
+Plan decoded_plan(const Matmul& p, const Device& device) {
+  const auto& tiles = decoded_tiles();
   const auto useful = std::find_if(tiles.rbegin(), tiles.rend() - 1, [&](const TileShape& tile) {
     return tile.tokens / 2 < p.m && count_tiles(p, tile) >= 0.4 * device.multiprocessors;
   });
-  return {Kernel::kTiled8Bit, *useful};
+  return {Kernel::kDecoded, *useful};
 }
 
 Plan portable_plan(const Matmul& p, const Device& device) {
-  if (size_of(p.values_dtype) == 1) return portable_plan_8bit(p, device);
+  if (size_of(p.values_dtype) == 1) return decoded_plan(p, device);
   if (const TileShape* tile = largest_useful(p, device, tiled_tiles())) return {Kernel::kTiled, *tile};
   const TileShape* useful = largest_useful(p, device, stream_tiles());
   return split_among_warps(Kernel::kStream, useful ? *useful : stream_tiles().front(), p, device);
@@ -91,6 +91,12 @@ void add_persistent(std::vector<Plan>& plans, Plan plan, const Matmul& p, const 
 
 }  // namespace
 
+HopperKernels hopper_kernels(const Matmul& p) {
+  if (p.values_dtype == DType::kI4) return hopper_kernels_4bit();
+  if (p.groups.scales) return hopper_kernels_8bit_groups();
+  return size_of(p.values_dtype) == 1 ? hopper_kernels_8bit() : hopper_kernels_16bit();
+}
+
 int64_t scratch_bytes(const Matmul& p, const Plan& plan, const Device& device) {
   if (plan.tail_split == 1) return 0;
   const int blocks = persistent_schedule(p, plan, device).workers() * (plan.multicast ? 2 : 1);
@@ -98,23 +104,23 @@ int64_t scratch_bytes(const Matmul& p, const Plan& plan, const Device& device) {
 }
 
 std::vector<Plan> hopper_plans(const Matmul& p, const Device& device, int64_t scratch_size) {
-  const bool eight_bit = size_of(p.values_dtype) == 1;
+  const HopperKernels kernels = hopper_kernels(p);
   std::vector<Plan> plans;
-  for (const TileShape& tile : eight_bit ? split_k_tiles_8bit() : split_k_tiles()) {
+  for (const TileShape& tile : kernels.split_k_tiles) {
     for (const int split_k : {1, 2, 3, 4, 5, 6, 8}) {
       if (!suits_tokens(p, tile) ||
           (split_k > 1 && (split_k * inputs_per_stage(p, tile) > p.k || device.clusters[split_k] == 0)))
         break;
-      Plan plan = {eight_bit ? Kernel::kSplitK8Bit : Kernel::kSplitK, tile, split_k};
+      Plan plan = {Kernel::kSplitK, tile, split_k};
       plan.stages = split_k_stages(p, plan, device);
       // With many waves of blocks, a persistent kernel is always the faster.
       if (count_waves(p, plan, device) <= (split_k == 1 ? 6 : 3) || (split_k == 1 && p.m < 128))
         plans.push_back(plan);
     }
   }
-  for (const TileShape& tile : eight_bit ? persistent_tiles_8bit() : persistent_tiles()) {
+  for (const TileShape& tile : kernels.persistent_tiles) {
     if (p.m <= tile.tokens / 2) continue;
-    Plan plan = {eight_bit ? Kernel::kPersistent8Bit : Kernel::kPersistent, tile};
+    Plan plan = {Kernel::kPersistent, tile};
     add_persistent(plans, plan, p, device, scratch_size);
     // Blocks that multicast wait for each other, which one wave repays only if x strains L2.
     const bool may_pay = count_waves(p, plan, device) > 1 || 1.0 * p.m * p.k * size_of(p.dtype) > 16e6;
@@ -130,9 +136,16 @@ Plan choose_plan(const Matmul& p, const Device& device, bool portable, int64_t s
   if (portable || !device.hopper || !rows_aligned(p)) return portable_plan(p, device);
   // Scoring the plans takes longer than a small product does, so each thread remembers its answers.
   constexpr size_t kMostRemembered = 4096;
-  thread_local std::map<std::array<int64_t, 8>, Plan> remembered;
-  const std::array<int64_t, 8> key = {
-      p.matrices, p.m, p.k, p.n, size_of(p.dtype), size_of(p.values_dtype), device.ordinal, scratch_size};
+  thread_local std::map<std::array<int64_t, 9>, Plan> remembered;
+  const std::array<int64_t, 9> key = {p.matrices,
+                                      p.m,
+                                      p.k,
+                                      p.n,
+                                      size_of(p.dtype),
+                                      bits_of(p.values_dtype),
+                                      p.groups.scales != nullptr,
+                                      device.ordinal,
+                                      scratch_size};
   if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
   if (remembered.size() == kMostRemembered) remembered.clear();
   return remembered[key] = cheapest(hopper_plans(p, device, scratch_size), p, device, kCostWeights);
@@ -142,21 +155,16 @@ cudaError_t matmul(const Matmul& p, const Plan& plan, const Device& device, void
                    cudaStream_t stream) {
   switch (plan.kernel) {
     case Kernel::kSplitK:
-      return matmul_split_k(p, plan, stream);
     case Kernel::kPersistent:
-      return matmul_persistent(p, plan, device, scratch, stream);
+      return hopper_kernels(p).run(p, plan, device, scratch, stream);
     case Kernel::kStream:
       return matmul_stream(p, plan, stream);
     case Kernel::kTiled:
       return matmul_tiled(p, plan, stream);
     case Kernel::kScalar:
       return matmul_scalar(p, plan, stream);
-    case Kernel::kSplitK8Bit:
-      return matmul_split_k_8bit(p, plan, stream);
-    case Kernel::kPersistent8Bit:
-      return matmul_persistent_8bit(p, plan, device, scratch, stream);
-    case Kernel::kTiled8Bit:
-      return matmul_tiled_8bit(p, plan, stream);
+    case Kernel::kDecoded:
+      return matmul_decoded(p, plan, stream);
   }
   return cudaErrorInvalidValue;
 }

@@ -45,7 +45,7 @@ inline Route choose_route(int64_t m, int64_t k, int64_t n, int x_size, int value
 constexpr int kLeastSavedK = 640, kMostSharingWaves = 10;
 
 // The scratch memory to give a product on Hopper. It gets none where no plan that divides tiles could be the
-// fastest: the split-k kernels serve few tokens and small results, and a large result has too many waves for
+// fastest: the split-k kernel serves few tokens and small results, and a large result has too many waves for
 // the last to matter.
 inline int64_t hopper_scratch_bytes(int64_t matrices, int64_t m, int64_t k, int64_t n, int multiprocessors) {
   constexpr int kFewTokens = 128, kFeatures = 256, kTokens = 192;  // the last two are the largest tile

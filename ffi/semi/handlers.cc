@@ -6,21 +6,21 @@ namespace jaxsparse::semi {
 namespace {
 
 // Reads the shape of the stored matrices, given their number of rows.
-ffi::Error read_shape(int64_t k, const ffi::AnyBuffer& values, const ffi::AnyBuffer& meta, Shape* shape) {
+ffi::Error read_shape(int64_t k, const ffi::AnyBuffer& values, const ffi::AnyBuffer& meta, Shape* shape,
+                      bool nibbles = false) {
   const auto broken = [&](const std::string& rule) {
     return invalid(rule, {{"values", values}, {"meta", meta}});
   };
-  const int64_t n = last_dimension(values), words = ceil_div(k, 16);
+  const int64_t n = last_dimension(values), words = ceil_div(k, 16),
+                rows = 8 * ceil_div(k, nibbles ? 32 : 16);
   if (meta.element_type() != ffi::U16) return broken("meta must be uint16");
   if (k == 0 || values.element_count() == 0 || meta.element_count() == 0)
     return broken("no operand may be empty");
-  if (last_dimension(values, 1) != 8 * words || last_dimension(meta, 1) != words ||
-      last_dimension(meta) != n) {
-    return broken("a matrix of " + std::to_string(k) + " rows needs values[..., " +
-                  std::to_string(8 * words) + ", n] and meta[..., " + std::to_string(words) + ", n]");
+  if (last_dimension(values, 1) != rows || last_dimension(meta, 1) != words || last_dimension(meta) != n) {
+    return broken("a matrix of " + std::to_string(k) + " rows needs values[..., " + std::to_string(rows) +
+                  ", n] and meta[..., " + std::to_string(words) + ", n]");
   }
-  const int64_t matrices = values.element_count() / (8 * words * n),
-                patterns = meta.element_count() / (words * n);
+  const int64_t matrices = values.element_count() / (rows * n), patterns = meta.element_count() / (words * n);
   if (matrices % patterns) return broken("the number of patterns must divide the number of matrices");
   if (std::max({matrices, k, n}) > kMaxDimension)
     return broken("no size may exceed " + std::to_string(kMaxDimension));
@@ -28,17 +28,32 @@ ffi::Error read_shape(int64_t k, const ffi::AnyBuffer& values, const ffi::AnyBuf
   return ffi::Error::Success();
 }
 
+ffi::Error read_groups(const ffi::AnyBuffer& scales, int size, Matmul* p) {
+  const auto broken = [&](const char* rule) { return invalid(rule, {{"group_scales", scales}}); };
+  if (size <= 0 || size % kRun) return broken("group_size must be a positive multiple of 32");
+  if (size_of(p->values_dtype) > 1 || size_of(p->dtype) == 1)
+    return broken("groups need values of 8 or 4 bits, and x in bfloat16, float16 or float32");
+  const int64_t count = ceil_div(int64_t{p->k}, size);
+  if (dtype_of(scales) != DType::kF32 || last_dimension(scales) != p->n ||
+      last_dimension(scales, 1) != count || int64_t(scales.element_count()) != p->matrices * count * p->n) {
+    return broken("group scales must be float32, one for each group of each column of each matrix");
+  }
+  p->groups = {static_cast<const float*>(scales.untyped_data()), int(count), Divisor(size / kRun)};
+  return ffi::Error::Success();
+}
+
 }  // namespace
 
-ffi::Error read_matmul(std::optional<ffi::AnyBuffer> layer, ffi::AnyBuffer x, ffi::AnyBuffer values,
-                       ffi::AnyBuffer meta, ffi::RemainingArgs extras, ffi::AnyBuffer y, Options options,
-                       Matmul* p) {
+ffi::Error read_matmul(const Prefix& prefix, ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta,
+                       ffi::RemainingArgs extras, ffi::AnyBuffer y, Options options, Matmul* p) {
   const auto broken = [&](const std::string& rule) {
     return invalid(rule, {{"x", x}, {"values", values}, {"y", y}});
   };
-  JAXSPARSE_CHECK(read_shape(last_dimension(x), values, meta, p));
-  JAXSPARSE_CHECK(read_dtypes(x, values, &p->dtype, &p->values_dtype));
-  if (layer) {
+  const bool nibbles = prefix.group_scales && values.element_type() == ffi::U8;
+  JAXSPARSE_CHECK(read_shape(last_dimension(x), values, meta, p, nibbles));
+  JAXSPARSE_CHECK(read_dtypes(x, values, &p->dtype, &p->values_dtype, nibbles));
+  if (prefix.group_scales) JAXSPARSE_CHECK(read_groups(*prefix.group_scales, prefix.group_size, p));
+  if (const auto& layer = prefix.layer) {
     if (layer->element_type() != ffi::S32 || layer->element_count() != 1 || p->sharers.value != 1) {
       return invalid("a layer needs one int32 as its index, and a pattern of its own",
                      {{"layer", *layer}, {"values", values}, {"meta", meta}});

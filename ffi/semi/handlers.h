@@ -1,6 +1,8 @@
 // The 2:4 custom calls. Both platforms take the same operands, with any leading dimensions:
 //   jaxsparse_semi_matmul(x, values, meta, [scale, [x_scale]], [bias]; options) -> y, [scratch]
 //   jaxsparse_semi_layer_matmul(layer, x, ...), the same with one matrix of a stack, read in place
+//   jaxsparse_semi_group_matmul(group_scales, x, ...; group_size), where uint8 values hold 4-bit codes
+//   jaxsparse_semi_layer_group_matmul(layer, group_scales, x, ...; group_size)
 //   jaxsparse_semi_pack(dense) -> values, meta
 //   jaxsparse_semi_gather(dense, meta) -> values
 //   jaxsparse_semi_expand(values, meta) -> dense
@@ -17,10 +19,15 @@ namespace jaxsparse::semi {
 Handlers cpu_handlers();
 Handlers cuda_handlers();
 
+// What the forms of the product take before x.
+struct Prefix {
+  std::optional<ffi::AnyBuffer> layer, group_scales;
+  int32_t group_size = 0;
+};
+
 // These check that the buffers agree, and describe them to a kernel.
-ffi::Error read_matmul(std::optional<ffi::AnyBuffer> layer, ffi::AnyBuffer x, ffi::AnyBuffer values,
-                       ffi::AnyBuffer meta, ffi::RemainingArgs extras, ffi::AnyBuffer y, Options options,
-                       Matmul* p);
+ffi::Error read_matmul(const Prefix& prefix, ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta,
+                       ffi::RemainingArgs extras, ffi::AnyBuffer y, Options options, Matmul* p);
 ffi::Error read_convert(Conversion conversion, ffi::AnyBuffer dense, ffi::AnyBuffer values,
                         ffi::AnyBuffer meta, Convert* p);
 ffi::Error read_transposable(std::optional<ffi::AnyBuffer> dense, ffi::AnyBuffer values, ffi::AnyBuffer meta,
@@ -65,25 +72,44 @@ struct Conversions {
   }
 };
 
-// The signatures of the two products, around the function that runs both.
+// The handlers of the product's four forms, around the function that runs them.
 template <auto Run>
 struct Products;
 
-template <typename Context, typename... Rest,
-          ffi::Error (*Run)(Context, std::optional<ffi::AnyBuffer>, Rest...)>
+template <typename Context, typename... Rest, ffi::Error (*Run)(Context, const Prefix&, Rest...)>
 struct Products<Run> {
-  static ffi::Error whole(Context context, Rest... rest) { return Run(context, std::nullopt, rest...); }
-  static ffi::Error layer(Context context, ffi::AnyBuffer index, Rest... rest) {
-    return Run(context, index, rest...);
+  using In = ffi::AnyBuffer;
+
+  static ffi::Error whole(Context context, Rest... rest) { return Run(context, {}, rest...); }
+  static ffi::Error layer(Context context, In index, Rest... rest) { return Run(context, {index}, rest...); }
+
+  static ffi::Error groups(Context context, int32_t size, In scales, Rest... rest) {
+    return Run(context, {std::nullopt, scales, size}, rest...);
+  }
+
+  static ffi::Error layer_groups(Context context, In index, int32_t size, In scales, Rest... rest) {
+    return Run(context, {index, scales, size}, rest...);
   }
 };
 
-template <typename Context, int Operands>
+template <typename Context, bool Layer, bool Grouped>
 auto matmul_binding() {
-  return operands<Context, Operands>()
-      .RemainingArgs()
-      .template Attr<Options>("options")
-      .template Ret<ffi::AnyBuffer>();
+  const auto rest = [](auto prefix) {
+    using In = ffi::AnyBuffer;
+    return std::move(prefix)
+        .template Arg<In>()
+        .template Arg<In>()
+        .template Arg<In>()
+        .RemainingArgs()
+        .template Attr<Options>("options")
+        .template Ret<In>();
+  };
+  if constexpr (Grouped) {
+    return rest(
+        operands<Context, Layer>().template Attr<int32_t>("group_size").template Arg<ffi::AnyBuffer>());
+  } else {
+    return rest(operands<Context, Layer>());
+  }
 }
 
 template <typename Context, int Operands, int Results>

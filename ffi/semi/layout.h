@@ -17,8 +17,17 @@ struct Shape {
   // Rows of values from here on are padding. They may hold anything, NaN included.
   HOST_DEVICE int live_rows() const { return k / 4 * 2 + (k % 4 < 2 ? k % 4 : 2); }
 
+  // The rows of values of so many bits, padding included. With 4 bits, byte i of each 8 in a column holds
+  // value i of 16 in its low half, and value i + 8 in its high half.
+  HOST_DEVICE int stored_rows(int bits) const { return 8 * (bits == 4 ? ceil_div(k, 32) : words()); }
+
+  // Those that a kernel may multiply. Padding of 4 bits is always finite, and meets zeros.
+  HOST_DEVICE int live_rows(int bits) const { return bits == 4 ? stored_rows(4) : live_rows(); }
+
   HOST_DEVICE int64_t dense_offset(int matrix) const { return int64_t{matrix} * k * n; }
-  HOST_DEVICE int64_t values_offset(int matrix) const { return int64_t{matrix} * words() * 8 * n; }
+  HOST_DEVICE int64_t values_offset(int matrix, int bits = 16) const {
+    return int64_t{matrix} * stored_rows(bits) * n;
+  }
   HOST_DEVICE int64_t meta_offset(int matrix) const { return int64_t{matrix / sharers} * words() * n; }
 
   // Kernels test two words of each column, the first and the middle one, and make the column NaN if either
@@ -33,14 +42,31 @@ HOST_DEVICE bool is_valid(uint32_t word) {
   return (((word >> 2 & 0x3333) + 0x3333 - (word & 0x3333)) & 0x4444) == 0x4444;
 }
 
+// Groups of inputs that share a scale are whole runs of so many, which is what one tensor-core instruction
+// takes.
+constexpr int kRun = 32;
+
+// The scales[matrices, count, n] by which values are multiplied, one for each group of a column.
+struct Groups {
+  const float* scales = nullptr;
+  int count = 0;
+  Divisor runs = Divisor(1);  // in each
+
+  // Returns the row of scales for a run of inputs. Runs past the end have that of the last.
+  HOST_DEVICE const float* row(int matrix, int run, int n) const {
+    return scales + (int64_t{matrix} * count + least(run / runs, count - 1)) * n;
+  }
+};
+
 // y[matrices, m, n] = activation(x[matrices, m, k] @ w + bias). No dimension is zero.
 struct Matmul : Shape, Layer {
   int m;
-  DType dtype, values_dtype;  // the same, unless the values have 8 bits
+  DType dtype, values_dtype;  // the same, unless the values have 8 bits or 4
   const void* x;
   const void* values;
   const uint16_t* meta;
   Output out;
+  Groups groups;  // which values of 4 bits always have, and values of 8 bits may
 
   HOST_DEVICE int stored_matrices() const { return layer ? layers : matrices; }
 };

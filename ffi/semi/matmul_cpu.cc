@@ -8,6 +8,51 @@ namespace {
 
 Dense input(const Matmul& p) { return {{p.m, p.k}, p.x, p.dtype, p.matrices}; }
 
+struct i4 {
+  int8_t two;
+};
+
+// The eight stored rows that one word of meta describes, from some feature on. This is all that the kernels
+// know of a value's width and its group's scale.
+template <typename T, typename Real>
+class Word {
+  static constexpr bool kNibbles = std::is_same_v<T, i4>;
+
+ public:
+  Word(const Matmul& p, int matrix, int word, int feature)
+      : values(static_cast<const T*>(p.values) + p.values_offset(matrix, kNibbles ? 4 : 16) +
+               int64_t{kNibbles ? word / 2 : word} * 8 * p.n + feature),
+        meta(p.meta + p.meta_offset(matrix) + int64_t{word} * p.n + feature),
+        scales_(p.groups.scales ? p.groups.row(matrix, word / 2, p.n) + feature : nullptr),
+        n_(p.n),
+        shift_(word % 2 ? 24 : 28) {}
+
+  HOST_DEVICE Simd<Real> load_row(int i, int feature, int count) const {
+    if constexpr (kNibbles) {
+      const auto bytes = load<int32_t>(&values->two + i * n_ + feature, count);
+      return __builtin_convertvector(Index<float>(Simd<uint32_t>(bytes) << shift_) >> 28, Simd<float>);
+    } else {
+      return load<Real>(values + i * n_ + feature, count);
+    }
+  }
+
+  HOST_DEVICE bool has_scales() const {
+    return kNibbles || (sizeof(T) == 1 && std::is_same_v<Real, float> && scales_);
+  }
+  HOST_DEVICE Simd<Real> load_scales(int feature, int count) const {
+    if constexpr (std::is_same_v<Real, float>) return load<Real>(scales_ + feature, count);
+    return Simd<Real>{};
+  }
+
+  const T* const values;
+  const uint16_t* const meta;
+
+ private:
+  const float* const scales_;
+  const int64_t n_;
+  const int shift_;
+};
+
 // Few tokens: the weights' bytes are the cost. A vector holds features, and a shuffle by their codes picks
 // each one's input from a group of four. A task streams a wide strip of the weights once, with its sums in
 // L1.
@@ -36,48 +81,45 @@ class FewTokens {
   // Adds one word (16 of k, the first `rows` stored rows live) of a vector of features to the sums of Tokens
   // tokens.
   template <int Tokens>
-  HOST_DEVICE void multiply_vector(const T* values, const uint16_t* meta, const Real* x, int rows, int count,
+  HOST_DEVICE void multiply_vector(const Word<T, Real>& word, int feature, const Real* x, int rows, int count,
                                    Simd<Real>* acc) const {
-    const Index<Real> codes = load_words<Real>(meta, count);
+    const Index<Real> codes = load_words<Real>(word.meta + feature, count);
     Simd<Real> held[Tokens];
-    for (int t = 0; t < Tokens; ++t) held[t] = acc[t];
+    for (int t = 0; t < Tokens; ++t) held[t] = word.has_scales() ? Simd<Real>{} : acc[t];
 #pragma GCC unroll 8
     for (int i = 0; i < 8; ++i) {
       if (i >= rows) break;
-      const Simd<Real> w = load<Real>(values + int64_t{i} * p_.n, count);
+      const Simd<Real> w = word.load_row(i, feature, count);
       for (int t = 0; t < Tokens; ++t) held[t] += w * look_up(x + 16 * t + i / 2 * 4, codes >> 2 * i);
     }
-    for (int t = 0; t < Tokens; ++t) acc[t] = held[t];
+    for (int t = 0; t < Tokens; ++t)
+      acc[t] = word.has_scales() ? acc[t] + held[t] * word.load_scales(feature, count) : held[t];
   }
 
   template <int Tokens>
-  void multiply_word(const T* values, const uint16_t* meta, const Real* x, int rows, int count,
-                     Simd<Real>* acc) const {
+  void multiply_word(const Word<T, Real> word, const Real* x, int rows, int count, Simd<Real>* acc) const {
     Real inputs[16 * Tokens];
     for (int t = 0; t < Tokens; ++t) std::memcpy(inputs + 16 * t, x + int64_t{t} * pitch_, 16 * sizeof(Real));
     const int whole = rows >= 8 ? count / kWidth * kWidth : 0, m = p_.m;
     int f = 0;
-    for (; f < whole; f += kWidth, acc += m)
-      multiply_vector<Tokens>(values + f, meta + f, inputs, 8, kWidth, acc);
-    for (; f < count; f += kWidth, acc += m)
-      multiply_vector<Tokens>(values + f, meta + f, inputs, rows, count - f, acc);
+    for (; f < whole; f += kWidth, acc += m) multiply_vector<Tokens>(word, f, inputs, 8, kWidth, acc);
+    for (; f < count; f += kWidth, acc += m) multiply_vector<Tokens>(word, f, inputs, rows, count - f, acc);
   }
 
   void multiply_strip(int matrix, int feature, int count) const {
     const int m = p_.m;
-    const int64_t row = int64_t{matrix} * m, n = p_.n;
+    const int64_t row = int64_t{matrix} * m;
     Simd<Real> acc[kMaxAcc / kWidth];  // [vector of features][token]
     std::memset(acc, 0, ceil_div(count, kWidth) * m * sizeof acc[0]);
     for (int word = 0; word < p_.words(); ++word) {
-      const T* values = static_cast<const T*>(p_.values) + p_.values_offset(matrix) + 8 * word * n + feature;
-      const uint16_t* meta = p_.meta + p_.meta_offset(matrix) + word * n + feature;
+      const Word<T, Real> stored(p_, matrix, word, feature);
       const int rows = p_.live_rows() - 8 * word;
       for (int t = 0; t < m; t += kTogether) {
         const Real* x = x_ + (row + t) * pitch_ + 16 * word;
         static constexpr decltype(&FewTokens::multiply_word<1>) kByTokens[kTogether] = {
             &FewTokens::multiply_word<1>, &FewTokens::multiply_word<2>, &FewTokens::multiply_word<3>,
             &FewTokens::multiply_word<4>};
-        (this->*kByTokens[least(m - t, kTogether) - 1])(values, meta, x, rows, count, acc + t);
+        (this->*kByTokens[least(m - t, kTogether) - 1])(stored, x, rows, count, acc + t);
       }
     }
     for (int t = 0; t < m; ++t) {
@@ -126,15 +168,13 @@ class ManyTokens {
 
  private:
   void decode(Chunk& chunk, int matrix, int first_row, int rows, int feature, int count) const {
-    const int64_t n = p_.n;
     for (int i = 0; i < rows; ++i) {
-      const T* values =
-          static_cast<const T*>(p_.values) + p_.values_offset(matrix) + (first_row + i) * n + feature;
-      const uint16_t* meta = p_.meta + p_.meta_offset(matrix) + (first_row + i) / 8 * n + feature;
+      const Word<T, Real> word(p_, matrix, (first_row + i) / 8, feature);
       for (int f = 0; f < round_up(count, 8); f += kWidth) {
-        chunk.values[i][f / kWidth] = load<Real>(values + f, count - f);
+        const Simd<Real> values = word.load_row(i % 8, f, count - f);
+        chunk.values[i][f / kWidth] = word.has_scales() ? values * word.load_scales(f, count - f) : values;
         chunk.offsets[i][f / kWidth] =
-            (position(load_words<Real>(meta + f, count - f), i % 8) + i / 2 * 4) * int{sizeof(Row)};
+            (position(load_words<Real>(word.meta + f, count - f), i % 8) + i / 2 * 4) * int{sizeof(Row)};
       }
     }
   }
@@ -179,12 +219,12 @@ class ManyTokens {
     for (int c = 0; c < chunks_; ++c) {
       const int rows = least(kStored, p_.live_rows() - c * kStored);
       decode(chunk, matrix, c * kStored, rows, feature, count);
-      const T* next = static_cast<const T*>(p_.values) + p_.values_offset(matrix) +
-                      int64_t{c + 1} * kStored * p_.n + feature;
+      const T* next =
+          c + 1 < chunks_ ? Word<T, Real>(p_, matrix, (c + 1) * kBlockK / 16, feature).values : nullptr;
       for (int i = 0; i < panels; ++i) {
         const Row* x = x_ + ((int64_t{matrix} * panels_ + first_panel + i) * chunks_ + c) * kBlockK;
         with_count<kVectors>(ceil_div(p_.m - (first_panel + i) * kPanel, kWidth), [&](auto vectors) {
-          multiply_panel<vectors>(chunk, x, rows, count, acc[i], i == 0 && c + 1 < chunks_ ? next : nullptr);
+          multiply_panel<vectors>(chunk, x, rows, count, acc[i], i == 0 ? next : nullptr);
         });
       }
     }
@@ -203,9 +243,14 @@ class ManyTokens {
   const int panels_, chunks_;
 };
 
+template <template <typename, typename> class Kernel>
+void run(const Matmul& p, void* scratch, Workers& workers) {
+  if (p.values_dtype == DType::kI4) return Kernel<i4, float>(p, scratch).run(workers);
+  run_typed<Kernel>(p, scratch, workers);
+}
+
 void matmul(const Matmul& p, void* scratch, Workers& workers) {
-  if (p.m <= kCpuFewTokens) return run_typed<FewTokens>(p, scratch, workers);
-  run_typed<ManyTokens>(p, scratch, workers);
+  p.m <= kCpuFewTokens ? run<FewTokens>(p, scratch, workers) : run<ManyTokens>(p, scratch, workers);
 }
 
 }  // namespace

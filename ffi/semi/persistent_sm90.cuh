@@ -1,44 +1,82 @@
-// What the persistent kernels for 16-bit and 8-bit values have in common: how their blocks go through the
-// tiles.
+// The 2:4 product on Hopper for many tokens. One block per multiprocessor takes tile after tile, and its
+// producer loads the next tile while the sums of the last leave through TMA. Several tile heights are
+// compiled so that the plan can make the last wave of tiles a full one. Needs rows_aligned.
 #pragma once
 
 #include "gemm/stream_k_fixup.cuh"
+#include "semi/persistent_epilogues_sm90.cuh"
 #include "semi/pipeline_sm90.cuh"
 
 namespace jaxsparse::semi {
 
-struct ScheduledMatmul : HopperMatmul {
+struct PersistentMatmul : HopperMatmul {
   Schedule schedule;
   Fixup fixup;
+  WgmmaOutput result;
 
   // Returns this block's piece at each of its turns.
   DEVICE Piece piece(int turn) const { return schedule.piece(blockIdx.x >> (cluster_size - 1), turn); }
-
-  // One thread calls this to load all of them. step(slice) gives the pipeline's step at which a slice starts.
-  template <typename Pipeline, typename Step>
-  DEVICE void produce(Pipeline& pipeline, Step step) const {
-    Piece next;
-    for (int turn = 0; !(next = piece(turn)).empty(); ++turn)
-      pipeline.produce(pipeline.tile_coord(next.tile), step(next.first), step(next.last));
-    if (cluster_size > 1) pipeline.drain();
-  }
 };
 
 // The producer has a warpgroup to itself, which gives up registers to the others.
 template <typename Tile>
 constexpr int kPersistentThreads = 128 * (Tile::kGroups + 1);
 
-// Launches such a kernel, whose argument has been through `prepare`.
-template <typename Tile, typename Argument>
-cudaError_t launch_persistent(void (*kernel)(Argument), Argument& p, const Plan& plan, const Device& device,
-                              int shared, void* scratch, cudaStream_t stream) {
+template <typename Tile>
+__global__ void __launch_bounds__(kPersistentThreads<Tile>, 1)
+    semi_matmul_persistent(const __grid_constant__ PersistentMatmul p) {
+  using Epilogue = PersistentEpilogue<Tile>;
+  constexpr bool kDecodes = Tile::Decoder::kInRegisters;
+  constexpr int kRegisters = Tile::kGroups == 3 ? 160 : kDecodes ? 240 : 232;
+  constexpr int kSteps = kSliceK / Tile::kBlockK;  // in a slice
+  static_assert(kDecodes || kSteps % 2 == 0);
+  const uint32_t base = ptx::shared_address(ptx::shared_memory());
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;
+  // Returns the step at which a slice starts. Steps that are not decoded come in pairs, even past the end.
+  const auto step = [&](int slice) {
+    return kDecodes ? min(slice * kSteps, ceil_div(p.k, Tile::kBlockK)) : slice * kSteps;
+  };
+  Pipeline<Tile, /*MayMulticast=*/true> pipeline(p, base, base + Epilogue::kBarriers);
+  Piece piece;
+
+  pipeline.start(warp);
+  if (group == Tile::kGroups) {
+    ptx::shrink_registers<(Tile::kGroups == 3 ? 512 : 504) - Tile::kGroups * kRegisters>();
+    if (warp % 4 == 0 && ptx::elect_one()) {
+      for (int turn = 0; !(piece = p.piece(turn)).empty(); ++turn)
+        pipeline.produce(pipeline.tile_coord(piece.tile), step(piece.first), step(piece.last));
+      if (p.cluster_size > 1) pipeline.drain();
+    }
+  } else {
+    ptx::grow_registers<kRegisters>();
+    for (int turn = 0; !(piece = p.piece(turn)).empty(); ++turn) {
+      TileCoord at = pipeline.tile_coord(piece.tile);
+      at.feature += group * Tile::kMTiles * 64;
+      const Epilogue epilogue(p, p.result, at, warp);
+      typename Tile::Acc acc;
+      pipeline.template consume</*EvenSteps=*/true>(acc, group, step(piece.last) - step(piece.first),
+                                                    /*overlap=*/true);
+      if (p.fixup.complete<Tile>(acc, piece)) epilogue.finish(p, p.result, at, acc, group);
+      if (kDecodes) __syncwarp();  // which lets the compiler keep the pipeline state in uniform registers
+    }
+    if (ptx::elect_one()) ptx::store_wait<0>();  // shared memory must outlive the last stores
+  }
+}
+
+template <typename Tile>
+cudaError_t run_persistent(const Matmul& matmul, const Plan& plan, const Device& device, void* scratch,
+                           cudaStream_t stream) {
+  using Epilogue = PersistentEpilogue<Tile>;
   static_assert(4 * Tile::kGroups <= kFixupWarps && kSliceK % Tile::kBlockK == 0);
+  PersistentMatmul p;
+  JAXSPARSE_TRY(p.prepare<Tile>(matmul, plan.multicast, Epilogue::kStages));
+  JAXSPARSE_TRY(p.result.describe(p.out, p.matrices, {p.m, p.n}));
   if (p.grid.count() > kMaxDimension) return cudaErrorInvalidConfiguration;
   p.schedule = persistent_schedule(p, plan, device);
-  JAXSPARSE_TRY(p.fixup.template prepare<Tile>(p.schedule, p.cluster_size, scratch, stream));
-  return launch(kernel,
-                {stream, p.schedule.workers() * p.cluster_size, kPersistentThreads<Tile>, shared,
-                 kHopperShared, p.cluster_size,
+  JAXSPARSE_TRY(p.fixup.prepare<Tile>(p.schedule, p.cluster_size, scratch, stream));
+  return launch(semi_matmul_persistent<Tile>,
+                {stream, p.schedule.workers() * p.cluster_size, kPersistentThreads<Tile>,
+                 Epilogue::kBarriers + kBarrierBytes, kHopperShared, p.cluster_size,
                  /*early=*/p.schedule.shares_tiles()},
                 p);
 }

@@ -2,72 +2,18 @@
 // warpgroups multiply each stage with wgmma.sp and hand it back.
 //
 // The sparse operand must be wgmma's first, so a block computes y transposed: [features, tokens].
-// TMA fills what lies past an edge with zeros, which covers a ragged k and the padding of values.
 #pragma once
 
 #include "common/wgmma.cuh"
-#include "gemm/pipeline_state.cuh"
-#include "gemm/token_map.h"
-#include "semi/cuda_kernels.h"
-#include "semi/sample.cuh"
+#include "semi/stage_sm90.cuh"
 
 namespace jaxsparse::semi {
 
-// Each of Groups warpgroups owns MTiles wgmma M tiles of 64 features. A stage holds Chunks chunks of 64 along
-// k:
-//   values [M tile][32 * Chunks][64], x [chunk][token][64], meta [M tile][4 * Chunks][64]
-template <int Groups, int MTiles, int Tokens, int Chunks>
-struct HopperTile {
-  static constexpr int kGroups = Groups, kMTiles = MTiles, kChunks = Chunks, kAllMTiles = Groups * MTiles;
-  static constexpr int kValueBytes = 2, kInputBytes = 2;
-  static constexpr int kFeatures = 64 * kAllMTiles, kTokens = Tokens, kBlockK = 64 * Chunks;
-  static constexpr int kMTileValues = 32 * 128 * Chunks, kMTileMeta = 4 * 128 * Chunks,
-                       kChunkX = Tokens * 128;
-  static constexpr int kX = kAllMTiles * kMTileValues, kMeta = kX + Chunks * kChunkX;
-  static constexpr int kLoaded = kMeta + kAllMTiles * kMTileMeta;
-  static constexpr int kStage = round_up(kLoaded, 1024);  // the period of the swizzle
-  static_assert(Tokens % 8 == 0 && MTiles <= 2);
-
-  using Acc = float[MTiles][Tokens / 2];
-};
-
-struct HopperMatmul : Matmul {
-  CUtensorMap values_map, meta_map;
-  TokenMap x_map;
-  Grid grid;         // with multicast, each of its tiles is that of a whole cluster
-  int cluster_size;  // 2 if blocks 2i and 2i + 1 are a cluster that loads its tokens once for both, else 1
-  int stages;
-  uint64_t weight_policy;
-  int prefetched_words;  // how far along k, in 16 inputs, each block asks L2 for its weights at the start
-  int prefetchers;       // the tiles along the tokens that divide those rows among them
-
-  // The split-k kernels ask, in all, for about what memory delivers before TMA starts.
-  template <typename Tile>
-  void plan_prefetch(int64_t blocks, int split_k) {
-    constexpr int kBytes = 2800 << 10, kWordBytes = (8 * Tile::kValueBytes + 2) * Tile::kFeatures;
-    prefetchers = std::min(grid.down(), 16);
-    const int64_t words_each = kBytes / kWordBytes * prefetchers / blocks;
-    prefetched_words = std::min<int64_t>({words_each, 64, ceil_div(words(), split_k)});
-  }
-
-  template <typename Tile>
-  cudaError_t prepare(const Matmul& p, bool multicast, int stage_count) {
-    static_cast<Matmul&>(*this) = p;
-    cluster_size = multicast ? 2 : 1, stages = stage_count;
-    if (stages < 1 || stages > kMaxStages) return cudaErrorInvalidValue;
-    grid = Grid(p, Tile::kFeatures * cluster_size, Tile::kTokens);
-    // Weights that only one block reads should not push x and y out of L2.
-    weight_policy = p.m <= Tile::kTokens ? ptx::kEvictFirst : ptx::kEvictNormal;
-    const int stack = stored_matrices(), patterns = stack / sharers.value;
-    JAXSPARSE_TRY(make_map(&values_map, {values, Tile::kValueBytes, stack, 8 * words(), n, live_rows(), n},
-                           Tile::kBlockK / 2));
-    JAXSPARSE_TRY(make_map(&meta_map, {meta, 2, patterns, words(), n, words(), n}, Tile::kBlockK / 16));
-    return x_map.describe({x, Tile::kInputBytes, matrices, m, k, m, k}, Tile::kTokens / cluster_size);
-  }
-};
-
-template <typename T, typename Tile, bool MayMulticast>
+template <typename Tile, bool MayMulticast>
 class Pipeline {
+  using Decoder = typename Tile::Decoder;
+  using T = typename Tile::T;
+
  public:
   DEVICE Pipeline(const HopperMatmul& p, uint32_t stages, uint32_t barriers)
       : p_(p), stages_(stages), pipe_state_(barriers, p.stages) {}
@@ -99,7 +45,8 @@ class Pipeline {
     using Value = std::conditional_t<Tile::kValueBytes == 2, uint16_t, uint8_t>;
     const int stored = p_.stored(at.matrix);
     ask(p_.meta + p_.meta_offset(stored), 1);
-    ask(static_cast<const Value*>(p_.values) + p_.values_offset(stored), 8);
+    ask(static_cast<const Value*>(p_.values) + p_.values_offset(stored, Decoder::kBits),
+        Decoder::kBits == 4 ? 4 : 8);
   }
 
   DEVICE TileCoord tile_coord(int index) const {
@@ -112,13 +59,15 @@ class Pipeline {
   // tokens.
   DEVICE void produce(TileCoord at, int first, int last) {
     const int stored = p_.stored(at.matrix), pattern = stored / p_.sharers, skip = half() * Tile::kTokens / 2;
-    const int bytes =
-        Tile::kLoaded - (Tile::kTokens - p_.x_map.rows(at.token, Tile::kTokens)) * 128 * Tile::kChunks;
+    int bytes =
+        Tile::kScales - (Tile::kTokens - p_.x_map.rows(at.token, Tile::kTokens)) * 128 * Tile::kChunks;
+    const int scale_bytes = 4 * max(0, min(Tile::kFeatures, p_.n - at.feature));
+    if constexpr (Decoder::kGrouped)
+      bytes += scale_bytes * (p_.scales_each_run ? Tile::kRuns : Tile::kRuns / Tile::kTurnRuns);
     const CUtensorMap& x_map = p_.x_map.at(at.token + skip);
     const bool has_tokens = at.token + skip < p_.m;
     // An M tile past the last feature loads the last real one again, which is faster than zeros.
-    constexpr int kBoxFeatures = 128 / Tile::kValueBytes;
-    const int last_values = unsigned(p_.n - 1) / kBoxFeatures * kBoxFeatures,
+    const int last_values = unsigned(p_.n - 1) / Tile::kBoxFeatures * Tile::kBoxFeatures,
               last_meta = unsigned(p_.n - 1) / 64 * 64;
 #pragma unroll 1
     for (int step = first; step < last; ++step, pipe_state_.advance()) {
@@ -128,9 +77,9 @@ class Pipeline {
 #pragma unroll
       for (int m_tile = 0; m_tile < Tile::kAllMTiles; ++m_tile) {
         const int feature = at.feature + 64 * m_tile;
-        if (Tile::kValueBytes == 2 || m_tile % 2 == 0) {  // a row of 8-bit values covers two M tiles
+        if (64 * m_tile % Tile::kBoxFeatures == 0) {
           ptx::load_box(to + m_tile * Tile::kMTileValues, p_.values_map,
-                        {min(feature, last_values), step * (Tile::kBlockK / 2), stored}, barrier,
+                        {min(feature, last_values), step * Tile::kValueRows, stored}, barrier,
                         p_.weight_policy);
         }
         ptx::load_box(to + Tile::kMeta + m_tile * Tile::kMTileMeta, p_.meta_map,
@@ -140,12 +89,21 @@ class Pipeline {
 #pragma unroll
       for (int chunk = 0; chunk < Tile::kChunks; ++chunk) {
         const uint32_t x = to + Tile::kX + chunk * Tile::kChunkX + skip * 128;
-        const ptx::Corner corner = {step * Tile::kBlockK + chunk * (128 / Tile::kInputBytes), at.token + skip,
+        const ptx::Corner corner = {step * Tile::kBlockK + chunk * Decoder::kChunkK, at.token + skip,
                                     at.matrix};
         if (multicast()) {
           if (has_tokens) ptx::multicast_box(x, x_map, corner, barrier, /*ranks=*/0b11);
         } else {
           ptx::load_box(x, x_map, corner, barrier, ptx::kEvictNormal);
+        }
+      }
+      if constexpr (Decoder::kGrouped) {
+#pragma unroll 1
+        for (int run = 0; scale_bytes > 0 && run < Tile::kRuns;
+             run += p_.scales_each_run ? 1 : Tile::kTurnRuns) {
+          ptx::load_bytes(to + Tile::kScales + run * Tile::kRunScales,
+                          p_.groups.row(stored, step * Tile::kRuns + run, p_.n) + at.feature, scale_bytes,
+                          barrier, p_.weight_policy);
         }
       }
     }
@@ -156,9 +114,30 @@ class Pipeline {
     for (int i = 0; i < p_.stages; ++i, pipe_state_.advance()) pipe_state_.wait_until_empty();
   }
 
-  // Warpgroup `group` calls this. It multiplies the next `steps` stages, and hands each back as early as it
-  // can.
-  DEVICE void consume(typename Tile::Acc& acc, int group, int steps) {
+  // Warpgroup `group` calls this. It multiplies the next `steps` stages. To `overlap` them, it holds each
+  // stage for longer, as a warpgroup that decodes always does.
+  template <bool EvenSteps>
+  DEVICE void consume(typename Tile::Acc& acc, int group, int steps, bool overlap) {
+    if constexpr (Decoder::kGrouped) {
+      with_flag(p_.scales_each_run, [&](auto each_run) { consume_decoded<each_run>(acc, group, steps); });
+    } else if constexpr (Decoder::kInRegisters) {
+      consume_decoded<false>(acc, group, steps);
+    } else {
+      overlap ? consume_overlapped<EvenSteps>(acc, group, steps) : consume_in_turn(acc, group, steps);
+    }
+  }
+
+ private:
+  using Codes = uint32_t[Tile::kChunks][Tile::kMTiles];
+
+  // What a warp has loaded for one turn.
+  template <bool EachRun>
+  struct Loaded {
+    typename Decoder::Stored chunks[Tile::kTurnChunks];
+    typename Decoder::Scales scales[EachRun ? Tile::kTurnRuns : 1];
+  };
+
+  DEVICE void consume_in_turn(typename Tile::Acc& acc, int group, int steps) {
     clear(acc);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, pipe_state_.advance()) {
@@ -170,7 +149,7 @@ class Pipeline {
     pin(acc);
   }
 
-  // Works like consume with a wgmma always in flight.
+  // This always has a wgmma in flight.
   template <bool EvenSteps>
   DEVICE void consume_overlapped(typename Tile::Acc& acc, int group, int steps) {
     clear(acc);
@@ -191,8 +170,91 @@ class Pipeline {
     pin(acc);
   }
 
- protected:
-  using Codes = uint32_t[Tile::kChunks][Tile::kMTiles];
+  // A running wgmma keeps shared memory so busy that loads are slow. So a turn that has values to widen
+  // starts the loads of the next before it multiplies.
+  template <bool EachRun>
+  DEVICE void consume_decoded(typename Tile::Acc& acc, int group, int steps) {
+    constexpr bool kLoadsAhead = sizeof(T) == 2;
+    clear(acc);
+    if (steps == 0) return;
+    const unsigned thread = ptx::thread_here();
+    Loaded<EachRun> loaded;
+    pipe_state_.copy_phase();
+    if (kLoadsAhead) load(loaded, group, thread, 0);
+    int previous = 0;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const int index = pipe_state_.index();
+      const uint32_t x = stage() + Tile::kX;
+      typename Decoder::Fragments fragments[2]
+                                           [Tile::kTurnChunks];  // a wgmma reads them for as long as it runs
+#pragma unroll
+      for (int turn = 0; turn < 2; ++turn) {
+        if (!kLoadsAhead) load(loaded, group, thread, turn);
+#pragma unroll
+        for (int i = 0; i < Tile::kTurnChunks; ++i) {
+          fragments[turn][i].decode(loaded.chunks[i], thread % 32, p_.values_dtype == DType::kF8);
+          if constexpr (Decoder::kGrouped) {
+#pragma unroll
+            for (int j = 0; j < 2; ++j) fragments[turn][i].scale(j, loaded.scales[EachRun * (2 * i + j)]);
+          }
+        }
+        if (turn == 1) pipe_state_.advance();
+        if (kLoadsAhead && (turn == 0 || step + 1 < steps)) load(loaded, group, thread, 1 - turn);
+        multiply(acc[turn % Tile::kMTiles], fragments[turn], x + first_chunk(turn) * Tile::kChunkX);
+        ptx::wgmma_wait<1>();
+        if (turn == 0 && step > 0) release(previous);
+      }
+      previous = index;
+    }
+    ptx::wgmma_wait<0>();
+    release(previous);
+    pipe_state_.copy_phase();
+    pin(acc);
+  }
+
+  DEVICE static int first_chunk(int turn) { return turn / Tile::kMTiles * Tile::kTurnChunks; }
+
+  template <bool EachRun>
+  DEVICE void load(Loaded<EachRun>& loaded, int group, unsigned thread, int turn) const {
+    const int warp = thread / 32 % 4, m_tile = group * Tile::kMTiles + turn % Tile::kMTiles;
+    const uint32_t values = m_tile / 2 * 2 * Tile::kMTileValues + m_tile % 2 * 64 + warp * 16;
+    const uint32_t meta = Tile::kMeta + m_tile * Tile::kMTileMeta + warp * 32, from = stage();
+    if (turn == 0) pipe_state_.wait_until_full();
+    // A stage starts on a period of the swizzle, so that is worked out once for all stages.
+#pragma unroll
+    for (int i = 0; i < Tile::kTurnChunks; ++i) {
+      const int chunk = first_chunk(turn) + i, first_word = chunk * Decoder::kChunkK / 16;
+      loaded.chunks[i].load(
+          thread % 32,
+          [&](int row) {
+            return from + chunk * Decoder::kChunkRows * 128 + ptx::swizzle(values + row * 128);
+          },
+          [&](int word, int q) {
+            return ptx::load_shared<uint32_t>(from + first_word / 8 * 1024 +
+                                              ptx::swizzle(meta + (first_word % 8 + word) * 128 + 4 * q));
+          });
+    }
+    const uint32_t scales = from + Tile::kScales + 4 * (64 * m_tile + 16 * warp) + thread % 32 / 4 * 8;
+#pragma unroll
+    for (int i = 0; Decoder::kGrouped && i < (EachRun ? Tile::kTurnRuns : 1); ++i)
+      loaded.scales[i] =
+          ptx::load_shared<typename Decoder::Scales>(scales + (2 * first_chunk(turn) + i) * Tile::kRunScales);
+  }
+
+  template <typename Fragments>
+  DEVICE static void multiply(AccType<T> (&acc)[Tile::kTokens / 2], Fragments& chunks, uint32_t first_x) {
+    const uint64_t first = ptx::operand(first_x);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < Tile::kTurnChunks; ++i) {
+      const uint64_t x = first + i * Tile::kChunkX / 16;
+      ptx::wgmma_sparse<0>(T{}, acc, chunks[i].values[0], x, chunks[i].codes[0]);
+      ptx::wgmma_sparse<sizeof(T) == 2>(T{}, acc, chunks[i].values[1], x + 64 / 16,
+                                        chunks[i].codes[sizeof(T) == 1]);
+    }
+    ptx::wgmma_commit();
+  }
 
   DEVICE bool multicast() const { return MayMulticast && p_.cluster_size == 2; }
   DEVICE int half() const { return multicast() ? blockIdx.x % 2 : 0; }

@@ -8,16 +8,14 @@ using namespace jaxsparse::semi;
 std::vector<Plan> every_plan(const Matmul& p, const Device& device) {
   std::vector<Plan> plans = portable_plans(p);
   if (size_of(p.dtype) > 2 || !device.hopper || !rows_aligned(p)) return plans;
-  const bool bytes = size_of(p.values_dtype) == 1;
-  for (const TileShape& tile : bytes ? split_k_tiles_8bit() : split_k_tiles()) {
+  for (const TileShape& tile : hopper_kernels(p).split_k_tiles) {
     for (const int split_k : {1, 2, 3, 5, 8})
-      plans.push_back({bytes ? Kernel::kSplitK8Bit : Kernel::kSplitK, tile, split_k, 3 + split_k % 2});
+      plans.push_back({Kernel::kSplitK, tile, split_k, 3 + split_k % 2});
   }
-  for (const TileShape& tile : bytes ? persistent_tiles_8bit() : persistent_tiles()) {
+  for (const TileShape& tile : hopper_kernels(p).persistent_tiles) {
     for (const bool multicast : {false, true}) {
       for (const int tail_split : {1, 3, kStreamK})
-        plans.push_back(
-            {bytes ? Kernel::kPersistent8Bit : Kernel::kPersistent, tile, 1, 0, multicast, tail_split});
+        plans.push_back({Kernel::kPersistent, tile, 1, 0, multicast, tail_split});
     }
   }
   return plans;
@@ -86,19 +84,25 @@ int main(int argc, char** argv) {
       {1, 1, 3, 50, 21, 2, 7},
   };
   using D = DType;
-  const std::pair<D, D> dtypes[] = {
-      {D::kBF16, D::kBF16}, {D::kF16, D::kF16}, {D::kF32, D::kF32}, {D::kF64, D::kF64}, {D::kBF16, D::kI8},
-      {D::kF16, D::kI8},    {D::kBF16, D::kF8}, {D::kF16, D::kF8},  {D::kI8, D::kI8},   {D::kF8, D::kF8}};
+  const struct {
+    D dtype, values_dtype;
+    int group_size = 0;
+  } dtypes[] = {{D::kBF16, D::kBF16},   {D::kF16, D::kF16},      {D::kF32, D::kF32},
+                {D::kF64, D::kF64},     {D::kBF16, D::kI8},      {D::kF16, D::kI8},
+                {D::kBF16, D::kF8},     {D::kF16, D::kF8},       {D::kI8, D::kI8},
+                {D::kF8, D::kF8},       {D::kBF16, D::kI4, 128}, {D::kBF16, D::kI4, 96},
+                {D::kF16, D::kI4, 32},  {D::kF16, D::kI4, 768},  {D::kBF16, D::kI8, 64},
+                {D::kF16, D::kI8, 160}, {D::kBF16, D::kF8, 32},  {D::kF16, D::kF8, 128}};
   for (const auto& [matrices, sharers, m, k, n, layers, layer] : problems) {
     if (kEmulated && 1.0 * matrices * m * k * n > 2e7) continue;
-    for (const auto& [dtype, values_dtype] : dtypes) {
+    for (const auto& [dtype, values_dtype, group_size] : dtypes) {
       Matmul p = {{matrices, Divisor(sharers), k, n}, {}, m};
       const Buffer index = allocate(sizeof layer);
       MUST(cudaMemcpy(index.get(), &layer, sizeof layer, cudaMemcpyHostToDevice));
       if (layers) p.layer = static_cast<int32_t*>(index.get()), p.layers = layers;
       const Shape stack = {p.stored_matrices(), p.sharers, k, n};
-      const Weight weight = random_weight(stack, values_dtype),
-                   corrupt = random_weight(stack, values_dtype, /*corrupt=*/true);
+      const Weight weight = random_weight(stack, values_dtype, /*corrupt=*/false, group_size),
+                   corrupt = random_weight(stack, values_dtype, /*corrupt=*/true, group_size);
       for (const Kind& kind : kinds_of(dtype, values_dtype, m)) {
         const Operands operands(p, kind);
         if (!layers && !kind.bias && size_of(values_dtype) > 1 && (!kEmulated || tally.wants_next()))

@@ -74,7 +74,7 @@ DEVICE void write_random(void* data, DType dtype, int64_t i, uint64_t seed, bool
   write(data, dtype, i, x);
   if (dtype == DType::kF8)
     static_cast<f8*>(data)[i] = f8(roundf(2 * x) / 2);  // whose sums are exact on tensor cores
-  if (dtype == DType::kI8) static_cast<int8_t*>(data)[i] = r;
+  if (dtype == DType::kI8 || dtype == DType::kI4) static_cast<int8_t*>(data)[i] = r;
   if (dtype == DType::kI32) static_cast<int32_t*>(data)[i] = int8_t(r);
 }
 
@@ -160,7 +160,7 @@ struct Kind {
   int scales;
 
   std::string describe() const {
-    constexpr const char* kNames[] = {"bf16", "f16", "f32", "f64", "i8", "f8", "i32"};
+    constexpr const char* kNames[] = {"bf16", "f16", "f32", "f64", "i8", "f8", "i32", "i4"};
     return std::string(kNames[int(dtype)]) + " @ " + kNames[int(values_dtype)] + " -> " +
            kNames[int(y_dtype)] + ", activation " + std::to_string(int(activation)) + ", scales " +
            std::to_string(scales);

@@ -1,42 +1,39 @@
 // The 2:4 product on Hopper for few and middling tokens, where y has too few tiles to occupy the GPU.
 // A cluster owns a tile and its blocks split k. They then add their sums through each
 // other's shared memory in a fixed order, so there is no scratch buffer and no atomic. Needs rows_aligned.
+#pragma once
+
 #include <algorithm>
 
 #include "gemm/split_k_epilogue.cuh"
 #include "semi/pipeline_sm90.cuh"
+#include "semi/sample.cuh"
 
 namespace jaxsparse::semi {
-namespace {
-
-using Tiles = TileList<
-    HopperTile<1, 1, 8, 2>, HopperTile<1, 1, 16, 2>, HopperTile<1, 1, 32, 2>, HopperTile<1, 1, 48, 2>,
-    HopperTile<1, 1, 64, 2>, HopperTile<1, 1, 80, 2>, HopperTile<1, 1, 96, 2>, HopperTile<1, 1, 128, 2>,
-    HopperTile<2, 1, 64, 2>, HopperTile<2, 1, 80, 2>, HopperTile<2, 1, 96, 2>, HopperTile<2, 1, 128, 2>,
-    HopperTile<2, 1, 144, 1>, HopperTile<2, 1, 160, 1>, HopperTile<2, 1, 192, 1>, HopperTile<2, 1, 256, 1>>;
 
 // The warpgroups and the producer's warp. The epilogue needs a whole number of threads for each row of a
 // tile.
 template <typename Tile>
-constexpr int kThreads = round_up(128 * Tile::kGroups + 32, Tile::kFeatures / 4);
+constexpr int kSplitKThreads = round_up(128 * Tile::kGroups + 32, Tile::kFeatures / 4);
 
 struct SplitKMatmul : HopperMatmul {
   Divisor split_k;
   int barriers;  // their offset in shared memory
 };
 
-template <typename T, typename Tile>
-__global__ void __launch_bounds__(kThreads<Tile>)
+template <typename Tile>
+__global__ void __launch_bounds__(kSplitKThreads<Tile>)
     semi_matmul_split_k(const __grid_constant__ SplitKMatmul p) {
+  using Sum = AccType<typename Tile::T>;
   char* const shared = ptx::shared_memory();
   const int part = blockIdx.x % p.split_k, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const bool consumer = warp < 4 * Tile::kGroups;
-  Pipeline<T, Tile, /*MayMulticast=*/false> pipeline(p, ptx::shared_address(shared),
-                                                     ptx::shared_address(shared) + p.barriers);
+  Pipeline<Tile, /*MayMulticast=*/false> pipeline(p, ptx::shared_address(shared),
+                                                  ptx::shared_address(shared) + p.barriers);
   const TileCoord at = pipeline.tile_coord(blockIdx.x / p.split_k);
   const int steps = ceil_div(p.k, Tile::kBlockK), first = steps * part / p.split_k,
             last = steps * (part + 1) / p.split_k;
-  const AccTile<float, Tile::kFeatures> tile = {reinterpret_cast<float*>(shared)};  // over the spent stages
+  const AccTile<Sum, Tile::kFeatures> tile = {reinterpret_cast<Sum*>(shared)};  // over the spent stages
 
   if (consumer) pipeline.prefetch(at, first);
   if (threadIdx.x < Tile::kFeatures) prefetch_numbers(p.out, at.matrix, at.feature + threadIdx.x, p.n);
@@ -45,13 +42,12 @@ __global__ void __launch_bounds__(kThreads<Tile>)
   typename Tile::Acc acc;
   if (!consumer) {
     if (warp == 4 * Tile::kGroups && ptx::elect_one()) pipeline.produce(at, first, last);
-  } else if (Tile::kTokens >= 32 && p.stages > 3) {  // since this holds each stage for longer
-    pipeline.template consume_overlapped</*EvenSteps=*/false>(acc, warp / 4, last - first);
   } else {
-    pipeline.consume(acc, warp / 4, last - first);
+    pipeline.template consume</*EvenSteps=*/false>(acc, warp / 4, last - first,
+                                                   Tile::kTokens >= 32 && p.stages > 3);
   }
-  const SplitKEpilogue<float, Tile::kFeatures, Tile::kTokens, kThreads<Tile>> epilogue(p.out, {p.m, p.n}, at,
-                                                                                       sample.broken());
+  const SplitKEpilogue<Sum, Tile::kFeatures, Tile::kTokens, kSplitKThreads<Tile>> epilogue(
+      p.out, {p.m, p.n}, at, sample.broken());
   __syncthreads();
   if (consumer) {
 #pragma unroll
@@ -59,33 +55,26 @@ __global__ void __launch_bounds__(kThreads<Tile>)
       const int feature = (warp / 4 * Tile::kMTiles + m_tile) * 64 + warp % 4 * 16;
 #pragma unroll
       for (int token = 0; token < Tile::kTokens; token += 8)
-        tile.put_fragment(token, feature, &acc[m_tile][token / 2]);
+        tile.put_fragment(token, feature, &acc[m_tile][token / 2],
+                          /*interleaved=*/Tile::Decoder::kInRegisters);
     }
   }
   epilogue.finish(tile, part, p.split_k);
 }
 
-template <typename T, typename Tile>
-cudaError_t run(const Matmul& matmul, const Plan& plan, cudaStream_t stream) {
+template <typename Tile>
+cudaError_t run_split_k(const Matmul& matmul, const Plan& plan, cudaStream_t stream) {
   SplitKMatmul p;
-  JAXSPARSE_TRY(p.prepare<Tile>(matmul, /*multicast=*/false, plan.stages));
+  // A warpgroup that decodes hands a stage back only once the next has arrived, so it takes two.
+  JAXSPARSE_TRY(
+      p.prepare<Tile>(matmul, /*multicast=*/false, std::clamp(plan.stages, 2, Tile::most_stages(0))));
   p.split_k = Divisor(plan.split_k);
   p.barriers = std::max(p.stages * Tile::kStage, AccTile<float, Tile::kFeatures>::bytes(Tile::kTokens));
   const int64_t blocks = p.grid.count() * plan.split_k;
   p.plan_prefetch<Tile>(blocks, plan.split_k);
-  return launch(semi_matmul_split_k<T, Tile>,
-                {stream, blocks, kThreads<Tile>, p.barriers + kBarrierBytes, kHopperShared, plan.split_k}, p);
-}
-
-}  // namespace
-
-const std::vector<TileShape>& split_k_tiles() { return Tiles::shapes(); }
-
-cudaError_t matmul_split_k(const Matmul& p, const Plan& plan, cudaStream_t stream) {
-  return Tiles::with(plan.tile, [&](auto tile) {
-    return with_half(p.dtype,
-                     [&](auto type) { return run<decltype(type), decltype(tile)>(p, plan, stream); });
-  });
+  return launch(
+      semi_matmul_split_k<Tile>,
+      {stream, blocks, kSplitKThreads<Tile>, p.barriers + kBarrierBytes, kHopperShared, plan.split_k}, p);
 }
 
 }  // namespace jaxsparse::semi

@@ -1,10 +1,10 @@
-// The portable 2:4 product of 8-bit values, with 16-bit x or with int8. Takes any shape.
+// The portable 2:4 product of 8-bit and 4-bit values, with 16-bit x or with int8. Takes any shape.
 // A block owns a tile of y, and cp.async fills a pipeline of stages. A warp takes 32 features of all the
 // tile's tokens, and where that leaves warps over, they split each stage's k.
 #include "common/copy.cuh"
 #include "gemm/scaled_epilogue.cuh"
 #include "semi/cuda_kernels.h"
-#include "semi/fragments_8bit.cuh"
+#include "semi/decoder.cuh"
 #include "semi/sample.cuh"
 
 namespace jaxsparse::semi {
@@ -12,33 +12,37 @@ namespace {
 
 // A stage is Parts chunks, each as deep as 128 bytes of x.
 template <int Features, int Tokens, int Parts>
-struct Tile8Bit {
-  static constexpr int kFeatures = Features, kTokens = Tokens, kParts = Parts, kBlockK = 128 * Parts;
+struct DecodedTile {
+  static constexpr int kFeatures = Features, kTokens = Tokens, kParts = Parts, kBlockK = 64 * Parts;
   static constexpr int kThreads = Features * Parts;
 };
 
-using Tiles = TileList<Tile8Bit<32, 8, 8>, Tile8Bit<64, 32, 4>, Tile8Bit<128, 64, 1>>;
+using Tiles = TileList<DecodedTile<32, 8, 8>, DecodedTile<64, 32, 4>, DecodedTile<128, 64, 1>>;
 
-// values[block_k / 2][Features], meta[block_k / 16][Features] and x[Tokens][block_k], padded against bank
-// conflicts.
-template <typename T, typename Tile>
+// A stage holds values[stored row][Features], meta[word][Features], x[Tokens][block_k] and any
+// scales[run][Features]. The first three are padded against bank conflicts.
+template <typename D, typename Tile>
 struct Stage {
-  static constexpr int kBlockK = Tile::kBlockK / sizeof(T);
+  static constexpr int kBlockK = Tile::kParts * D::kChunkK, kRows = Tile::kParts * D::kChunkRows,
+                       kRuns = D::kGrouped * kBlockK / kRun;
   static constexpr int kValuesPitch = Tile::kFeatures + 16, kMetaPitch = 2 * Tile::kFeatures + 32,
-                       kXPitch = Tile::kBlockK + 16;
-  static constexpr int kMeta = kBlockK / 2 * kValuesPitch, kX = kMeta + kBlockK / 16 * kMetaPitch;
-  static constexpr int kBytes = kX + Tile::kTokens * kXPitch, kStages = std::min(4, kPortableShared / kBytes);
+                       kXPitch = 128 * Tile::kParts + 16;
+  static constexpr int kMeta = kRows * kValuesPitch, kX = kMeta + kBlockK / 16 * kMetaPitch,
+                       kScales = kX + Tile::kTokens * kXPitch;
+  static constexpr int kBytes = kScales + kRuns * 4 * Tile::kFeatures,
+                       kStages = std::min(4, kPortableShared / kBytes);
   static_assert(kStages >= 2 &&
                 AccTile<float, Tile::kFeatures>::bytes(Tile::kParts * Tile::kTokens) <= kStages * kBytes);
 };
 
-struct Matmul8Bit : TiledMatmul {
+struct DecodedMatmul : TiledMatmul {
   bool aligned;
 };
 
-template <typename T, typename Tile>
-__global__ void __launch_bounds__(Tile::kThreads) semi_matmul_tiled_8bit(const Matmul8Bit p) {
-  using Layout = Stage<T, Tile>;
+template <typename D, typename Tile>
+__global__ void __launch_bounds__(Tile::kThreads) semi_matmul_decoded(const DecodedMatmul p) {
+  using T = typename D::T;
+  using Layout = Stage<D, Tile>;
   constexpr int kBlockK = Layout::kBlockK, kTokenFragments = Tile::kTokens / 8;
   char* const shared = ptx::shared_memory();
   const TileCoord at = p.grid.tile_coord(blockIdx.x);
@@ -48,38 +52,51 @@ __global__ void __launch_bounds__(Tile::kThreads) semi_matmul_tiled_8bit(const M
 
   const auto fill = [&](int index, int step) {
     char* stage = shared + index * Layout::kBytes;
-    const int64_t n = p.n, row = step * (kBlockK / 2), word = step * (kBlockK / 16);
+    const int64_t n = p.n, row = step * Layout::kRows, word = step * (kBlockK / 16);
     const int features = min(Tile::kFeatures, p.n - at.feature);
-    copy_bytes<kBlockK / 2, Tile::kFeatures, Layout::kValuesPitch, Tile::kThreads>(
-        stage, static_cast<const char*>(p.values) + p.values_offset(stored) + row * n + at.feature, n,
-        p.live_rows() - row, features, p.aligned);
+    copy_bytes<Layout::kRows, Tile::kFeatures, Layout::kValuesPitch, Tile::kThreads>(
+        stage, static_cast<const char*>(p.values) + p.values_offset(stored, D::kBits) + row * n + at.feature,
+        n, p.live_rows(D::kBits) - row, features, p.aligned);
     copy_bytes<kBlockK / 16, 2 * Tile::kFeatures, Layout::kMetaPitch, Tile::kThreads>(
         stage + Layout::kMeta, p.meta + p.meta_offset(stored) + word * n + at.feature, 2 * n,
         p.words() - word, 2 * features, p.aligned);
-    copy_bytes<Tile::kTokens, Tile::kBlockK, Layout::kXPitch, Tile::kThreads>(
+    copy_bytes<Tile::kTokens, 128 * Tile::kParts, Layout::kXPitch, Tile::kThreads>(
         stage + Layout::kX, static_cast<const T*>(p.x) + at.row(p) * p.k + step * kBlockK,
         int64_t{p.k} * sizeof(T), p.m - at.token, min(kBlockK, p.k - step * kBlockK) * sizeof(T), p.aligned);
+    for (int i = 4 * threadIdx.x; D::kGrouped && i < Layout::kRuns * Tile::kFeatures;
+         i += 4 * Tile::kThreads) {
+      const int own = i % Tile::kFeatures;
+      const float* const scales = p.groups.row(stored, step * Layout::kRuns + i / Tile::kFeatures, p.n);
+      copy_piece(stage + Layout::kScales + 4 * i, reinterpret_cast<const char*>(scales + at.feature + own),
+                 4 * (features - own), p.aligned);
+    }
   };
 
   AccType<T> acc[2][kTokenFragments][4] = {};
   pipelined<Layout::kStages>(ceil_div(p.k, kBlockK), fill, [&](int index, int) {
     const char* stage = shared + index * Layout::kBytes;
-    Fragments8Bit<T> a[2];
-    const int block_k = part * Stored8Bit<T>::kBlockK;
+    typename D::Fragments a[2];
+    const int block_k = part * D::kChunkK;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int first = feature + 16 * i;
-      Stored8Bit<T> stored;
+      typename D::Stored stored;
       stored.load(
           threadIdx.x % 32,
           [&](int row) {
-            return ptx::shared_address(stage) + (block_k / 2 + row) * Layout::kValuesPitch + first;
+            return ptx::shared_address(stage) + (part * D::kChunkRows + row) * Layout::kValuesPitch + first;
           },
           [&](int word, int q) {
             return *reinterpret_cast<const uint32_t*>(
                 stage + Layout::kMeta + (block_k / 16 + word) * Layout::kMetaPitch + 2 * first + 4 * q);
           });
       a[i].decode(stored, threadIdx.x % 32, p.values_dtype == DType::kF8);
+      if constexpr (D::kGrouped) {
+        const auto* const scales =
+            reinterpret_cast<const typename D::Scales*>(stage + Layout::kScales + 4 * first);
+#pragma unroll
+        for (int j = 0; j < 2; ++j) a[i].scale(j, scales[(2 * part + j) * Tile::kFeatures / 2 + lane / 4]);
+      }
     }
 #pragma unroll
     for (int j = 0; j < 2 * kTokenFragments; ++j) {
@@ -109,22 +126,29 @@ __global__ void __launch_bounds__(Tile::kThreads) semi_matmul_tiled_8bit(const M
   finish_tile(tile, p.out, {p.m, p.n}, at, p.n, Tile::kTokens, Tile::kParts, sample.broken());
 }
 
-template <typename T, typename Tile>
+template <typename D, typename Tile>
 cudaError_t run(const Matmul& matmul, cudaStream_t stream) {
-  const Matmul8Bit p = {{matmul, Grid(matmul, Tile::kFeatures, Tile::kTokens)}, rows_aligned(matmul)};
-  return launch(semi_matmul_tiled_8bit<T, Tile>,
-                {stream, p.grid.count(), Tile::kThreads, Stage<T, Tile>::kStages * Stage<T, Tile>::kBytes},
+  const DecodedMatmul p = {{matmul, Grid(matmul, Tile::kFeatures, Tile::kTokens)}, rows_aligned(matmul)};
+  return launch(semi_matmul_decoded<D, Tile>,
+                {stream, p.grid.count(), Tile::kThreads, Stage<D, Tile>::kStages * Stage<D, Tile>::kBytes},
                 p);
 }
 
 }  // namespace
 
-const std::vector<TileShape>& tiled_tiles_8bit() { return Tiles::shapes(); }
+const std::vector<TileShape>& decoded_tiles() { return Tiles::shapes(); }
 
-cudaError_t matmul_tiled_8bit(const Matmul& p, const Plan& plan, cudaStream_t stream) {
+cudaError_t matmul_decoded(const Matmul& p, const Plan& plan, cudaStream_t stream) {
   return Tiles::with(plan.tile, [&](auto tile) {
-    if (p.dtype == DType::kI8) return run<int8_t, decltype(tile)>(p, stream);
-    return with_half(p.dtype, [&](auto type) { return run<decltype(type), decltype(tile)>(p, stream); });
+    const auto with = [&](auto decoder) {
+      if constexpr (std::is_same_v<typename decltype(decoder)::T, f8>) {
+        return cudaErrorInvalidValue;  // only Hopper multiplies fp8 by fp8
+      } else {
+        return run<decltype(decoder), decltype(tile)>(p, stream);
+      }
+    };
+    if (p.values_dtype == DType::kI4) return with_decoder<4, true>(p.dtype, with);
+    return p.groups.scales ? with_decoder<8, true>(p.dtype, with) : with_decoder<8, false>(p.dtype, with);
   });
 }
 
