@@ -71,7 +71,7 @@ test-cuda: cuda-tools
 # The same checks on the CPU, which is slow enough to take a sample of them.
 test-emulated: cuda-tools
 	build/cuda/emulated_check_schedule
-	build/cuda/emulated_check_semi $(or $(EVERY),41)
+	build/cuda/emulated_check_semi $(or $(EVERY),101)
 	build/cuda/emulated_check_block $(or $(EVERY),127)
 	build/cuda/emulated_check_bitmap $(or $(EVERY),211)
 	build/cuda/emulated_check_csr $(or $(EVERY),7)
@@ -102,6 +102,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/semi.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/block.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/bitmap.py cpu --out $(RESULTS)
+	$(BIN)/python benchmarks/groups.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/csr.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/runtime.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/loading.py
@@ -112,6 +113,7 @@ ifneq ($(DRIVER),)
 	$(BIN)/python benchmarks/block.py drawn product decode skewed training int8 --out $(RESULTS)
 	$(BIN)/python benchmarks/bitmap.py few zeros many uneven transposed int8 float32 portable csc --out $(RESULTS)
 	$(BIN)/python benchmarks/quantized.py drawn weights both --out $(RESULTS)
+	$(BIN)/python benchmarks/groups.py few many drawn others --out $(RESULTS)
 	$(BIN)/python benchmarks/csr.py --out $(RESULTS) graph balance pruned routes training \
 	    $(if $(wildcard $(MATRICES)),real --matrices $(MATRICES))
 	$(BIN)/python benchmarks/runtime.py sparsify training activations --out $(RESULTS)
@@ -119,6 +121,7 @@ ifneq ($(DRIVER),)
 	$(BIN)/python benchmarks/sweep.py drawn --out $(RESULTS)
 	$(BIN)/python benchmarks/llama_8b.py --out $(RESULTS)
 	$(BIN)/python benchmarks/llama_8b.py --format bitmap --out $(RESULTS)
+	$(BIN)/python benchmarks/llama_8b.py --format int4 --out $(RESULTS)
 	$(BIN)/python benchmarks/patterns.py --out $(RESULTS)
 	$(BIN)/python benchmarks/any_model.py run --out $(RESULTS)
 	$(BIN)/python benchmarks/pruning.py

@@ -31,6 +31,7 @@ PARTS = {
 }  # where they split
 LAYERS: dict[str, llama.Linear] = {
     "2:4": jaxsparse.nnx.SemiSparseLinear,
+    "int4": functools.partial(jaxsparse.nnx.SemiSparseLinear, quantize=jnp.int4, group_size=128),
     "bitmap": functools.partial(jaxsparse.nnx.SparseLinear, sparsity=0.5, format="bitmap"),
 }
 

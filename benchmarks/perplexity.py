@@ -10,10 +10,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from flax import nnx
 from timing import record
+
+import jaxsparse
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import prune_llm
@@ -21,19 +20,10 @@ import prune_llm
 PATTERNS = ["2:4", "50%", "40%", "30%", "60%", "8:16"]
 
 
-@jax.jit
-def rounded(w: jax.Array) -> jax.Array:
-    """The values that int8 holds with a scale for each output, as in `quantize`."""
-    scale = jnp.abs(w).max(0).astype(jnp.float32).clip(1e-30) / 127
-    return (jnp.round(w / scale) * scale).astype(w.dtype)
-
-
-def in_int8(model: Any) -> Any:
-    model = nnx.clone(model)
-    for _, layer in nnx.iter_modules(model.layers):
-        if isinstance(layer, nnx.Linear):
-            layer.kernel.set_value(rounded(layer.kernel[...]))
-    return model
+def rounded(model: Any, dtype: str, group_size: int | None = None) -> Any:
+    """Takes each weight of the blocks to its nearest code, and prunes nothing."""
+    options = {"quantize": dtype, "group_size": group_size, "where": prune_llm.in_a_block}
+    return jaxsparse.prune_model(model, "unstructured", 0, **options)
 
 
 def main() -> None:
@@ -51,7 +41,7 @@ def main() -> None:
     job = prune_llm.Job(args)
 
     def measure(pattern: str, method: str, model: Any, seconds: float) -> None:
-        for bits, each in (16, model), (8, in_int8(model)):
+        for bits, each in (16, model), (8, rounded(model, "int8")):
             figures = {
                 "perplexity": [round(value, 2) for value in job.perplexities(each)],
                 "seconds": round(seconds),

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 Row = dict[str, Any]
-SPARSE_PEERS = {"cusparselt": "cuSPARSELt", "triton": "Triton"}
+SPARSE_PEERS = {"cusparselt": "cuSPARSELt", "triton": "Triton", "torch_int4": "torch's int4"}
 DRAWN = ("2:4 product", "drawn")  # the ends of the names of the sections whose token counts are drawn
 RANGES = [(1, 128), (129, 1023), (1024, 8192)]
 SMALL = 16_000_000  # weights with fewer entries are summed up apart, since launches take much of their time
@@ -81,7 +81,7 @@ def print_sweep(rows: list[Row]) -> None:
 
 
 def print_products(rows: list[Row]) -> None:
-    peers = [name for name in SPARSE_PEERS if name in rows[0]["us"]]
+    peers = [name for name in SPARSE_PEERS if all(name in row["us"] for row in rows)]
     large = [r for r in rows if r["k"] * r["n"] >= SMALL]
     groups = {f"{low} to {high}": [r for r in large if low <= r["m"] <= high] for low, high in RANGES}
     groups["any, on small weights"] = [r for r in rows if r not in large]

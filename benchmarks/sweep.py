@@ -23,6 +23,9 @@ FORMATS: dict[str, Callable[[int, tuple[int, int]], jaxsparse.SparseMatrix]] = {
     "int8 2:4": lambda seed, shape: jaxsparse.quantize(
         semi.random_weight(seed, shape, jnp.bfloat16), jnp.int8
     ),
+    "int4 2:4": lambda seed, shape: jaxsparse.quantize(
+        semi.random_weight(seed, shape, jnp.bfloat16), jnp.int4, group_size=128
+    ),
     "block 64 at 90%": lambda seed, shape: block.random_weight(seed, shape, jnp.bfloat16, 64, 0.9, False),
     "bitmap at 50%": lambda seed, shape: jaxsparse.Bitmap.from_dense(
         bitmap.random_weight(seed, shape, jnp.bfloat16, 0.5, False)

@@ -95,6 +95,27 @@ class Cusparselt:
         return {"cusparselt": Form(product, columns, self.weights, Graph)}
 
 
+class Int4Pack:
+    """Our 4-bit matrices as dense codes, on torch's `_weight_int4pack_mm`."""
+
+    def __init__(self, weights: Sequence[Any]) -> None:
+        def packed(q: Any) -> tuple[torch.Tensor, torch.Tensor]:
+            codes = (tensor(q.matrix.to_dense()).T + 8).to(torch.uint8)
+            pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).contiguous()
+            scales = tensor(q.scale).bfloat16()
+            return torch._convert_weight_to_int4pack(pairs, 8), torch.stack(
+                [scales, torch.zeros_like(scales)], -1
+            )
+
+        self.weights, self.group_size = list(map(packed, weights)), weights[0].group_size
+
+    def forms(self, x: jax.Array) -> dict[str, Form]:
+        def product(x: torch.Tensor, w: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+            return torch._weight_int4pack_mm(x, w[0], self.group_size, w[1])
+
+        return {"torch_int4": Form(product, tensor(x), self.weights, Graph)}
+
+
 class TritonBsr:
     """Our block matrices as torch's, with the kernel's settings, the layout of x and the result's dtype searched."""
 

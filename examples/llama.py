@@ -270,15 +270,22 @@ def generate(model: Llama, prompt: Sequence[int], limit: int, chunk: int = 16) -
         tokens, cache = decode(model, tokens[-1], cache, len(prompt) + done - 1, chunk)
 
 
+def has_scales_by_output(weight: Any) -> bool:
+    if not isinstance(weight, jaxsparse.Quantized):
+        return False
+    return weight.scale.shape[1] == -(-weight.shape[1] // (weight.group_size or weight.shape[1]))
+
+
 def join_outputs(parts: Sequence[Any]) -> Any:
     """Joins torch weights `[out, in]`, or biases, along `out`. That is the last axis of both 2:4 leaves."""
-    if all(isinstance(part, jaxsparse.Quantized) and part.scale.shape[-1] == 1 for part in parts):
-        same_codes = len({part.values.dtype for part in parts}) == 1
-        if same_codes and isinstance(
-            matrix := join_outputs([part.matrix for part in parts]), jaxsparse.SparseMatrix
-        ):
-            scale = jnp.concatenate([jnp.broadcast_to(part.scale, (part.shape[0], 1)) for part in parts])
-            return jaxsparse.Quantized(matrix, scale, dtype=parts[0].dtype)
+    if (
+        all(map(has_scales_by_output, parts))
+        and len({(part.code_dtype, part.group_size) for part in parts}) == 1
+    ):
+        matrix = join_outputs([part.matrix for part in parts])
+        if isinstance(matrix, jaxsparse.SparseMatrix):
+            scales = [jnp.broadcast_to(part.scale, (part.shape[0], part.scale.shape[1])) for part in parts]
+            return parts[0].with_matrix(matrix, jnp.concatenate(scales))
     if all(isinstance(part, jaxsparse.SemiSparse) and part.pattern.transposed for part in parts):
         return jax.tree.map(lambda *leaves: jnp.concatenate(leaves, -1), *parts)
     dense = jnp.concatenate(

@@ -104,10 +104,17 @@ class Job:
 
         return list(map(perplexity, self.held_out.values()))
 
-    def pruned(self, pattern: str, amount: float | None, method: str) -> llama.Llama:
+    def pruned(
+        self,
+        pattern: str,
+        amount: float | None,
+        method: str,
+        model: llama.Llama | None = None,
+        **rounding: Any,
+    ) -> llama.Llama:
         data = itertools.islice(self.batches(0), 1, 1 + math.ceil(self.args.samples / self.args.batch))
         options = {"method": method, "apply": logits, "data": data, "where": in_a_block}
-        return jaxsparse.prune_model(self.dense, pattern, amount, **options)
+        return jaxsparse.prune_model(model or self.dense, pattern, amount, **options, **rounding)
 
     def recovered(self, pruned: llama.Llama) -> llama.Llama:
         return jaxsparse.recover(

@@ -35,7 +35,8 @@ from jaxsparse._src.pruning.reformat import reformat_model
 from jaxsparse._src.pruning.report import report
 from jaxsparse._src.pruning.spy import spy
 from jaxsparse._src.pruning.to_dense_model import to_dense_model
-from jaxsparse._src.quant.quantized import Quantized, quantize
+from jaxsparse._src.quant.quantize import quantize
+from jaxsparse._src.quant.quantized import Quantized
 from jaxsparse._src.torch.from_flax import from_flax
 from jaxsparse._src.torch.from_torch import from_torch
 from jaxsparse._src.torch.load_torch import load_torch

@@ -59,6 +59,23 @@ def quantized(make, bits):
     return made
 
 
+def grouped(make, bits, size=32):
+    """Has scales for groups of rows, or for whole columns, which are powers of two as well."""
+
+    def made(shape, dtype):
+        w, dense = make(shape, "float32")
+        rounded = lambda array: (
+            (np.nan_to_num(np.asarray(array), nan=5) * 3).round().clip(-8, 7).astype(np.int8)
+        )
+        *_, k, n = shape
+        scale = 2.0 ** -((np.arange(n) + np.arange(-(-k // (size or k)))[:, None]) % 3 + 1)
+        codes = w.with_values(rounded(w.values))
+        matrix = Quantized(codes, scale, dtype=dtype, group_size=size, code_dtype=bits)
+        return matrix, (rounded(dense) * scale[np.arange(k) // (size or k)]).astype(jnp.dtype(dtype))
+
+    return made
+
+
 FORMATS = {
     "semi": Cases(semi, [
         (*sizes, semi) for sizes in [
@@ -68,7 +85,8 @@ FORMATS = {
         ]
     ], {
         "semi": semi, "semi_view": view(semi), "transposable": transposable, "semi_int8": quantized(semi, jnp.int8),
-        "semi_fp8": quantized(semi, jnp.float8_e4m3fn),
+        "semi_fp8": quantized(semi, jnp.float8_e4m3fn), "semi_int4": grouped(semi, jnp.int4),
+        "semi_int8_groups": grouped(semi, jnp.int8, 64), "semi_int4_view": view(grouped(semi, jnp.int4, None)),
     }),
     "block": Cases(blocks(4, 2), [
         (1, 1, 1, blocks(1, 1)), (2, 7, 9, blocks(2, 3)), (7, 33, 21, blocks(1, 1)), (3, 5, 3, blocks(8, 8)),
@@ -77,7 +95,7 @@ FORMATS = {
         (137, 400, 390, blocks(160, 96)), (520, 304, 336, blocks(32, 32)), (600, 576, 400, blocks(64, 128)),
     ], {
         "block_5x3": blocks(5, 3), "block_16x32": blocks(16, 32), "block_64x64": blocks(64, 64),
-        "block_int8": quantized(blocks(64, 64), jnp.int8),
+        "block_int8": quantized(blocks(64, 64), jnp.int8), "block_int4": grouped(blocks(5, 3), jnp.int4),
     }),
     "bitmap": Cases(bitmap, [
         (1, 1, 1, bits(1)), (2, 17, 63, bits(0.5)), (1, 1032, 136, bits(0.5)), (8, 96, 200, bits(1)),
@@ -94,6 +112,7 @@ FORMATS = {
     ], {
         "bitmap_panels": paneled(bitmap, 3, -1), "block_panels_view": view(paneled(blocks(5, 3), 2, -1)),
         "csc_panels_int8": quantized(paneled(csc, 2, -2), jnp.int8),
+        "bitmap_panels_int4": grouped(paneled(bitmap, 2, -2), jnp.int4),
     }),
 }  # fmt: skip
 

@@ -244,10 +244,14 @@ def test_only_global_tokens_carry_a_symbol_far(capsys, tmp_path):
     assert "attention mask" in (tmp_path / "mask.svg").read_text()
 
 
-def test_llama_joins_8_bit_weights_without_expanding_them():
-    parts = [jaxsparse.quantize(jaxsparse.prune(normal((32, n))).T, jnp.int8, axis=-1) for n in (16, 8, 8)]
+@pytest.mark.parametrize(("code", "size"), [(jnp.int8, None), (jnp.int4, None), (jnp.int4, 32)])
+def test_llama_joins_quantised_weights_without_expanding_them(code, size):
+    parts = [
+        jaxsparse.quantize(jaxsparse.prune(normal((80, n))).T, code, axis=-1, group_size=size)
+        for n in (16, 8, 8)
+    ]
     joined = llama.join_outputs(parts)
-    assert isinstance(joined.matrix, jaxsparse.SemiSparse) and joined.values.dtype == jnp.int8
+    assert isinstance(joined.matrix, jaxsparse.SemiSparse) and joined.code_dtype == code
     np.testing.assert_array_equal(joined.to_dense(), np.concatenate([part.to_dense() for part in parts]))
 
 

@@ -53,6 +53,33 @@ def test_the_semi_product_handler_returns_errors(change, message):
         jax.block_until_ready(call(*operands, options=options(given["activation"], given.get("scales", 0))))
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"size": 0}, "positive multiple of 32"),
+        ({"size": 48}, "positive multiple of 32"),
+        ({"scales": zeros(1, 4)}, "one for each group"),
+        ({"scales": zeros(2, 2, 4)}, "one for each group"),
+        ({"scales": zeros(2, 4, dtype="float16")}, "must be float32"),
+        ({"values": zeros(24, 4, dtype="uint8")}, r"48 rows needs values\[..., 16, n\]"),
+        ({"values": zeros(24, 4, dtype="float16")}, "groups need values of 8 or 4 bits"),
+        ({"x": zeros(2, 48, dtype="int8")}, "one dtype"),
+    ],
+)
+def test_the_handler_for_groups_returns_errors(change, message):
+    given = {
+        "size": 32,
+        "scales": zeros(2, 4),
+        "x": zeros(2, 48, dtype="float16"),
+        "values": zeros(16, 4, dtype="uint8"),
+    } | change
+    results = [zeros(2, 4), *[zeros(1 << 16, dtype="uint8")] * (jax.default_backend() == "cpu")]
+    operands = given["scales"], given["x"], given["values"], zeros(3, 4, dtype="uint16")
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        call = jax.ffi.ffi_call("jaxsparse_semi_group_matmul", results)
+        jax.block_until_ready(call(*operands, options=options(), group_size=np.int32(given["size"])))
+
+
 def test_the_index_of_a_layer_is_checked_and_stays_inside_the_stack():
     results = [GOOD["y"], *[zeros(1 << 16, dtype="uint8")] * (jax.default_backend() == "cpu")]
     values, meta = np.float32([1, 2, 3])[:, None, None] + GOOD["values"], np.full((3, 1, 4), 0x4444, "uint16")

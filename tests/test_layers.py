@@ -231,7 +231,7 @@ def test_block_layers_keep_an_exact_count_and_feed_every_output():
         ({"sparsity": 0.5, "nblocks": 3}, "either sparsity or nblocks"),
         ({"sparsity": 90}, "sparsity is the fraction dropped"),
         ({"nblocks": 51}, "has 50 blocks"),
-        ({"sparsity": 0.5, "quantize": jnp.int4}, "quantize must be int8 or float8_e4m3fn, not int4"),
+        ({"sparsity": 0.5, "quantize": jnp.int16}, "quantize must be int4, int8 or float8_e4m3fn, not int16"),
         ({"sparsity": 0.5, "quantize_activations": True}, "needs quantize="),
     ],
 )

@@ -60,13 +60,13 @@ def test_files_from_the_real_libraries(name):
     for key, weight in sorted(weights.items()):
         digest.update(f"{key}{weight.shape}".encode() + (as_dense(weight).astype("float32") + 0).tobytes())
     assert digest.hexdigest() == ANSWERS[name]["sha256"]
-    assert {type(w).__name__ for w in weights.values() if isinstance(w, SparseMatrix)} == {
-        ANSWERS[name]["class"]
-    }
+    classes = {type(w).__name__ for w in weights.values() if isinstance(w, SparseMatrix)}
+    assert classes == {ANSWERS[name]["class"]} - {None}
     notes = {
         "cusparselt": "cuSPARSELt 0.8 writes",
         "torch21": "does not record",
-        "group": "scales for groups",
+        "zero_points": "zero points",
+        "activation_order": "in the order of the activations",
     }
     expected = [note for part, note in notes.items() if part in name]
     assert len(caught) == len(expected) and all(
@@ -158,7 +158,7 @@ def test_xformers_shares_one_pattern(torch, reload):
         ((1, 32), 0, Quantized, None),
         ((6, 32), 0, Quantized, None),
         ((6, 1), 0, Quantized, None),
-        ((1, 8), 0, SemiSparse, "scales for groups"),
+        ((1, 8), 0, SemiSparse, "groups that are no multiple of 32"),
         ((1, 32), 3, SemiSparse, "zero points"),
     ],
 )
@@ -255,7 +255,6 @@ def test_what_quantized_cannot_hold_is_exact_float32(reload_keys, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     for parts, cls, dense, note in [
         ({"weight": full, "weight_scale": rows}, jnp.ndarray, full * rows, "a dense weight"),
-        ({"weight": q, "weight_scale": groups}, SemiSparse, q * groups.repeat(32, 1)[:, :48], "groups"),
         (
             {"weight": q, "weight_scale": groups, "weight_g_idx": order},
             SemiSparse,

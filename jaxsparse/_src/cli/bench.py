@@ -17,7 +17,7 @@ from jaxsparse._src.ops.convert import asarray, convertible
 from jaxsparse._src.ops.trees import is_matrix
 from jaxsparse._src.pruning.prune import prune
 from jaxsparse._src.pruning.reformat import reformat_model
-from jaxsparse._src.quant.quantized import quantize
+from jaxsparse._src.quant.quantize import quantize
 
 _MOST_ENTRIES = 2**31 - 1  # of any operand
 _LAUNCH_SECONDS = 0.02
@@ -54,7 +54,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--dtype", choices=["bfloat16", "float16", "float32"], help="float32 on a CPU, and otherwise bfloat16"
     )
-    add("--quantize", choices=["int8", "float8_e4m3fn"], help="keep the sparse weight in 8 bits")
+    add(
+        "--quantize", choices=["int4", "int8", "float8_e4m3fn"], help="the dtype of the sparse weight's codes"
+    )
+    add("--group-size", type=int, help="how many inputs share a scale, a multiple of 32 (all)")
     add("--json", action="store_true", help="print JSON in place of the table")
 
 
@@ -66,6 +69,8 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(
             f"at {k}x{n} and {max(args.tokens)} tokens, an operand would have 2^31 entries or more"
         )
+    if args.group_size is not None and not args.quantize:
+        raise ValueError("--group-size needs --quantize")
     dtype = args.dtype or ("float32" if device.platform == "cpu" else "bfloat16")
     group = group_of(args.pattern)
     amount = (1 - group[0] / group[1] if group else 0.9) if args.amount is None else args.amount
@@ -76,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
         w = chosen if is_matrix(chosen) else asarray(w, "bitmap")
     if not w.values.any():
         raise ValueError(f"with --amount {amount}, nothing of the weight is left")
-    w = quantize(w, args.quantize) if args.quantize else w
+    w = quantize(w, args.quantize, group_size=args.group_size) if args.quantize else w
     weights = {"sparse": _copies(w), "dense": _copies(w.to_dense())}
     results = [_compare(jax.random.normal(jax.random.key(1), (m, k), dtype), weights) for m in args.tokens]
     sizes = {f"{name}_bytes": copies[0].nbytes for name, copies in weights.items()}
@@ -88,6 +93,7 @@ def run(args: argparse.Namespace) -> None:
             "format": format_name(w.pattern),
             "dtype": dtype,
             "quantize": args.quantize,
+            "group_size": args.group_size,
         }
         print(json.dumps({"device": device.device_kind, **case, **sizes, "results": results}, indent=1))
         return

@@ -65,16 +65,19 @@ def run(args: argparse.Namespace) -> None:
 
 def _facts(leaf: Any) -> dict[str, Any]:
     pattern = leaf if isinstance(leaf, Pattern) else getattr(leaf, "pattern", None)
-    dtype = None if leaf is pattern else getattr(leaf, "values", leaf).dtype
+    scheme = scheme_of(leaf)
+    dtype = None if leaf is pattern else scheme.code_dtype if scheme else leaf.dtype
+    bits = jax.dtypes.itemsize_bits(scheme.code_dtype) if scheme else 8 * dtype.itemsize if dtype else 0
     return {
         "shape": list(leaf.shape),
         "dtype": dtype and dtype.name,
-        "quantized": scheme_of(leaf) is not None,
+        "quantized": scheme is not None,
+        "group_size": scheme and scheme.group_size,
         "pattern": "dense" if pattern is None else format_name(pattern).split()[0],
         "block_shape": pattern and pattern.arguments().get("block_shape"),
         "density": 1.0 if pattern is None else pattern.density,
         "bytes": sum(array.nbytes for array in jax.tree.leaves(leaf)),
-        "dense_bytes": math.prod(leaf.shape) * dtype.itemsize if dtype else 0,
+        "dense_bytes": math.prod(leaf.shape) * bits // 8,
     }
 
 
@@ -87,7 +90,9 @@ def _print(weights: list[tuple[str, _Weight]]) -> None:
         [
             name,
             " x ".join(map(str, facts["shape"])) or "scalar",
-            (facts["dtype"] or "none") + ", scaled" * facts["quantized"],
+            (facts["dtype"] or "none")
+            + ", scaled" * facts["quantized"]
+            + f" by {facts['group_size']}" * bool(facts["group_size"]),
             _pattern_name(facts),
             f"{100 * facts['density']:.3g}%",
             f"{facts['bytes']:,}",

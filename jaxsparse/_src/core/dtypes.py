@@ -8,6 +8,7 @@ import jax.numpy as jnp
 HALVES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
 FLOATS = (*HALVES, jnp.dtype(jnp.float32), jnp.dtype(jnp.float64))
 EIGHT_BIT = (jnp.dtype(jnp.int8), jnp.dtype(jnp.float8_e4m3fn))
+INT4 = jnp.dtype(jnp.int4)
 NATIVE = FLOATS + EIGHT_BIT
 
 

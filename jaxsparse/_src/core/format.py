@@ -57,6 +57,9 @@ class Format:
     look_up: Callable[[Matrix, Any], jax.Array | None] = lambda matrix, pattern: None
     # in_stack(pattern, stack, layer) may give a pattern with which a product reads this layer of the stack in place.
     in_stack: Callable[[Any, Matrix, jax.Array], Pattern] | None = None
+    # coded(pattern, codes, scale, group_size) may give a pattern with which a product reads these codes, and scales
+    # for groups of rows, in place of the values that they stand for.
+    coded: Callable[[Any, jax.Array, jax.Array, int], Pattern] | None = None
     # panels(values, pattern, count, axis) splits a stored matrix into a stack, if its leaves cannot be sharded.
     panels: Callable[[jax.Array, Any, int, int], Matrix] | None = None
 

@@ -61,3 +61,8 @@ def from_parts(parts: jax.Array, axis: int, size: int, at: int = -3) -> jax.Arra
         if array.shape[axis] == size
         else jax.lax.slice_in_dim(replicate(array, axis), 0, size, axis=axis)
     )
+
+
+def repeated(array: jax.Array, times: int, axis: int, size: int) -> jax.Array:
+    """Repeats each entry along the axis, and keeps the first `size`."""
+    return jax.lax.slice_in_dim(jnp.repeat(array, min(times, size), axis), 0, size, axis=axis)

@@ -17,21 +17,22 @@ class InStack(Pattern):
     """
 
     layer: jax.Array
-    stack: tuple[jax.Array, ...]  # its values and then its pattern's leaves, with one batch dimension
+    stack: tuple[jax.Array, ...]  # its values, its pattern's leaves and any scales, with one batch dimension
 
     plain: ClassVar[Any]
 
     @classmethod
     def of(cls, pattern: Pattern, stack: Any, layer: jax.Array) -> Self:
         """The stack must have no derivative."""
-        leaves = zip((stack.values, *jax.tree.leaves(stack.pattern)), pattern.leaf_sides, strict=True)
+        leaves = zip(jax.tree.leaves(stack), stack._leaf_sides(), strict=True)
         flat = tuple(leaf.reshape(-1, *leaf.shape[leaf.ndim - len(sides) :]) for leaf, sides in leaves)
         return cls(**vars(pattern), layer=layer, stack=flat)
 
     @property
     def leaf_sides(self) -> list[tuple[str | None, ...]]:
         own = self.for_other_values().leaf_sides
-        return [*own, (), *((None,) * (1 + len(sides)) for sides in own)]
+        stacked = [*own, (None, None)][: len(self.stack)]
+        return [*own, (), *((None,) * (1 + len(sides)) for sides in stacked)]
 
     def for_other_values(self) -> Any:
         return self.plain(
@@ -43,4 +44,8 @@ class InStack(Pattern):
 
     def place_in_stack(self, values: jax.Array) -> tuple[jax.Array, ...] | None:
         same = (self.stack[0].shape[1:], self.stack[0].dtype) == (values.shape, values.dtype)
-        return (self.layer, *self.stack) if same and self.layer.ndim == 0 else None
+        return (
+            (self.layer, *self.stack[: 1 + len(self.plain.index_names)])
+            if same and self.layer.ndim == 0
+            else None
+        )

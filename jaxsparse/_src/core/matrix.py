@@ -342,6 +342,10 @@ class SparseMatrix:
         """The quantisation scheme, if any. `quant.scheme.scheme_of` reads it."""
         return None
 
+    def _with_pattern(self, pattern: Pattern) -> Self:
+        """Returns the same stored values, and any scales, at a pattern that places them alike."""
+        return self._with(self.values, pattern)
+
     def _map_storage(self, fn: Callable[["SparseMatrix"], "SparseMatrix"]) -> "SparseMatrix":
         """Applies a function that changes how the entries are stored. A quantised matrix keeps its scales."""
         return fn(self)
@@ -383,6 +387,10 @@ class SparseMatrix:
     def _leaf_sides(self) -> list[tuple[str | None, ...]]:
         """Returns the side along which each dimension of each leaf runs, as `Pattern.leaf_sides` does."""
         return self.pattern.leaf_sides
+
+    def _divides(self, side: str, count: int) -> bool:
+        """Whether so many even shards of the leaves along a side are matrices, if each leaf can be divided."""
+        return self.pattern.shardable(side) is not None
 
     def _ones(self) -> "SparseMatrix":
         return wrap(jnp.ones(self.values.shape, bool), self.pattern)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jaxsparse._src.core.dense_weights import Label
 from jaxsparse._src.core.diagnostics import describe
+from jaxsparse._src.core.grid import repeated
 from jaxsparse._src.core.sharding import replicate, shard_by_batch
 
 _OF_THE_WEIGHT = "kernel_shape", "kernel_axes", "label"  # the fields that describe what a matrix stands for
@@ -89,6 +90,10 @@ class Pattern(abc.ABC):
     @abc.abstractmethod
     def gather(self, dense: jax.Array) -> jax.Array:
         """Picks the stored entries out of `dense`, either of whose last two dimensions may be 1 and broadcast."""
+
+    def spread(self, numbers: jax.Array, size: int, axis: int) -> jax.Array:
+        """Gives each stored entry its group's number, for groups of `size` along -2 or -1. Padding may get any."""
+        return self.gather(repeated(numbers, size, axis, self.stored_shape[axis]))
 
     @abc.abstractmethod
     def entries(self, values: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -7,7 +7,7 @@ though their sizes may differ, as a 2:4 matrix's leaves do. A dimension named No
 import collections
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -126,6 +126,21 @@ def replicate(array: jax.Array, *dims: int) -> jax.Array:
     gathered = [dim % max(1, array.ndim) for dim in dims] or range(array.ndim)
     spec = [None if dim in gathered else entry for dim, entry in enumerate(spec_of(array))]
     return placed(array, spec, jax.typeof(array).sharding.mesh)
+
+
+def sharded_like(like: jax.Array, fn: Callable[..., jax.Array], *arguments: Any) -> jax.Array:
+    """Runs `fn`, which need not know of Explicit axes. Its result is sharded as `like` is, where its sizes allow."""
+    avals = [jax.typeof(leaf) for leaf in jax.tree.leaves(arguments)]
+    if not is_sharded(avals):
+        return fn(*arguments)
+    mesh = mesh_of(avals)
+
+    def run(*spec: Any) -> jax.Array:
+        sharding = NamedSharding(mesh, PartitionSpec(*spec))
+        return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=sharding)(*arguments)
+
+    entries = zip(spec_of(like), jax.eval_shape(run).shape, strict=False)
+    return run(*(dividing(axes_of(entry), size, mesh) or None for entry, size in entries))
 
 
 def shard_by_batch(tree: Any, batch_ndim: int | None = None) -> Any:

@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 import jax
 from flax import nnx
 
-from jaxsparse._src.core import pattern as core_pattern
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.flax.annotations import dense_metadata, leaf_metadata, unsharded
 from jaxsparse._src.flax.variables import Pattern
@@ -45,16 +44,11 @@ class MatrixHolder(nnx.Module):
     def _store(self, matrix: SparseMatrix) -> None:
         """Keeps the variables. The matrix may have another capacity than the last, or other panels."""
         old = self.matrix
-        structure: Any = jax.tree.structure(matrix.pattern.standing_for(old.pattern))
-        if structure != jax.tree.structure(old.pattern):
+        alike = matrix._with_pattern(matrix.pattern.standing_for(old.pattern))
+        structure: Any = jax.tree.structure(split(alike)[1])
+        if structure != jax.tree.structure(split(old)[1]):
             metadata = self._dense_metadata()
-            vars(self)["pattern"] = jax.tree.map(
-                lambda node: (
-                    node if _is_variable(node) else structure.unflatten(jax.tree.leaves(node, _is_variable))
-                ),
-                self.pattern,
-                is_leaf=lambda node: _is_variable(node) or isinstance(node, core_pattern.Pattern),
-            )
+            vars(self)["pattern"] = structure.unflatten(jax.tree.leaves(self.pattern, _is_variable))
             for variable, own in zip(self._variables(), leaf_metadata(metadata, matrix), strict=True):
                 variable.set_metadata(variable.get_metadata() | own)
         for variable, leaf in zip(self._variables(), jax.tree.leaves(matrix), strict=True):

@@ -10,8 +10,8 @@ import jax
 from jaxsparse._src.core.format import FORMATS
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
-from jaxsparse._src.quant.quantized import quantize
-from jaxsparse._src.quant.scheme import as_code_dtype
+from jaxsparse._src.quant.quantize import quantize
+from jaxsparse._src.quant.scheme import as_options
 
 UNSTRUCTURED = {"csc": "csr", "bitmap": "bitmap"}
 
@@ -37,10 +37,9 @@ def initial_values(kernel: jax.Array, pattern: Pattern) -> jax.Array:
 def quantized(matrix: SparseMatrix, layer: Any) -> SparseMatrix:
     """Quantises the matrix if the layer's `quantize` asks for it."""
     name = type(layer).__name__
-    if layer.quantize is None:
+    dtype, group_size = as_options(layer.quantize, layer.group_size, name)
+    if dtype is None:
         if layer.quantize_activations:
             raise ValueError(f"{name}: quantize_activations needs quantize=, the dtype of the weights")
         return matrix
-    return quantize(
-        matrix, as_code_dtype(layer.quantize, f"{name}: quantize"), activations=layer.quantize_activations
-    )
+    return quantize(matrix, dtype, activations=layer.quantize_activations, group_size=group_size)

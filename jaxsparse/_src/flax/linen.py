@@ -52,6 +52,7 @@ class _SparseLayer(nn.Module, kw_only=True):
     promote_dtype: Callable[..., Any] = promote_dtype
     activation: str | None = None
     quantize: Any = None
+    group_size: int | None = None
     quantize_activations: bool = False
 
     @nn.nowrap
@@ -85,7 +86,7 @@ class _SparseLayer(nn.Module, kw_only=True):
         def init() -> Any:
             key = self.make_rng("params")
             pattern = self._random_pattern(key, shape)
-            if self.quantize is not None or self.quantize_activations:
+            if self.quantize is not None or self.group_size is not None or self.quantize_activations:
                 kernel = self.kernel_init(self.make_rng("params"), shape, self.param_dtype)
                 return boxed(kernel, quantized(wrap(initial_values(unboxed(kernel), pattern), pattern), self))
             return boxed(jax.eval_shape(lambda: self.kernel_init(key, shape, self.param_dtype)), pattern)
@@ -117,7 +118,9 @@ class SemiSparseDense(_SparseLayer):
 
     Attributes:
         activation: An activation of `jaxsparse.matmul`, to fuse into the product.
-        quantize: int8 or float8_e4m3fn. The kernel is then a `Quantized` at `sparsity/kernel`, and does not train.
+        quantize: int4, int8 or float8_e4m3fn. The kernel is then a `Quantized` at `sparsity/kernel`, and does not
+            train.
+        group_size: How many inputs of a quantised layer share a scale, as in `jaxsparse.quantize`.
         quantize_activations: Whether a quantised layer starts with `activations=True`.
 
     Examples:

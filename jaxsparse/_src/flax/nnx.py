@@ -50,6 +50,7 @@ class SparseLayer(MatrixHolder):
         bias_metadata: Mapping[str, Any] = MappingProxyType({}),
         activation: str | None = None,
         quantize: Any = None,
+        group_size: int | None = None,
         quantize_activations: bool = False,
     ) -> None:
         self.in_features = in_features
@@ -62,6 +63,7 @@ class SparseLayer(MatrixHolder):
         self.preferred_element_type = preferred_element_type
         self.activation = activation
         self.quantize = quantize
+        self.group_size = group_size
         self.quantize_activations = quantize_activations
 
         kernel = kernel_init(rngs.params(), (in_features, out_features), param_dtype)
@@ -146,7 +148,9 @@ class SemiSparseLinear(SparseLayer):
 
     Keyword Args:
         activation (str): An activation of `jaxsparse.matmul`, to fuse into the product.
-        quantize (DTypeLike): int8 or float8_e4m3fn. `pattern` then holds a `Quantized`, and the state has no `kernel`.
+        quantize (DTypeLike): int4, int8 or float8_e4m3fn. `pattern` then holds a `Quantized`, and the state has no
+            `kernel`.
+        group_size (int): How many inputs of a quantised layer share a scale, as in `jaxsparse.quantize`.
         quantize_activations (bool): Whether a quantised layer has `activations=True`.
 
     Examples:

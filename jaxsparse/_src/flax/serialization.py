@@ -1,7 +1,6 @@
 """Teaches `flax.serialization` to save and restore matrices, patterns and `Panels`."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,11 +11,7 @@ from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.flax.boxes import is_box
 from jaxsparse._src.ops.panels import Panels
-from jaxsparse._src.quant.quantized import Quantized
-
-# Checkpoints hold each node's children under these names.
-_MATRIX_CHILDREN = ("values", "pattern")
-_CHILDREN: dict[type, tuple[str, ...]] = {Quantized: ("matrix", "scale"), Panels: ("parts",)}
+from jaxsparse._src.quant.quantized import Quantized, as_scale
 
 
 def register_serialization() -> None:
@@ -24,8 +19,7 @@ def register_serialization() -> None:
     restorers: dict[type, Callable[..., Any]] = dict.fromkeys(_subclasses(SparseMatrix), _restore_matrix)
     restorers |= {Quantized: _restore_quantized, Panels: _restore_panels}
     for cls, restore in restorers.items():
-        save = functools.partial(_state, names=_CHILDREN.get(cls, _MATRIX_CHILDREN))
-        serialization.register_serialization_state(cls, save, restore)
+        serialization.register_serialization_state(cls, _state, restore)
     for cls in _subclasses(Pattern):
         serialization.register_serialization_state(
             cls, lambda pattern: serialization.to_state_dict(pattern.named_leaves()), _restore_pattern
@@ -37,12 +31,17 @@ def _subclasses(cls: type) -> list[type]:
     return list(dict.fromkeys(each for child in children for each in (child, *_subclasses(child))))
 
 
-def _state(node: Any, names: Sequence[str]) -> dict[str, Any]:
-    return serialization.to_state_dict({name: getattr(node, name) for name in names})
+def _names(node: Any) -> Sequence[str]:
+    """Checkpoints hold each node's children under these names."""
+    return ("parts",) if isinstance(node, Panels) else node._children[:2]
+
+
+def _state(node: Any) -> dict[str, Any]:
+    return serialization.to_state_dict({name: getattr(node, name) for name in _names(node)})
 
 
 def _restored_children(node: Any, state: dict[str, Any]) -> list[Any]:
-    names = _CHILDREN.get(type(node), _MATRIX_CHILDREN)
+    names = _names(node)
     if sorted(state) != sorted(names):
         raise ValueError(
             f"the saved matrix has {sorted(state)}, but a {type(node).__name__} needs {list(names)}"
@@ -58,7 +57,8 @@ def _restore_matrix(matrix: SparseMatrix, state: dict[str, Any]) -> SparseMatrix
 
 def _restore_quantized(matrix: Quantized, state: dict[str, Any]) -> Quantized:
     children = _restored_children(matrix, state)
-    checked = matrix.with_matrix(*meta.unbox(children))
+    stored, scale = meta.unbox(children)
+    checked = matrix._holding(stored, as_scale(scale))
     return matrix._unflatten(matrix._flatten()[1], children) if is_box(children[1]) else checked
 
 

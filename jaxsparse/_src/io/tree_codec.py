@@ -25,8 +25,9 @@ from jaxsparse._src.flax import modules
 from jaxsparse._src.io.safetensors_files import DTYPES, Tensor
 from jaxsparse._src.ops.panels import Panels
 from jaxsparse._src.ops.trees import key_of
+from jaxsparse._src.quant.packed import Packed
 from jaxsparse._src.quant.quantized import Quantized
-from jaxsparse._src.quant.scheme import scheme_of
+from jaxsparse._src.quant.scheme import Groups, as_group_size, scheme_of
 
 Node = dict[str, Any]
 
@@ -111,9 +112,12 @@ class Encoder:
 
         if scheme := scheme_of(node):
             settings = {"dtype": cast(SparseMatrix, node).dtype.name, "activations": scheme.activations}
-            return {"type": "quantized", **settings, **parts("matrix", "scale")}
+            groups = (
+                {"group_size": scheme.groups.size, "group_axis": scheme.groups.axis} if scheme.groups else {}
+            )
+            return {"type": "quantized", **settings, **groups, **parts(*cast(SparseMatrix, node)._children)}
         if isinstance(node, SparseMatrix):
-            return {"type": "matrix", **parts("values", "pattern")}
+            return {"type": "packed" if isinstance(node, Packed) else "matrix", **parts("values", "pattern")}
         static = {name: getattr(node, name) for name in _STATIC if hasattr(node, name)}
         return {
             "type": "pattern",
@@ -227,10 +231,17 @@ def _built(node: Node, arrays: Mapping[str, np.ndarray]) -> Any:
             return jax.random.wrap_key_data(part("data"), impl=node["impl"])
         case "matrix":
             return wrap(part("values"), part("pattern"))
+        case "packed":
+            return Packed(part("values"), part("pattern"))
         case "quantized":
+            stored, groups = part("packed" if "packed" in node else "matrix"), None
+            if size := as_group_size(node.get("group_size"), "load"):
+                if node["group_axis"] not in (-2, -1):
+                    raise ValueError(f"groups cannot have the axis {node['group_axis']!r}")
+                groups = Groups.of(size, node["group_axis"], stored.shape)
             # Its constructor would canonicalise the dtype, and cast and broadcast the scale.
-            static = bool(node["activations"]), jnp.dtype(node["dtype"])
-            return Quantized._unflatten(static, (part("matrix"), part("scale")))
+            static = bool(node["activations"]), jnp.dtype(node["dtype"]), groups
+            return Quantized._unflatten(static, (stored, part("group_scales" if groups else "scale")))
         case "pattern":
             return _pattern(node, {name: _built(leaf, arrays) for name, leaf in node["leaves"].items()})
     raise ValueError(f"its type {node['type']!r} is unknown")

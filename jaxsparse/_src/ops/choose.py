@@ -79,6 +79,17 @@ def compress(
     return None if best is None else best.pack(dense, survey.masks[0])
 
 
+def compress_stack(dense: np.ndarray) -> SparseMatrix | None:
+    """Stores matrices `[..., out, in]` exactly in one format, or returns None if they are best left dense."""
+    if not dense.size or not is_candidate(dense.shape[-2:], dense.dtype):
+        return None
+    matrices = dense.reshape(-1, *dense.shape[-2:])
+    survey = Survey.of(matrices, -1)
+    plainly_pruned = sum(survey.counts) <= _PRUNED_DENSITY * dense.size
+    best, _ = choose(survey, for_speed=False, must_save_bytes=not plainly_pruned)
+    return None if best is None else pack_stack(matrices.__getitem__, dense.shape[:-2], survey, best)
+
+
 def compress_streamed(dense: Rows) -> SparseMatrix | None:
     """Gives the answer of `compress` if the matrix looks pruned, so that it never exists as a dense one."""
     if not is_candidate(dense.shape, dense.dtype):

@@ -1,7 +1,6 @@
 """Fits a weight to the kernel of a layer."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.core.sharding import replicate
 from jaxsparse._src.ops.panels import part_pattern, split_like
-from jaxsparse._src.quant.quantized import quantized_like
+from jaxsparse._src.quant.quantize import quantized_like
 
 
 def as_kernel(matrix: SparseMatrix) -> SparseMatrix:
@@ -28,20 +27,16 @@ def as_kernel(matrix: SparseMatrix) -> SparseMatrix:
 def with_kernel_shape(
     matrix: SparseMatrix, shape: tuple[int, ...] | None, axes: tuple[int, ...] | None = None
 ) -> SparseMatrix:
-    return _with_pattern(matrix, lambda own: dataclasses.replace(own, kernel_shape=shape, kernel_axes=axes))
+    return matrix._with_pattern(dataclasses.replace(matrix.pattern, kernel_shape=shape, kernel_axes=axes))
 
 
 def labelled(matrix: SparseMatrix, name: str) -> SparseMatrix:
-    return _with_pattern(matrix, lambda own: dataclasses.replace(own, label=Label(name)))
+    return matrix._with_pattern(dataclasses.replace(matrix.pattern, label=Label(name)))
 
 
 def standing_like(matrix: SparseMatrix, other: SparseMatrix) -> SparseMatrix:
     """Makes a matrix stand for the same dense weight as another."""
-    return _with_pattern(matrix, lambda own: own.standing_for(other.pattern))
-
-
-def _with_pattern(matrix: SparseMatrix, change: Callable[[Pattern], Pattern]) -> SparseMatrix:
-    return matrix._map_storage(lambda stored: wrap(stored.values, change(stored.pattern)))
+    return matrix._with_pattern(matrix.pattern.standing_for(other.pattern))
 
 
 def dense_weight(matrix: SparseMatrix) -> jax.Array:

@@ -10,6 +10,7 @@ from jaxsparse._src.core.format import wrap
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.core.sharding import if_explicit
+from jaxsparse._src.quant.quantized import Quantized
 from jaxsparse._src.quant.scheme import scheme_of
 
 Matrix = TypeVar("Matrix", bound=SparseMatrix)
@@ -169,9 +170,10 @@ def merge(params: Any, sparsity: Any) -> Any:
 
 
 def one_matrix(batch: SparseMatrix, index: tuple[Any, ...]) -> SparseMatrix:
-    """Returns the matrix at an index for each batch dimension. A `Quantized` gives its 8-bit matrix."""
+    """Returns the matrix at an index for each batch dimension. A `Quantized` gives its codes."""
     at = tuple(i if size > 1 else 0 for i, size in zip(index, batch.pattern.batch_shape, strict=False))
-    return wrap(at_index(batch.values, index), batch.pattern.map_index(lambda leaf: at_index(leaf, at)))
+    values = batch.matrix.values if isinstance(batch, Quantized) else batch.values
+    return wrap(at_index(values, index), batch.pattern.map_index(lambda leaf: at_index(leaf, at)))
 
 
 def at_index(array: Any, index: tuple[Any, ...]) -> Any:

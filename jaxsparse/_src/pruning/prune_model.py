@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.progress import bar
@@ -22,10 +23,11 @@ from jaxsparse._src.pruning import scores
 from jaxsparse._src.pruning.admm import by_admm
 from jaxsparse._src.pruning.calibration import Matrix, calibrated
 from jaxsparse._src.pruning.prune import Layout, as_pattern
+from jaxsparse._src.pruning.rounding import rounded, rounded_with_feedback
 from jaxsparse._src.pruning.sparsegpt import by_sparsegpt
 from jaxsparse._src.pruning.tracing import Apply, examined, stored, trace_calibrate
 from jaxsparse._src.pruning.weights import Axes, Weight, Where, kernels
-from jaxsparse._src.quant.scheme import scheme_of
+from jaxsparse._src.quant.scheme import as_options, scheme_of
 
 _METHODS: dict[str, Callable[..., jax.Array]] = {
     "magnitude": lambda w, _, *kept: scores.by_magnitude(w, *kept),
@@ -43,6 +45,8 @@ def prune_model(
     *,
     method: str | None = None,
     scope: str = "local",
+    quantize: DTypeLike | None = None,
+    group_size: int | None = None,
     apply: Apply | None = None,
     data: Iterable[Any] | None = None,
     calibrate: Callable[[Any], Any] | None = None,
@@ -62,6 +66,10 @@ def prune_model(
             `"admm"`, which also adjust the entries that stay, to make up for the rest. ADMM loses least, and is the
             default with `apply` and `data`. Without them the default is magnitude.
         scope: `"local"` drops `amount` of each matrix, and `"global"` of all of them together.
+        quantize: int4, int8 or float8_e4m3fn, to also round the entries that stay. They remain floats, which
+            `reformat_model` stores exactly if it gets the same two keywords. With SparseGPT and ADMM, the entries
+            make up for each other's rounding.
+        group_size: How many inputs share a scale, as in `jaxsparse.quantize`.
         apply: `apply(model, batch)` runs the model, and can be traced as by `jit`. Its trace tells which weights
             meet products and along which axes. Without it, kernels are known by their layers and names.
         data: A sequence of batches for `apply`. Every method but magnitude calibrates on all of them.
@@ -83,6 +91,7 @@ def prune_model(
         [1.0, 0.0, 0.0, 4.0]
     """
     pattern = as_pattern(pattern, amount, "prune_model")
+    code_dtype, group_size = as_options(quantize, group_size, "prune_model")
     if method is None:
         method = "magnitude" if apply is None else "admm"
     _check_method(method, scope, apply, calibrate)
@@ -120,13 +129,19 @@ def prune_model(
                 for matrix in matrices
             }
         for (kernel, i), inputs in statistics:
-            pruned = _METHODS[method](kernel.dense(i), inputs, pattern, counts[kernel, i])
+            w = kernel.dense(i)
+            pruned = _METHODS[method](w, inputs, pattern, counts[kernel, i])
+            if code_dtype is not None and method in _ADJUSTING:
+                pruned = rounded_with_feedback(w, pruned, inputs.sums, inputs.tokens, code_dtype, group_size)
+            elif code_dtype is not None:
+                pruned = rounded(pruned, code_dtype, group_size)
             if method in _ADJUSTING and not jnp.isfinite(pruned).all():
                 raise ValueError(
                     f"prune_model: the adjusted weights of {kernel.name(i)} overflow {pruned.dtype}"
                 )
             values[kernel.path] = jax.block_until_ready(_with_matrix(kernel, values[kernel.path], i, pruned))
             advance(pruned.size)
+            del w
     return unshared(whole.rebuilt(values), model)
 
 

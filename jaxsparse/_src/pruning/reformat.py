@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import SparseMatrix
@@ -17,7 +18,8 @@ from jaxsparse._src.ops.trees import is_matrix
 from jaxsparse._src.pruning import formats
 from jaxsparse._src.pruning.tracing import Apply, examined
 from jaxsparse._src.pruning.weights import Axes, Weight, Where, kernels
-from jaxsparse._src.quant.scheme import scheme_of
+from jaxsparse._src.quant import quantize as quant
+from jaxsparse._src.quant.scheme import as_options, scheme_of
 
 Func = Callable[[jax.Array], SparseMatrix | None]
 
@@ -26,6 +28,8 @@ def reformat_model(
     model: Any,
     func: Func | None = None,
     *,
+    quantize: DTypeLike | None = None,
+    group_size: int | None = None,
     apply: Apply | None = None,
     data: Iterable[Any] | None = None,
     where: Where | None = None,
@@ -41,6 +45,8 @@ def reformat_model(
         model: An NNX module, Linen variables, or any pytree of parameters. It is not changed.
         func: Maps a dense kernel `[..., in, out]` to a matrix, which may be quantised, to `Panels`, or to None to
             leave it.
+        quantize: int4, int8 or float8_e4m3fn, to quantise each kernel that is sparse afterwards.
+        group_size: How many inputs share a scale, as in `jaxsparse.quantize`.
         apply: Runs the model, as in `prune_model`.
         data: Batches for `apply`, of which only the first is traced.
         where: Picks kernels by their paths, as in `prune_model`.
@@ -55,12 +61,15 @@ def reformat_model(
         raise TypeError(
             f"reformat_model: func must be a function of a kernel, such as CSC.from_dense, not {func!r}"
         )
+    code_dtype, group_size = as_options(quantize, group_size, "reformat_model")
     (whole, weights, *_), values = examined(model, apply, data, axes, "reformat_model", layers=True), {}
     for kernel in kernels(weights, where, axes, "reformat_model", to_replace=True):
         if scheme_of(kernel.value):
             continue
         try:
             matrix = _chosen(kernel) if func is None else _made(kernel, func)
+            if code_dtype is not None:
+                matrix = _quantized(kernel, matrix, code_dtype, group_size)
         except Exception as error:
             error.add_note(
                 f"reformat_model was converting {kernel.path!r}, which is {describe(kernel.value)}."
@@ -101,6 +110,17 @@ def _made(kernel: Weight, func: Func) -> SparseMatrix | None:
     if not jnp.issubdtype(matrix.dtype, jnp.floating):
         raise TypeError(f"reformat_model: func gave {matrix}, which has no scales. Use jaxsparse.quantize.")
     return as_kernel(matrix)
+
+
+def _quantized(
+    kernel: Weight, matrix: SparseMatrix | None, code_dtype: jnp.dtype, group_size: int | None
+) -> SparseMatrix | None:
+    """Quantises the kernel's new matrix, or the one that it has already."""
+    if matrix is None and is_matrix(old := kernel.value):
+        matrix = old.mT if kernel.known_roles.is_transpose else old
+    if matrix is None or scheme_of(matrix):
+        return matrix
+    return quant.quantize(matrix, code_dtype, group_size=group_size)
 
 
 def _in_place_of(kernel: Weight, matrix: SparseMatrix) -> SparseMatrix:

@@ -151,7 +151,7 @@ def _row(weight: Weight, axes: Axes | None, findings: Findings | None) -> Row:
     check_concrete(weight, "report")
     value = weight.value
     if is_matrix(value):
-        name = format_name(value.pattern) + (f", {scheme.code_dtype}" if (scheme := scheme_of(value)) else "")
+        name = format_name(value.pattern) + (f", {scheme}" if (scheme := scheme_of(value)) else "")
         density, reason = value.density, ""
     else:
         name, (density, reason) = "dense", _why_dense(weight, axes)

@@ -1,6 +1,6 @@
-"""Rounding to 8 bits: the rule for scales and codes, and a primitive that applies it to each row of an operand."""
+"""Rounding to codes: the rules for scales and codes, and a primitive that applies them to each row of an operand."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,12 +8,14 @@ import jax.numpy as jnp
 
 from jaxsparse._src.core import dtypes, native
 from jaxsparse._src.core.custom_calls import call
+from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.core.primitive import Aval, Operation, result_like, to_front
 from jaxsparse._src.core.sharding import Axes, Rule, leading
 
 
-def _limit(dtype: jnp.dtype) -> float:
-    return 127.0 if dtype == jnp.int8 else 448.0
+def limits(dtype: jnp.dtype) -> tuple[float, float]:
+    """Returns the lowest and the highest code that rounding gives."""
+    return (-8.0, 7.0) if dtype == dtypes.INT4 else (-127.0, 127.0) if dtype == jnp.int8 else (-448.0, 448.0)
 
 
 def magnitudes(x: jax.Array) -> jax.Array:
@@ -23,14 +25,63 @@ def magnitudes(x: jax.Array) -> jax.Array:
 
 def scale_for(largest: jax.Array, dtype: jnp.dtype) -> jax.Array:
     """Returns the scale that takes the largest magnitude to the limit: never zero, and NaN if that is not finite."""
-    scale = jnp.maximum(largest / _limit(dtype), jnp.finfo(jnp.float32).tiny)
+    scale = jnp.maximum(largest / limits(dtype)[1], jnp.finfo(jnp.float32).tiny)
     return jnp.where(largest == 0, 1, jnp.where(jnp.isfinite(largest), scale, jnp.nan))
 
 
+def scales_of(
+    values: jax.Array, pattern: Pattern, dtype: jnp.dtype, axis: int, group_size: int | None
+) -> jax.Array:
+    """Returns the scales of a matrix with these float32 values, for slices along `axis` or groups of them."""
+    stored_axis = -3 - axis if pattern.transposed else axis
+
+    def largest(sizes: jax.Array) -> jax.Array:
+        sizes = pattern.cleared(sizes)
+        found = (
+            pattern.largest(sizes, stored_axis)
+            if group_size is None
+            else largest_in_groups(pattern.expand(sizes), group_size, stored_axis)
+        )
+        return found.mT if pattern.transposed else found
+
+    return scales_from(values, largest, dtype, group_size)
+
+
+def scales_from(
+    values: jax.Array, largest: Callable[[jax.Array], jax.Array], dtype: jnp.dtype, group_size: int | None
+) -> jax.Array:
+    """Returns scales, given a function that finds the largest of some magnitudes among those that share one.
+
+    Scales that a GPU applies in 16 bits get the 8 digits that bfloat16 has. int4 takes its lowest entry to -8, unless
+    its highest would then be clipped. Values that were rounded in this way give the same scales again.
+    """
+    sizes = magnitudes(values)
+    if dtype != dtypes.INT4:
+        scale = scale_for(largest(sizes), dtype)
+        return scale if group_size is None else _shortened(scale)
+    below, above = largest(jnp.where(values < 0, sizes, 0)), largest(jnp.where(values < 0, 0, sizes))
+    from_below = _shortened(jnp.maximum(below / 8, jnp.finfo(jnp.float32).tiny))
+    fits = (below > 0) & ~(above > 7.5 * from_below)
+    scale = jnp.where(fits, from_below, _shortened(scale_for(above, dtype)))
+    return jnp.where(jnp.isfinite(below) & jnp.isfinite(above), scale, jnp.nan)
+
+
+def _shortened(scale: jax.Array) -> jax.Array:
+    return jax.lax.reduce_precision(scale, exponent_bits=8, mantissa_bits=7)
+
+
+def largest_in_groups(sizes: jax.Array, group_size: int, axis: int) -> jax.Array:
+    sizes = jnp.moveaxis(sizes, axis, -2)
+    *batch, k, n = sizes.shape
+    size = min(group_size, max(1, k))
+    padded = jnp.pad(sizes, [*[(0, 0)] * len(batch), (0, -k % size), (0, 0)])
+    return jnp.moveaxis(padded.reshape(*batch, -(-k // size), size, n).max(-2), -2, axis)
+
+
 def round_to(scaled: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """Rounds scaled values to codes. NaN becomes zero, since the scale keeps it."""
-    scaled = jnp.where(jnp.isnan(scaled), 0, scaled).clip(-_limit(dtype), _limit(dtype))
-    return (jnp.round(scaled) if dtype == jnp.int8 else scaled).astype(dtype)
+    """Rounds scaled values to codes, which for int4 are held in int8. NaN becomes zero, since the scale keeps it."""
+    scaled = jnp.where(jnp.isnan(scaled), 0, scaled).clip(*limits(dtype))
+    return jnp.round(scaled).astype(jnp.int8) if jnp.issubdtype(dtype, jnp.integer) else scaled.astype(dtype)
 
 
 def quantize_rows(

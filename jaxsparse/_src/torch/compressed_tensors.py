@@ -78,7 +78,8 @@ def marlin(packed: Source, meta: Source, scale_packed: Source) -> Decoded:
     if len(scale) > 2:
         r = np.arange(m)
         scale = scale[:, r - r % 8 + 2 * (r % 4) + r // 4 % 2]
-    return Decoded(matrix, Scales(scale.T, None, (1, k // len(scale))))
+    code_dtype = jnp.int4 if packed.shape[1] == meta.shape[1] else None
+    return Decoded(matrix, Scales(scale.T, None, (1, k // len(scale)), code_dtype=code_dtype))
 
 
 def scaled(
@@ -89,31 +90,44 @@ def scaled(
     weight_g_idx: Source | None = None,
 ) -> Decoded:
     """Decodes a weight with scales for the tensor, for rows, for groups of columns or for blocks."""
-    decoded, scale = weight.read(), weight_scale.array()
-    shape = decoded.stored.shape
-    scale = scale.reshape(*scale.shape, *[1] * (len(shape) - scale.ndim))
-    if decoded.scales or scale.ndim != len(shape) or not scale.size:
-        raise ValueError(f"its scales, {describe(weight_scale)}, do not fit its shape {shape}")
     if weight.dtype == "uint8" and not weight_zero_point:
         raise ValueError(
             "it is uint8 with no zero points, so its bytes pack values in a way that jaxsparse cannot decode"
         )
-    exponents = scale.dtype == np.uint8 and weight.dtype.startswith("float8")  # as MXFP8 stores them
+    zero, columns = (source.array() if source else None for source in (weight_zero_point, weight_g_idx))
+    return with_scales(weight.read(), config, weight_scale.array(), zero, columns)
+
+
+def with_scales(
+    decoded: Decoded,
+    config: Config,
+    weight_scale: np.ndarray,
+    zero: np.ndarray | None,
+    columns: np.ndarray | None,
+) -> Decoded:
+    shape = decoded.stored.shape
+    scale = weight_scale.reshape(*weight_scale.shape, *[1] * (len(shape) - weight_scale.ndim))
+    if decoded.scales or scale.ndim != len(shape) or not scale.size:
+        raise ValueError(f"its scales, {describe(weight_scale)}, do not fit its shape {shape}")
+    exponents = scale.dtype == np.uint8 and decoded.stored.dtype.name.startswith(
+        "float8"
+    )  # as MXFP8 stores them
     if exponents:
         scale = scale.view(jnp.float8_e8m0fnu)
     elif not jnp.issubdtype(scale.dtype, jnp.floating):
         raise ValueError(f"its scales, {describe(weight_scale)}, are no floats, and their meaning is unknown")
     group = tuple(_group(shape[axis], scale.shape[axis], axis, config) for axis in range(-len(shape), 0))
-    zero = weight_zero_point.array() if weight_zero_point else None
     if zero is not None and zero.size != scale.size:
         raise ValueError(
             f"its zero points, {describe(zero)}, do not fit its scales, {describe(weight_scale)}"
         )
-    columns = weight_g_idx.array() if weight_g_idx else None
-    if columns is not None and (columns == -1).all():  # never set
+    if columns is not None and (
+        (columns == -1).all() or np.array_equal(columns, np.arange(shape[-1]) // group[-1])
+    ):  # never set, or in order
         columns = None
     if columns is not None and (
-        columns.shape != shape[-1:] or ((columns < 0) | (columns >= scale.shape[-1])).any()
+        columns.shape not in (shape[-1:], (*shape[:-2], 1, shape[-1]), shape)
+        or ((columns < 0) | (columns >= scale.shape[-1])).any()
     ):
         raise ValueError(f"its weight_g_idx does not give each column one of {scale.shape[-1]} groups")
     return decoded._replace(
@@ -145,12 +159,19 @@ def _group(size: int, count: int, axis: int, config: Config) -> int:
     return side
 
 
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    return config.get("quantization_config") or config.get("compression_config") or {}
+
+
+def weight_schemes(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns what a config says of the weights, for each of its sets of layers."""
+    return [scheme.get("weights") or {} for scheme in (_settings(config).get("config_groups") or {}).values()]
+
+
 def _stated_sides(config: dict[str, Any], axis: int) -> set[int]:
     """Returns the lengths along `axis` that a config gives to groups or blocks of weights."""
-    settings = config.get("quantization_config") or config.get("compression_config") or {}
-    blocks = [settings.get("weight_block_size")]
-    for scheme in (settings.get("config_groups") or {}).values():
-        weights = scheme.get("weights") or {}
+    blocks = [_settings(config).get("weight_block_size")]
+    for weights in weight_schemes(config):
         blocks += [weights.get("block_structure"), [weights.get("group_size")]]
     sides = [list(map(int, block.split("x"))) if isinstance(block, str) else block or [] for block in blocks]
     return {block[axis] for block in sides if len(block) >= -axis and (block[axis] or 0) > 0}

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.io.errors import blaming
-from jaxsparse._src.torch import compressed_tensors
+from jaxsparse._src.torch import compressed_tensors, pack_quantized
 from jaxsparse._src.torch.sources import Config, Decoded, Source, Sources
 
 
@@ -207,6 +207,24 @@ def _marlin(layer: str, sources: Sources, _: Config) -> _Group:
     )
 
 
+def _pack_quantized(layer: str, sources: Sources, config: Config) -> _Group | None:
+    """Matches integers that are packed into int32. Other formats use the same key for packed floats."""
+    name = f"{layer}weight"
+    if sources[f"{name}_packed"].dtype != "int32" or f"{layer}meta" in sources:
+        return None
+    keys, decode = (
+        [f"{name}_{part}" for part in ("packed", "scale", "shape")],
+        functools.partial(pack_quantized.decode, config),
+    )
+    return _Group(
+        name, keys, decode, (f"{name}_zero_point", f"{name}_g_idx"), _of_activations(layer), packed=True
+    )
+
+
+def _of_activations(layer: str) -> tuple[str, ...]:
+    return tuple(f"{layer}{side}_{part}" for side in ("input", "output") for part in ("scale", "zero_point"))
+
+
 def _scaled(name: str, sources: Sources, config: Config) -> _Group | None:
     """Matches a weight and its scales.
 
@@ -221,10 +239,9 @@ def _scaled(name: str, sources: Sources, config: Config) -> _Group | None:
             f"nothing says along which axes of {name!r}, of shape {shape}, its scales {scales} run"
         )
     optional = (f"{name}_zero_point", f"{name}_g_idx")
-    dropped = tuple(
-        f"{layer}{side}_{part}" for side in ("input", "output") for part in ("scale", "zero_point")
+    return _Group(
+        name, keys, functools.partial(compressed_tensors.scaled, config), optional, _of_activations(layer)
     )
-    return _Group(name, keys, functools.partial(compressed_tensors.scaled, config), optional, dropped)
 
 
 # In the order in which they apply. A rule gets the first group of the key that matched.
@@ -235,6 +252,7 @@ _RULES: dict[str, Callable[[str, Sources, Config], _Group | None]] = {
     r"(.*\.|)_packed_params\._packed_params\.1": _packed_bias,
     r"(.*\.|)bitmask": _bitmask,
     r"(.*\.|)scale_packed": _marlin,
+    r"(.*\.|)weight_packed": _pack_quantized,
     r"(masks?\..*|.*mask[^.]*)": _beside_its_mask,
     r"(.+)_scale": _scaled,
 }

@@ -28,8 +28,8 @@ def load_torch(
 ) -> dict[str, jax.Array | SparseMatrix]:
     """Reads the weights of a PyTorch checkpoint, a tensor at a time.
 
-    Masks are applied. Sparse and packed weights arrive in the matching format, and 8-bit ones with their scales as
-    a `Quantized`. What that cannot hold becomes float32, with a warning.
+    Masks are applied. Sparse and packed weights arrive in the matching format, and those of 8 or 4 bits with their
+    scales as a `Quantized`. What that cannot hold becomes float32, with a warning.
 
     Args:
         path: A safetensors file, a file from `torch.save`, or a Hugging Face folder of either. A pickle needs

@@ -19,7 +19,9 @@ class Scales(NamedTuple):
     scale: np.ndarray
     zero: np.ndarray | None
     group: tuple[int, ...]
-    column_groups: np.ndarray | None = None  # each column's group, where they are not in order
+    column_groups: np.ndarray | None = None  # each column's group if they are not in order, or each entry's
+    code_dtype: Any = None  # int4, if the file packs the int8 that is stored into 4 bits
+    stacked: bool = False  # a leading axis counts matrices, such as experts
 
 
 class Decoded(NamedTuple):

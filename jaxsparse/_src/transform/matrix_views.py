@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from jaxsparse._src.core import sharding
 from jaxsparse._src.core.dense_weights import inverse
 from jaxsparse._src.core.diagnostics import poison
-from jaxsparse._src.core.format import format_of, wrap
+from jaxsparse._src.core.format import format_of
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.ops.conform import with_kernel_shape
 from jaxsparse._src.ops.shardings import leaf_specs
@@ -23,7 +23,7 @@ def view_of(matrix: SparseMatrix, name: str) -> View:
     """Returns the view that is the weight for which the matrix stands."""
     stored = with_kernel_shape(matrix, None) if matrix.kernel_shape else matrix
     if (batch := matrix.shape[:-2]) != matrix.pattern.batch_shape:  # so that every leaf can be sliced alike
-        stored = stored._map_storage(lambda own: wrap(own.values, own.pattern.broadcast_to(batch)))
+        stored = stored._with_pattern(stored.pattern.broadcast_to(batch))
     view = View.of(stored, name, matrix.shape)
     sizes, order = matrix._weight_axes()
     if (shaped := view.reshaped(sizes)) is None:
@@ -134,7 +134,7 @@ def for_product(view: View) -> SparseMatrix:
     in_stack = format_of(matrix.pattern).in_stack
     if not (in_stack and view.origin and matrix.ndim == 2 and matrix.values is view.source.values):
         return matrix
-    return matrix._map_storage(lambda own: wrap(own.values, in_stack(own.pattern, *view.origin)))
+    return matrix._with_pattern(in_stack(matrix.pattern, *view.origin))
 
 
 def nan_if_outside(view: View, array: jax.Array) -> jax.Array:
@@ -183,7 +183,7 @@ def as_shards(view: View, spec: PartitionSpec, mesh: Any) -> tuple[View, View, C
     counts = [sharding.count_shards(entry, mesh) for entry in entries]
     specs = leaf_specs(view.source, tuple(entries), mesh)
     for side, count in zip("nk" if pattern.transposed else "kn", counts[-2:], strict=True):
-        exact &= count == 1 or pattern.shardable(side) is not None
+        exact &= count == 1 or view.source._divides(side, count)
     wanted = leaf_specs(view.source, tuple(entries), sharding.single_device_like(mesh))
     # A leaf that does not divide stays whole, which is right only for a scale that broadcasts.
     stored = 1 + len(jax.tree.leaves(pattern))

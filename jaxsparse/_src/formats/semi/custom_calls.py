@@ -1,9 +1,11 @@
 """The 2:4 custom calls, which ffi/semi/handlers.h lists. No operand may be empty."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsparse._src.core import dtypes, native
 from jaxsparse._src.core.custom_calls import broadcast_for_handlers, call, options
@@ -12,17 +14,31 @@ from jaxsparse._src.core.kernels import Product
 from jaxsparse._src.formats.semi import layout
 
 
+class Weight(NamedTuple):
+    """What a product reads of its matrix."""
+
+    values: jax.Array
+    meta: jax.Array
+    scale: jax.Array | None = None  # for each group of rows
+    group_size: int = 0
+    place: tuple[jax.Array, ...] | None = (
+        None  # its index in a stack and that stack's leaves, to read instead
+    )
+
+    def padded(self, k: int, multiple: int) -> "Weight":
+        """Pads the columns, for an x whose features are padded too. Packed codes are finite, and need no clearing."""
+        values = self.values if self.values.dtype == jnp.uint8 else layout.clear_padding(self.values, k)
+        leaves = jax.tree.map(
+            lambda leaf: layout.pad_columns(leaf, multiple), (values, self.meta, self.scale)
+        )
+        return Weight(leaves[0], leaves[1], leaves[2], self.group_size)
+
+
 def matmul(
-    platform: str,
-    x: jax.Array,
-    values: jax.Array,
-    meta: jax.Array,
-    epilogue_args: EpilogueArgs,
-    product: Product,
-    layer: jax.Array | None = None,
+    platform: str, x: jax.Array, weight: Weight, epilogue_args: EpilogueArgs, product: Product
 ) -> jax.Array:
-    """Computes `x @ w`, with the features last. With a `layer`, `w` is that matrix of the stack."""
-    batch = values.shape[:-2] if layer is None else ()
+    """Computes `x @ w`, with the features last."""
+    values, batch = weight.values, weight.values.shape[:-2]
     results = [((*x.shape[:-1], values.shape[-1]), dtypes.written(x.dtype, product.dtype))]
     matrices, tokens = math.prod(batch), math.prod(x.shape[len(batch) : -1])
     if platform == "cpu":
@@ -32,11 +48,12 @@ def matmul(
         sizes = matrices, tokens, x.shape[-1], values.shape[-1]
         if size := native.cpu.semi_hopper_scratch_bytes(*sizes, native.multiprocessors()):
             results.append(((size,), jnp.dtype(jnp.uint8)))
-    if layer is None:
-        name, operands = "semi_matmul", [x, values, broadcast_for_handlers(meta, 2, batch)]
-    else:
-        name, operands = "semi_layer_matmul", [layer, x, values, meta]
-    y = call(name, results, *operands, *epilogue_args.present(), options=options(product, epilogue_args))[0]
+    name = f"semi_{'layer_' * bool(weight.place)}{'group_' * bool(weight.group_size)}matmul"
+    own = None, values, broadcast_for_handlers(weight.meta, 2, batch), weight.scale
+    layer, stored, meta, *scale = weight.place or own
+    operands = jax.tree.leaves([layer, scale, x, stored, meta, epilogue_args.present()])
+    groups = {"group_size": np.int32(weight.group_size)} if weight.group_size else {}
+    y = call(name, results, *operands, options=options(product, epilogue_args), **groups)[0]
     return y.astype(product.dtype)
 
 

@@ -6,6 +6,7 @@ import jax
 
 from jaxsparse._src.core.format import Format, Variant
 from jaxsparse._src.formats.semi import host, layout
+from jaxsparse._src.formats.semi.coded import SemiCoded
 from jaxsparse._src.formats.semi.convert import to_semi
 from jaxsparse._src.formats.semi.dispatch import SemiKernels
 from jaxsparse._src.formats.semi.matrix import SemiSparse, keep_largest
@@ -29,9 +30,7 @@ SEMI = Format(
     name="semi",
     variants={"2:4": Variant(SemiSparse, to_semi)},
     variant_of=lambda pattern: "2:4",
-    kernels=lambda pattern, product, platform: SemiKernels(
-        pattern.meta, pattern.k, product, platform, pattern.second_packing, pattern.place_in_stack
-    ),
+    kernels=SemiKernels,
     options=("axis",),
     layout_options=_layout_options,
     compress_like=lambda dense, pattern: SemiSparse.from_dense(dense, **_layout_options(pattern)),
@@ -40,6 +39,7 @@ SEMI = Format(
     ),
     expands_cheaply=True,
     in_stack=SemiInStack.of,
+    coded=SemiCoded.of,
     prune=_prune,
     random_pattern=lambda key, shape, layer: SemiPattern.from_scores(jax.random.bits(key, shape, "uint16")),
     candidate=host.candidate,

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse._src.core.diagnostics import describe, first_true, in_matrix
+from jaxsparse._src.core.grid import repeated
 from jaxsparse._src.core.in_stack import InStack
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.core.sharding import replicate
@@ -135,6 +136,13 @@ class SemiPattern(Pattern):
         if dense.shape[-2] == 1:
             return layout.clear_padding(jnp.broadcast_to(dense, (*batch, *self.values_shape)), self.k)
         return primitives.gather(jnp.broadcast_to(dense, (*batch, *self.stored_shape)), self.meta)
+
+    def spread(self, numbers: jax.Array, size: int, axis: int) -> jax.Array:
+        return (
+            repeated(numbers, size // 2, -2, self.values_shape[0])
+            if axis == -2
+            else super().spread(numbers, size, axis)
+        )
 
     def entries(self, values: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         live = layout.live_rows(self.k)
