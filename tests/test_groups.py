@@ -75,7 +75,7 @@ def test_the_layout_of_4_bit_codes():
     keys = [
         jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in jax.tree.leaves_with_path(q)
     ]
-    assert keys == ["packed/values", "packed/pattern/semi_meta", "group_scales"]
+    assert keys == ["packed/values", "packed/pattern/semi_meta", "scale_per_32"]
 
 
 def test_a_weight_takes_three_bits_and_a_quarter():
@@ -123,6 +123,14 @@ def test_a_group_of_zeros_gives_zeros_and_one_that_is_not_finite_nan(code, backe
     assert np.isnan(q.scale).tolist() == [[False, False, True, True, True, False], [False] * 6]
     y = wide(matmul(jnp.ones(64, jnp.bfloat16), q, backend=backend))
     np.testing.assert_allclose(y, [0, 7, np.nan, np.nan, np.nan, 0], rtol=0.01, atol=2e-37)
+
+
+@each_code
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_the_largest_floats_stay_finite(code, dtype):
+    dense = np.float32([[1, -1]]) * float(jnp.finfo(dtype).max)
+    q = quantize(SemiSparse.from_dense(dense.astype(jnp.dtype(dtype))), code, group_size=32)
+    np.testing.assert_allclose(wide(q.to_dense()), dense, rtol=0.02)
 
 
 SIZES = [

@@ -3,6 +3,7 @@
 import json
 import re
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -112,7 +113,28 @@ def test_error_feedback_beats_plain_rounding_on_new_data(method, pattern, amount
 def test_a_model_that_is_sparse_already_is_quantised_too():
     sparse = reformat_model(prune_model(mlp()))
     assert_trees_equal(reformat_model(sparse, **INT4), reformat_model(prune_model(mlp()), **INT4))
+    with pytest.raises(ValueError, match="'layers/0/kernel' is int8 already"):
+        reformat_model(reformat_model(sparse, quantize=jnp.int8), **INT4)
+    assert_trees_equal(reformat_model(reformat_model(sparse, **INT4), **INT4), reformat_model(sparse, **INT4))
     assert "2:4, int4 in groups of 32" in str(jaxsparse.report(reformat_model(sparse, **INT4)))
+
+
+def test_what_gains_no_speed_or_no_memory_is_named():
+    bitmaps = reformat_model(prune_model(mlp(), "unstructured", 0.5), **INT4)
+    assert {row.dense_from for row in jaxsparse.report(bitmaps).rows} == {1}
+    with pytest.warns(UserWarning, match="quantised nothing"):
+        reformat_model(mlp(), **INT4)
+
+
+@pytest.mark.parametrize("options", [{}, INT4], ids=["float", "int4"])
+def test_to_flax_fills_abstract_annotated_variables_on_a_mesh(options):
+    init = nn.with_partitioning(nn.initializers.lecun_normal(), (None, "model"))
+    layer, x = jaxsparse.SemiSparseDense(8, kernel_init=init, **options), normal((2, 64))
+    w, dense = grouped(semi, jnp.int4)((64, 8), "float32")
+    with jax.set_mesh(mesh_of("auto")):
+        like = jax.eval_shape(layer.init, jax.random.key(0), x)
+        variables = jaxsparse.to_flax({"params": {"kernel": w, "bias": np.zeros(8, np.float32)}}, like)
+        assert_product(jax.jit(layer.apply)(variables, x), x, dense)
 
 
 @pytest.mark.parametrize("subscripts", ["bi,io->bo", "bi,oi->bo"])
@@ -183,6 +205,9 @@ def test_checkpoints_hold_the_packed_codes(tmp_path, capsys):
     assert_same_bits(serialization.from_bytes(like, serialization.to_bytes(tree)), tree)
     with pytest.raises(ValueError, match="packed"):
         serialization.from_bytes(Quantized(q.matrix, q.scale, group_size=32), serialization.to_bytes(q))
+    by_64, by_96 = (quantize(semi((128, 8))[0], jnp.int4, group_size=size) for size in (64, 96))
+    with pytest.raises(ValueError, match="scale_per_96"):
+        serialization.from_bytes(by_96, serialization.to_bytes(by_64))
     jaxsparse.save(tmp_path / "file", tree)
     assert_same_bits(jaxsparse.load(tmp_path / "file"), tree)
     main(["inspect", str(tmp_path / "file"), "--json", "--plot", str(tmp_path / "plot.png")])

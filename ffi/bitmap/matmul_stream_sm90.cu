@@ -6,7 +6,8 @@
 namespace jaxsparse::bitmap {
 namespace {
 
-using HalfTiles = TileList<StreamTile<8, 4>, StreamTile<8, 8>, StreamTile<8, 16>, StreamTile<16, 8>>;
+using HalfTiles = TileList<StreamTile<8, 2>, StreamTile<8, 4>, StreamTile<8, 5>, StreamTile<8, 8>,
+                           StreamTile<8, 16>, StreamTile<16, 8>>;
 using FloatTiles = TileList<StreamTile<1, 4>, StreamTile<8, 4>>;
 
 template <typename T, int Size, typename Tile>

@@ -28,9 +28,9 @@ struct Tile {
   static constexpr bool kBorrowsRegisters = Tokens > 208;  // from the third warpgroup, for the main loop
 };
 
-using Tiles = TileList<Tile<1, 4, 16>, Tile<2, 1, 16>, Tile<2, 2, 16>, Tile<1, 4, 32>, Tile<2, 1, 32>,
-                       Tile<2, 2, 32>, Tile<2, 1, 64>, Tile<2, 2, 64>, Tile<2, 1, 128>, Tile<2, 1, 160>,
-                       Tile<2, 1, 208>, Tile<2, 1, 256>>;
+using Tiles = TileList<Tile<1, 4, 8>, Tile<2, 1, 8>, Tile<1, 4, 16>, Tile<2, 1, 16>, Tile<2, 2, 16>,
+                       Tile<1, 4, 32>, Tile<2, 1, 32>, Tile<2, 2, 32>, Tile<2, 1, 64>, Tile<2, 2, 64>,
+                       Tile<2, 1, 128>, Tile<2, 1, 160>, Tile<2, 1, 208>, Tile<2, 1, 256>>;
 
 // A column's entry in a slab's index has its words in each tile, and then how many values precede each of
 // those.

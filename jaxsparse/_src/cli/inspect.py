@@ -92,7 +92,7 @@ def _print(weights: list[tuple[str, _Weight]]) -> None:
             " x ".join(map(str, facts["shape"])) or "scalar",
             (facts["dtype"] or "none")
             + ", scaled" * facts["quantized"]
-            + f" by {facts['group_size']}" * bool(facts["group_size"]),
+            + f" in groups of {facts['group_size']}" * bool(facts["group_size"]),
             _pattern_name(facts),
             f"{100 * facts['density']:.3g}%",
             f"{facts['bytes']:,}",

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.flax import compat
-from jaxsparse._src.flax.boxes import has_boxes, is_box, unboxed
+from jaxsparse._src.flax.boxes import has_boxes, is_box, unboxed, with_contents
 from jaxsparse._src.flax.shardings import shardings
 from jaxsparse._src.flax.variables import STORED_VALUES
 from jaxsparse._src.ops.shardings import dense_spec, leaf_specs
@@ -65,7 +65,7 @@ def reboxed(stored: Any, node: Any) -> Any:
     """Puts `node` in the Linen boxes of `stored`, which holds the same kind of thing or else a dense kernel."""
     if is_matrix(node) and not is_matrix(unboxed(stored)):
         return boxed(stored, node)
-    return meta.replace_boxed(stored, node) if has_boxes(stored) else node
+    return with_contents(stored, node) if has_boxes(stored) else node
 
 
 def unsharded(metadata: Mapping[str, Any]) -> dict[str, Any]:

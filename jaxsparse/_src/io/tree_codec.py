@@ -27,7 +27,7 @@ from jaxsparse._src.ops.panels import Panels
 from jaxsparse._src.ops.trees import key_of
 from jaxsparse._src.quant.packed import Packed
 from jaxsparse._src.quant.quantized import Quantized
-from jaxsparse._src.quant.scheme import Groups, as_group_size, scheme_of
+from jaxsparse._src.quant.scheme import Groups, as_group_size, scale_key, scheme_of
 
 Node = dict[str, Any]
 
@@ -241,7 +241,7 @@ def _built(node: Node, arrays: Mapping[str, np.ndarray]) -> Any:
                 groups = Groups.of(size, node["group_axis"], stored.shape)
             # Its constructor would canonicalise the dtype, and cast and broadcast the scale.
             static = bool(node["activations"]), jnp.dtype(node["dtype"]), groups
-            return Quantized._unflatten(static, (stored, part("group_scales" if groups else "scale")))
+            return Quantized._unflatten(static, (stored, part(scale_key(size))))
         case "pattern":
             return _pattern(node, {name: _built(leaf, arrays) for name, leaf in node["leaves"].items()})
     raise ValueError(f"its type {node['type']!r} is unknown")

@@ -1,5 +1,6 @@
 """Swapping the kernels of a whole model for sparse matrices."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -64,10 +65,10 @@ def reformat_model(
     code_dtype, group_size = as_options(quantize, group_size, "reformat_model")
     (whole, weights, *_), values = examined(model, apply, data, axes, "reformat_model", layers=True), {}
     for kernel in kernels(weights, where, axes, "reformat_model", to_replace=True):
-        if scheme_of(kernel.value):
-            continue
         try:
-            matrix = _chosen(kernel) if func is None else _made(kernel, func)
+            matrix = (
+                None if scheme_of(kernel.value) else _chosen(kernel) if func is None else _made(kernel, func)
+            )
             if code_dtype is not None:
                 matrix = _quantized(kernel, matrix, code_dtype, group_size)
         except Exception as error:
@@ -77,6 +78,11 @@ def reformat_model(
             raise
         if matrix is not None:
             values[kernel.path] = jax.block_until_ready(_in_place_of(kernel, matrix))
+    if code_dtype is not None and not values:
+        warnings.warn(
+            "reformat_model quantised nothing, because no kernel is sparse enough. Call prune_model first.",
+            stacklevel=2,
+        )
     return unshared(whole.rebuilt(values), model)
 
 
@@ -118,7 +124,13 @@ def _quantized(
     """Quantises the kernel's new matrix, or the one that it has already."""
     if matrix is None and is_matrix(old := kernel.value):
         matrix = old.mT if kernel.known_roles.is_transpose else old
-    if matrix is None or scheme_of(matrix):
+    scheme = scheme_of(matrix)
+    if scheme and (scheme.code_dtype, scheme.group_size) != (code_dtype, group_size):
+        raise ValueError(
+            f"reformat_model: {kernel.path!r} is {scheme} already, and a second rounding loses more. Start from the "
+            "floats or from to_dense_model, or leave it out with where=."
+        )
+    if matrix is None or scheme:
         return matrix
     return quant.quantize(matrix, code_dtype, group_size=group_size)
 

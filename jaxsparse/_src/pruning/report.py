@@ -17,6 +17,7 @@ from jaxsparse._src.ops.trees import is_matrix
 from jaxsparse._src.pruning import formats
 from jaxsparse._src.pruning.tracing import Apply, examined
 from jaxsparse._src.pruning.weights import Axes, Weight, check_concrete, in_natural_order, with_axes
+from jaxsparse._src.quant.product import has_kernel
 from jaxsparse._src.quant.scheme import scheme_of
 from jaxsparse._src.transform.finder import Findings, Uses
 
@@ -156,6 +157,8 @@ def _row(weight: Weight, axes: Axes | None, findings: Findings | None) -> Row:
     else:
         name, (density, reason) = "dense", _why_dense(weight, axes)
     dense_from = format_of(value.pattern).dense_from(value.pattern) if is_matrix(value) else None
+    if (scheme := scheme_of(value)) and not has_kernel(value, scheme):
+        dense_from = 1
     size = math.prod(value.shape) * value.dtype.itemsize
     flops = findings and findings.uses.get(weight.path, Uses()).flops
     return Row(weight.path, tuple(value.shape), name, density, size, value.nbytes, reason, flops, dense_from)

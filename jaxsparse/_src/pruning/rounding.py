@@ -51,9 +51,7 @@ def _with_scales(
 @untuned_jit(static_argnums=(1, 2))
 def _scales(w: jax.Array, code_dtype: jnp.dtype, group_size: int | None) -> jax.Array:
     size = group_size or len(w)
-    scales = scales_from(
-        w.astype(jnp.float32), lambda sizes: largest_in_groups(sizes, size, -2), code_dtype, group_size
-    )
+    scales = scales_from(w, lambda sizes: largest_in_groups(sizes, size, -2), code_dtype, group_size)
     return repeated(scales, size, -2, len(w))
 
 

@@ -71,6 +71,13 @@ def quantized_dot(
     return dot(values, pattern, inputs, bias, **settings)
 
 
+def has_kernel(matrix: SparseMatrix, scheme: Scheme) -> bool:
+    """Whether any product reads the codes as they are."""
+    return format_of(matrix.pattern).coded is not None or not (
+        scheme.groups or scheme.code_dtype == dtypes.INT4
+    )
+
+
 def _with_codes(stored: SparseMatrix, scale: jax.Array, scheme: Scheme, summed: int) -> Pattern:
     """Returns a pattern with which kernels apply the scales in their main loop, or else warns."""
     pattern, coded = stored.pattern, format_of(stored.pattern).coded
@@ -83,7 +90,7 @@ def _with_codes(stored: SparseMatrix, scale: jax.Array, scheme: Scheme, summed: 
             else f"it does not sum over the axis that is both 2:4 and quantised. Prune and quantise along axis {summed}"
         )
         if 0 not in stored.shape:
-            warn_slow(f"jaxsparse: this product dequantises its matrix first, because {remedy}.")
+            warn_slow(f"jaxsparse: a product dequantises {stored} first, because {remedy}.")
         return pattern.for_other_values()
     (k, n), codes = pattern.stored_shape, jax.lax.stop_gradient(stored.values)
     scale = jax.lax.stop_gradient(scale.mT if pattern.transposed else scale).astype(jnp.float32)

@@ -65,15 +65,18 @@ def quantize(
 def _round(
     w: SparseMatrix, dtype: jnp.dtype, axis: int, groups: Groups | None
 ) -> tuple[jax.Array, jax.Array]:
-    w = jax.lax.stop_gradient(w).astype(jnp.float32)
+    given = jax.lax.stop_gradient(w)
+    w = given.astype(jnp.float32)
     if groups is None:
-        scale = scales_of(w.values, w.pattern, dtype, axis, None)
+        scale = scales_of(given.values, w.pattern, dtype, axis, None)
         return round_to((w / scale).values, dtype), scale
 
     def scaled(w: SparseMatrix, scale: jax.Array) -> jax.Array:
         return w.pattern.cleared(w.values / spread_scales(w.pattern, scale, groups))
 
-    scale = sharded_like(w.to_dense(), lambda w: scales_of(w.values, w.pattern, dtype, axis, groups.size), w)
+    scale = sharded_like(
+        w.to_dense(), lambda w: scales_of(w.values, w.pattern, dtype, axis, groups.size), given
+    )
     return round_to(sharded_like(w.values, scaled, w, scale), dtype), scale
 
 

@@ -18,7 +18,14 @@ from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.core.sharding import replicate
 from jaxsparse._src.quant.packed import Packed
 from jaxsparse._src.quant.product import Options, dequantized_values, name_quantized, quantized_dot, unpacked
-from jaxsparse._src.quant.scheme import GROUP_MULTIPLE, Groups, Scheme, as_code_dtype, as_group_size
+from jaxsparse._src.quant.scheme import (
+    GROUP_MULTIPLE,
+    Groups,
+    Scheme,
+    as_code_dtype,
+    as_group_size,
+    scale_key,
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, init=False)
@@ -208,9 +215,7 @@ class Quantized(SparseMatrix):
 
     @property
     def _children(self) -> tuple[str, ...]:  # type: ignore[override]
-        return "packed" if isinstance(
-            self._stored, Packed
-        ) else "matrix", "group_scales" if self._groups else "scale"
+        return "packed" if isinstance(self._stored, Packed) else "matrix", scale_key(self.group_size)
 
     @property
     def _scheme(self) -> Scheme:

@@ -12,6 +12,8 @@ from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.core.primitive import Aval, Operation, result_like, to_front
 from jaxsparse._src.core.sharding import Axes, Rule, leading
 
+_TOP = float(jnp.finfo(jnp.float32).max)
+
 
 def limits(dtype: jnp.dtype) -> tuple[float, float]:
     """Returns the lowest and the highest code that rounding gives."""
@@ -32,7 +34,7 @@ def scale_for(largest: jax.Array, dtype: jnp.dtype) -> jax.Array:
 def scales_of(
     values: jax.Array, pattern: Pattern, dtype: jnp.dtype, axis: int, group_size: int | None
 ) -> jax.Array:
-    """Returns the scales of a matrix with these float32 values, for slices along `axis` or groups of them."""
+    """Returns the scales of a matrix with these values, for slices along `axis` or groups of them."""
     stored_axis = -3 - axis if pattern.transposed else axis
 
     def largest(sizes: jax.Array) -> jax.Array:
@@ -55,19 +57,21 @@ def scales_from(
     Scales that a GPU applies in 16 bits get the 8 digits that bfloat16 has. int4 takes its lowest entry to -8, unless
     its highest would then be clipped. Values that were rounded in this way give the same scales again.
     """
+    top, values = float(jnp.finfo(values.dtype).max), values.astype(jnp.float32)
     sizes = magnitudes(values)
+
+    def shortened(scale: jax.Array, code: float) -> jax.Array:
+        """Stays low enough for that code's weight to be finite."""
+        return jax.lax.reduce_precision(jnp.minimum(scale, min(top, _TOP) / code * (1 - 2**-8)), 8, 7)
+
     if dtype != dtypes.INT4:
         scale = scale_for(largest(sizes), dtype)
-        return scale if group_size is None else _shortened(scale)
+        return scale if group_size is None else shortened(scale, limits(dtype)[1])
     below, above = largest(jnp.where(values < 0, sizes, 0)), largest(jnp.where(values < 0, 0, sizes))
-    from_below = _shortened(jnp.maximum(below / 8, jnp.finfo(jnp.float32).tiny))
+    from_below = shortened(jnp.maximum(below / 8, jnp.finfo(jnp.float32).tiny), 8)
     fits = (below > 0) & ~(above > 7.5 * from_below)
-    scale = jnp.where(fits, from_below, _shortened(scale_for(above, dtype)))
+    scale = jnp.where(fits, from_below, shortened(scale_for(above, dtype), 7))
     return jnp.where(jnp.isfinite(below) & jnp.isfinite(above), scale, jnp.nan)
-
-
-def _shortened(scale: jax.Array) -> jax.Array:
-    return jax.lax.reduce_precision(scale, exponent_bits=8, mantissa_bits=7)
 
 
 def largest_in_groups(sizes: jax.Array, group_size: int, axis: int) -> jax.Array:

@@ -62,6 +62,11 @@ def scheme_of(node: Any) -> Scheme | None:
     return node._scheme if isinstance(node, SparseMatrix) else None
 
 
+def scale_key(group_size: int | None) -> str:
+    """Names the leaf of scales. Two sizes may give one count of groups, and a restore into the other must fail."""
+    return f"scale_per_{group_size}" if group_size else "scale"
+
+
 def as_code_dtype(dtype: Any, name: str) -> jnp.dtype:
     try:
         if jnp.dtype(dtype) in (*dtypes.EIGHT_BIT, dtypes.INT4):
