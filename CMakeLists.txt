@@ -47,7 +47,7 @@ macro(add_sources)
   endforeach()
 endmacro()
 
-foreach(folder common quant attention semi block csr bitmap)
+foreach(folder common gemm quant attention semi block csr bitmap)
   add_subdirectory(ffi/${folder})
 endforeach()
 

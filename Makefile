@@ -64,7 +64,7 @@ cuda-tools: $(BIN)/pip
 
 test-cuda: cuda-tools
 	build/cuda/check_schedule
-	for check in $(addprefix build/cuda/check_,semi transposable quantize block bitmap csr attention); do \
+	for check in $(addprefix build/cuda/check_,semi transposable quantize block bitmap ragged csr attention); do \
 	    $$check && $(SANITIZER) memcheck $$check && $(SANITIZER) initcheck $$check 7 && \
 	    $(SANITIZER) synccheck $$check 7 && $(SANITIZER) racecheck $$check 101 valid || exit; done
 
@@ -74,6 +74,7 @@ test-emulated: cuda-tools
 	build/cuda/emulated_check_semi $(or $(EVERY),101)
 	build/cuda/emulated_check_block $(or $(EVERY),127)
 	build/cuda/emulated_check_bitmap $(or $(EVERY),211)
+	build/cuda/emulated_check_ragged $(or $(EVERY),101)
 	build/cuda/emulated_check_csr $(or $(EVERY),7)
 	build/cuda/emulated_check_quantize
 	build/cuda/emulated_check_transposable
@@ -114,6 +115,7 @@ ifneq ($(DRIVER),)
 	$(BIN)/python benchmarks/bitmap.py few zeros many uneven transposed int8 float32 portable csc --out $(RESULTS)
 	$(BIN)/python benchmarks/quantized.py drawn weights both --out $(RESULTS)
 	$(BIN)/python benchmarks/groups.py few many drawn others --out $(RESULTS)
+	$(BIN)/python benchmarks/experts.py few many training --out $(RESULTS)
 	$(BIN)/python benchmarks/csr.py --out $(RESULTS) graph balance pruned routes training \
 	    $(if $(wildcard $(MATRICES)),real --matrices $(MATRICES))
 	$(BIN)/python benchmarks/runtime.py sparsify training activations --out $(RESULTS)

@@ -130,6 +130,19 @@ def print_operations(rows: list[Row]) -> None:
     print()
 
 
+def print_experts(rows: list[Row]) -> None:
+    names = [name for name in rows[0]["us"] if name.startswith("ours")]
+
+    def line(row: Row) -> list[Any]:
+        times = row["us"]
+        torch = min(time for name, time in times.items() if name.startswith("torch"))
+        ours = (f"{number(times[name])} (**{torch / times[name]:.2f}x**)" for name in names)
+        lax = number(times["lax"]) if "lax" in times else ""
+        return [f"{row['experts']} of {shape(row)}", row["m"] // row["experts"], number(torch), lax, *ours]
+
+    table(["experts", "rows for each", "torch", "`jax.lax`", *names], map(line, rows))
+
+
 def print_patterns(rows: list[Row]) -> None:
     times = decoding_times(rows)
     lines = ([*key, f"{time / 1e3:.2f}", f"{times['dense', 16] / time:.2f}x"] for key, time in times.items())
@@ -230,6 +243,7 @@ def main() -> None:
         print(f"## {name}: {rows[0]['device']}, jax {rows[0]['jax']}{spread}\n")
         printers = {
             "llama": print_model,
+            "experts": print_experts,
             "patterns": print_patterns,
             "perplexity": print_perplexities,
             "sweep": print_sweep,

@@ -116,6 +116,28 @@ class Int4Pack:
         return {"torch_int4": Form(product, tensor(x), self.weights, Graph)}
 
 
+class GroupedMm:
+    """A dense stack `[experts, k, n]` on torch's `_grouped_mm`, stored either way. A cotangent adds both gradients."""
+
+    def __init__(self, w: jax.Array) -> None:
+        self.stacks = {"torch": tensor(w), "torch_t": tensor(w).mT.contiguous().mT}
+
+    def forms(self, x: jax.Array, sizes: jax.Array, *cotangent: jax.Array) -> dict[str, Form]:
+        operands = list(map(tensor, (x, jnp.cumsum(sizes), *cotangent)))
+        return {name: Form(self._products, operands, [w], Graph) for name, w in self.stacks.items()}
+
+    @classmethod
+    def answers(cls, w: jax.Array, x: jax.Array, sizes: jax.Array, *cotangent: jax.Array) -> list[jax.Array]:
+        results = cls._products(list(map(tensor, (x, jnp.cumsum(sizes), *cotangent))), tensor(w))
+        return [jnp.from_dlpack(result.contiguous()) for result in results]
+
+    @staticmethod
+    def _products(operands: Sequence[torch.Tensor], w: torch.Tensor) -> Any:
+        x, ends, *cotangents = operands
+        pairs = [(x, w), *(pair for ct in cotangents for pair in ((ct, w.mT), (x.T, ct)))]
+        return [torch._grouped_mm(a, b, offs=ends) for a, b in pairs]
+
+
 class TritonBsr:
     """Our block matrices as torch's, with the kernel's settings, the layout of x and the result's dtype searched."""
 

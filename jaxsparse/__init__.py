@@ -23,6 +23,7 @@ from jaxsparse._src.io.store import load, save
 from jaxsparse._src.ops.convert import asarray
 from jaxsparse._src.ops.matmul import matmul, sampled_matmul
 from jaxsparse._src.ops.panels import Panels
+from jaxsparse._src.ops.ragged_dot import ragged_dot
 from jaxsparse._src.ops.restrict import sparsify_like
 from jaxsparse._src.ops.softmax import softmax
 from jaxsparse._src.ops.trees import merge, split, stack
@@ -83,6 +84,7 @@ __all__ = [
     "prune_model",
     "pruning_schedule",
     "quantize",
+    "ragged_dot",
     "recover",
     "reformat_model",
     "report",

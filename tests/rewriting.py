@@ -32,8 +32,8 @@ def primitives(jaxpr):
 def count_products(fn, *args):
     """Returns how many products in the rewritten function are sparse, and how many dense."""
     names = list(primitives(jax.make_jaxpr(jaxsparse.rewrite(fn))(*args).jaxpr))
-    sparse = names.count("jaxsparse_matmul") + names.count("jaxsparse_fused")
-    return sparse, names.count("dot_general") + names.count("conv_general_dilated")
+    sparse = sum(map(names.count, ["jaxsparse_matmul", "jaxsparse_fused", "jaxsparse_ragged_matmul"]))
+    return sparse, sum(map(names.count, ["dot_general", "conv_general_dilated", "ragged_dot_general"]))
 
 
 def expansions(call):

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import llama
 import long_attention
+import moe
 import numpy as np
 import pytest
 import quickstart
@@ -235,6 +236,17 @@ def test_the_transformer_example_refuses_bad_input_before_training(
     with pytest.raises(SystemExit):
         train_transformer.main([option])
     assert message in capsys.readouterr().err
+
+
+def test_a_pruned_mixture_is_smaller_and_still_predicts(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["moe.py", "--experts=4", "--width=32", "--hidden=32", "--steps=80"])
+    moe.main()
+    dense, *sparse = (
+        list(map(float, line.split()[-4:])) for line in capsys.readouterr().out.splitlines()[1:]
+    )
+    assert len(sparse) == 2 and all(
+        loss < 1.1 * dense[0] < 4 and size < dense[1] for loss, size, *_ in sparse
+    )
 
 
 def test_only_global_tokens_carry_a_symbol_far(capsys, tmp_path):

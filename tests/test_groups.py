@@ -69,7 +69,7 @@ def test_the_layout_of_4_bit_codes():
         w.with_values(np.pad(codes, [(0, 4), (0, 0)])), np.ones((2, 1)), group_size=32, code_dtype="int4"
     )
     assert q.values.dtype == jnp.uint8
-    assert bytes(q.values).hex(" ") == "08 19 2a 3b 4c 5d 6e 7f 08 09 0a 0b 00 00 00 00"
+    assert np.asarray(q.values).tobytes().hex(" ") == "08 19 2a 3b 4c 5d 6e 7f 08 09 0a 0b 00 00 00 00"
     assert q.matrix.values[:20].tolist() == codes.tolist()
     assert_trees_equal(Quantized(q.matrix.astype(jnp.int4), q.scale, group_size=32), q)
     keys = [

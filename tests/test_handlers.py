@@ -96,6 +96,29 @@ def test_the_index_of_a_layer_is_checked_and_stays_inside_the_stack():
             call(*arguments)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rest": [np.int32([1, 1, 0])]}, "an int32 size for each matrix"),
+        ({"rest": [np.float32([1, 1])]}, "an int32 size for each matrix"),
+        ({"all_groups": np.int32(1)}, "an int32 size for each matrix"),
+        ({"all_groups": np.int32(4), "rest": [np.int32([1, 1])] * 2}, "at most one int32 start"),
+        ({"layered": True, "rest": [np.int32([1, 1]), np.int32([0])]}, "one int32 as its index"),
+    ],
+)
+def test_the_ragged_handler_returns_errors(change, message):
+    ragged = {
+        "all_groups": np.int32(2),
+        "layered": False,
+        "group_size": np.int32(0),
+        "rest": [np.int32([1, 1])],
+    } | change
+    operands = GOOD["x"], zeros(2, 8, 4), zeros(2, 1, 4, dtype="uint16"), *ragged.pop("rest")
+    call = jax.ffi.ffi_call("jaxsparse_semi_ragged", [GOOD["y"], zeros(1 << 16, dtype="uint8")])
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        jax.block_until_ready(call(*operands, options=options(), ragged=ragged))
+
+
 def test_the_cpu_handler_checks_its_scratch():
     call = jax.ffi.ffi_call("jaxsparse_semi_matmul", [GOOD["y"], zeros(8, dtype="uint8")])
     with (

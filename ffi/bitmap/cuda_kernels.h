@@ -5,7 +5,7 @@
 
 #include "bitmap/cuda_route.h"
 #include "bitmap/layout.h"
-#include "gemm/tile_scheduler.h"
+#include "gemm/ragged.h"
 
 namespace jaxsparse::bitmap {
 

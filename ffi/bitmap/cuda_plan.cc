@@ -42,6 +42,11 @@ std::vector<Plan> hopper_plans(const Matmul& p, const Device& device) {
 }
 
 Plan choose_plan(const Matmul& p, const Device& device, bool portable) {
+  if (p.ragged.sizes) {
+    Matmul even = evened(p);
+    even.m = least<int64_t>(p.m, int64_t{even.m} * 3 / 2);  // so that a tile holds most groups whole
+    return choose_plan(even, device, portable);
+  }
   if (device.hopper && !portable && !p.transposed)
     return cheapest(hopper_plans(p, device), p, device, kCostWeights);
   const std::vector<TileShape>& tiles = portable_tiles(p);

@@ -36,17 +36,6 @@ ffi::Error read_shape(int64_t k, const ffi::AnyBuffer& values, const ffi::AnyBuf
   return ffi::Error::Success();
 }
 
-ffi::Error read_layer(const MatmulCall& call, Matmul* p) {
-  const auto layer = call.rest.get<ffi::AnyBuffer>(0);
-  if (layer.has_error()) return layer.error();
-  if (layer->element_type() != ffi::S32 || layer->element_count() != 1 || p->sharers.value != 1) {
-    return invalid("a layer needs one int32 as its index, and a pattern of its own",
-                   {{"layer", *layer}, {"values", call.values}, {"bits", call.bits}});
-  }
-  p->layer = static_cast<const int32_t*>(layer->untyped_data()), p->layers = std::exchange(p->matrices, 1);
-  return ffi::Error::Success();
-}
-
 }  // namespace
 
 ffi::Error read_matmul(const MatmulCall& call, Matmul* p) {
@@ -57,18 +46,19 @@ ffi::Error read_matmul(const MatmulCall& call, Matmul* p) {
   JAXSPARSE_CHECK(
       read_shape(last_dimension(call.transposed ? call.y : call.x), call.values, call.bits, call.offsets, p));
   JAXSPARSE_CHECK(read_dtypes(call.x, call.values, &p->dtype, &p->values_dtype));
-  if (call.layered) JAXSPARSE_CHECK(read_layer(call, p));
+  if (call.extras.group_size) return broken("a bitmap has no kernel for groups of inputs");
+  JAXSPARSE_CHECK(call.extras.apply_to(p));
   if (last_dimension(call.x) != p->inputs() || last_dimension(call.y) != p->outputs())
     return broken("x and y must have the matrix's inputs and outputs");
   const int64_t rows = call.x.element_count() / p->inputs();
-  if (rows == 0 || rows % p->matrices || int64_t(call.y.element_count() / p->outputs()) != rows)
+  if (rows == 0 || rows % p->planes() || int64_t(call.y.element_count() / p->outputs()) != rows)
     return broken("x and y must have the same number of rows, one or more, for each matrix");
-  if (rows / p->matrices > kMaxDimension)
+  if (rows / p->planes() > kMaxDimension)
     return broken("no size may exceed " + std::to_string(kMaxDimension));
-  p->m = rows / p->matrices, p->x = call.x.untyped_data(), p->values = call.values.untyped_data();
+  p->m = rows / p->planes(), p->x = call.x.untyped_data(), p->values = call.values.untyped_data();
   Matmul oriented = *p;
   oriented.n = p->outputs();
-  JAXSPARSE_CHECK(read_output(call.y, call.rest, call.options, &oriented, /*skipped=*/call.layered));
+  JAXSPARSE_CHECK(read_output(call.y, call.rest, call.options, &oriented, call.extras.skipped));
   p->out = oriented.out;
   return ffi::Error::Success();
 }

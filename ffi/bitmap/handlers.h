@@ -1,13 +1,14 @@
 // The bitmap custom calls. Both platforms take the same operands, with any leading dimensions:
 //   jaxsparse_bitmap_matmul(x, values, bits, offsets, [layer], [scale, [x_scale]], [bias];
 //                           options, transposed, layered) -> y, and scratch on the CPU
-//   jaxsparse_bitmap_expand(values, bits, offsets) -> dense
-//   jaxsparse_bitmap_gather(dense, bits, offsets) -> values
+//   jaxsparse_bitmap_ragged(x, values, bits, offsets, sizes, [start], [layer], [scale]; options, ragged) ->
+//   y, scratch jaxsparse_bitmap_expand(values, bits, offsets) -> dense jaxsparse_bitmap_gather(dense, bits,
+//   offsets) -> values
 // A layered product reads one matrix of a stack in place.
 #pragma once
 
 #include "bitmap/layout.h"
-#include "common/xla.h"
+#include "common/xla_ragged.h"
 
 namespace jaxsparse::bitmap {
 
@@ -19,8 +20,17 @@ struct MatmulCall {
   ffi::AnyBuffer x, values, bits, offsets;
   ffi::RemainingArgs rest;
   Options options;
-  bool transposed, layered;
   ffi::AnyBuffer y;
+  bool transposed = false;
+  Extras extras;
+
+  ffi::Error read_layer(bool layered) {
+    if (!layered) return ffi::Error::Success();
+    const auto layer = rest.get<ffi::AnyBuffer>(extras.skipped++);
+    if (layer.has_error()) return layer.error();
+    extras.layer = *layer;
+    return ffi::Error::Success();
+  }
 };
 
 // These check that the buffers agree, and describe them to a kernel.

@@ -55,10 +55,12 @@ struct Matmul : Shape, Layer {
   const void* x;
   const void* values;
   Output out;
+  Ragged ragged;  // never with `transposed`
 
   HOST_DEVICE int inputs() const { return transposed ? n : k; }
   HOST_DEVICE int outputs() const { return transposed ? k : n; }
   HOST_DEVICE int stored_matrices() const { return layer ? layers : matrices; }
+  HOST_DEVICE int planes() const { return ragged.sizes ? 1 : matrices; }  // of x and y
 };
 
 // Conversions move bits, so they know only the size of an element.

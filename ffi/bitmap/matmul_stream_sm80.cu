@@ -12,16 +12,18 @@ using FloatTiles = TileList<StreamTile<1, 5>, StreamTile<8, 4>>;
 template <typename T, int Size, typename Tile>
 __global__ void __launch_bounds__(32 * Tile::kWarps, Tile::kTokens == 32 ? 1 : 2)
     bitmap_matmul_portable(const __grid_constant__ StreamMatmul p) {
-  const TileCoord at = p.grid.tile_coord(blockIdx.x);
-  finish_tile(Stream<T, Size, Tile>::run(p, at, 0), p.out, {p.m, p.outputs()}, at, p.outputs(),
-              min(Tile::kTokens, p.m - at.token), 1, 0);
+  const RowTile at = p.grid.row_tile(blockIdx.x);
+  if (at.empty()) return;
+  finish_rows(Stream<T, Size, Tile>::run(p, at, 0), p.out, p.outputs(), at,
+              min(Tile::kTokens, at.end - at.token), 1, 0);
 }
 
 template <typename T, int Size, typename Tile>
 cudaError_t run(const Matmul& matmul, const Plan& plan, cudaStream_t stream) {
   constexpr int kShared = Stream<T, Size, Tile>::kSharedBytes;
   static_assert(kShared <= kPortableShared);
-  const auto p = StreamMatmul::of<Tile>(matmul, plan);
+  StreamMatmul p;
+  JAXSPARSE_TRY(p.prepare<Tile>(matmul, plan, stream));
   return launch(bitmap_matmul_portable<T, Size, Tile>, {stream, p.grid.count(), 32 * Tile::kWarps, kShared},
                 p);
 }

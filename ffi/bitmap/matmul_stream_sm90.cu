@@ -14,7 +14,8 @@ template <typename T, int Size, typename Tile>
 __global__ void __launch_bounds__(32 * Tile::kWarps, most_stream_blocks(Tile::kWarps, Size))
     bitmap_matmul_stream(const __grid_constant__ StreamMatmul p) {
   const int part = blockIdx.x % p.split_k;
-  const TileCoord at = p.grid.tile_coord(blockIdx.x / p.split_k);
+  const RowTile at = p.grid.row_tile(blockIdx.x / p.split_k);
+  if (at.empty()) return;
   if (threadIdx.x < kStrip) prefetch_numbers(p.out, at.matrix, at.feature + threadIdx.x, p.n);
   const auto sums = Stream<T, Size, Tile>::run(p, at, part);
   const SplitKEpilogue<float, kStrip, Tile::kTokens, 32 * Tile::kWarps> epilogue(p.out, {p.m, p.n}, at, 0);
@@ -32,7 +33,8 @@ cudaError_t matmul_stream(const Matmul& matmul, const Plan& plan, cudaStream_t s
     using Tile = decltype(tile);
     using T = decltype(type);
     constexpr int kSize = decltype(size)::value;
-    const auto p = StreamMatmul::of<Tile>(matmul, plan);
+    StreamMatmul p;
+    JAXSPARSE_TRY(p.prepare<Tile>(matmul, plan, stream));
     return launch(bitmap_matmul_stream<T, kSize, Tile>,
                   {stream, p.grid.count() * plan.split_k, 32 * Tile::kWarps,
                    Stream<T, kSize, Tile>::kSharedBytes, kHopperShared, plan.split_k},

@@ -66,6 +66,7 @@ struct TiledMatmul : Matmul {
   CUtensorMap bits_map;
   Grid grid;
   Divisor split_k;
+  uint64_t weight_policy;
   int stages, tail;  // the tail's offset in shared memory
 };
 
@@ -81,7 +82,7 @@ class Pipeline {
   using Acc = float[Tile::kTokens / 2];
 
   // The block takes steps `first` to `last` along k.
-  DEVICE Pipeline(const TiledMatmul& p, TileCoord at, int first, int last)
+  DEVICE Pipeline(const TiledMatmul& p, RowTile at, int first, int last)
       : p_(p),
         at_(at),
         first_(first),
@@ -108,7 +109,6 @@ class Pipeline {
   // The warp that loads values calls this, with the offsets of the first batch.
   DEVICE void load_values(int matrix, Ends offsets) {
     const int lane = threadIdx.x % 32, slot = kSlots + lane % kGroups * kSlot + kLead;
-    const uint64_t policy = p_.m > Tile::kTokens ? ptx::kEvictNormal : ptx::kEvictFirst;
     const int64_t end = p_.values_offset(p_.stored_matrices()) * Size;
 #pragma unroll 1
     for (int batch = first_; batch < last_; batch += kBatch) {
@@ -124,7 +124,7 @@ class Pipeline {
         state_.wait_until_empty();
         if (lane / kGroups == step - batch) {
           ptx::barrier_expect_more(full, by_tma);
-          if (by_tma) ptx::load_bytes(stage() + slot, from, by_tma, full, policy);
+          if (by_tma) ptx::load_bytes(stage() + slot, from, by_tma, full, p_.weight_policy);
           in_stage<Vector<int, 2>>(kHeaders)[lane % kGroups] = {{source.skew, source.count}};
 #pragma unroll 1
           for (int i = by_tma; i < source.bytes(); ++i) in_stage<char>(slot)[i] = from[i];
@@ -152,8 +152,7 @@ class Pipeline {
 #pragma unroll
       for (int i = 0; i < Tile::kDepth; ++i) {
         ptx::load_box(stage() + i * kBox, p_.x_map.at(at_.token),
-                      {(step * Tile::kDepth + i) * kSlabRows, at_.token, at_.matrix}, full,
-                      ptx::kEvictNormal);
+                      {(step * Tile::kDepth + i) * kSlabRows, at_.token, at_.plane}, full, ptx::kEvictNormal);
       }
     }
   }
@@ -265,7 +264,7 @@ class Pipeline {
   }
 
   const TiledMatmul& p_;
-  const TileCoord at_;
+  const RowTile at_;
   const int first_, last_;
   const uint32_t base_;
   PipelineState state_;
@@ -277,7 +276,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
   const int part = blockIdx.x % p.split_k, warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;
   const bool consumer = group < Tile::kGroups;
   const int producer = warp - 5 * Tile::kGroups;
-  const TileCoord at = p.grid.tile_coord(blockIdx.x / p.split_k);
+  const RowTile at = p.grid.row_tile(blockIdx.x / p.split_k);
+  if (at.empty()) return;
   const int steps = ceil_div(p.k, Tile::kBlockK), first = steps * part / p.split_k,
             matrix = p.stored(at.matrix);
   Pipeline<T, Size, Tile> pipeline(p, at, first, steps * (part + 1) / p.split_k);
@@ -330,10 +330,13 @@ cudaError_t run(const Matmul& matmul, const Plan& plan, cudaStream_t stream) {
   TiledMatmul p;
   static_cast<Matmul&>(p) = matmul;
   const int patterns = p.stored_matrices() / p.sharers;
-  JAXSPARSE_TRY(p.x_map.describe({p.x, 2, p.matrices, p.m, p.k, p.m, p.k}, Tile::kTokens));
+  JAXSPARSE_TRY(p.x_map.describe({p.x, 2, p.planes(), p.m, p.k, p.m, p.k}, Tile::kTokens));
   JAXSPARSE_TRY(make_map(&p.bits_map, {p.bits, 2, patterns, p.words(), p.n, p.words(), p.n},
                          Tile::kDepth * kSlabWords));
-  p.grid = Grid(p, Tile::kFeatures, Tile::kTokens), p.split_k = Divisor(plan.split_k);
+  JAXSPARSE_TRY(
+      make_grid(&p.grid, matmul, p.n, Tile::kFeatures, Tile::kTokens, /*whole_boxes=*/true, stream));
+  p.weight_policy = evened(matmul).m > Tile::kTokens ? ptx::kEvictNormal : ptx::kEvictFirst;
+  p.split_k = Divisor(plan.split_k);
   p.stages = std::clamp(plan.stages, 2, tiled_stages(p, plan.tile, 1));
   p.tail = std::max(p.stages * StageLayout(plan.tile, Size).bytes,
                     AccTile<float, Tile::kFeatures>::bytes(Tile::kDepth * Tile::kTokens));

@@ -29,17 +29,12 @@ struct StreamMatmul : Matmul {
   bool aligned_x, aligned_bits, aligned_values, prefetches;
 
   template <typename Tile>
-  static StreamMatmul of(const Matmul& p, const Plan& plan) {
-    const struct {
-      int matrices, m, n;
-    } y = {p.matrices, p.m, p.outputs()};
-    return {p,
-            Grid(y, Tile::kFeatures, Tile::kTokens),
-            Divisor(plan.split_k),
-            is_aligned(p.x, 16) && int64_t{p.inputs()} * size_of(p.dtype) % 16 == 0,
-            is_aligned(p.bits, 16) && p.n % 8 == 0,
-            is_aligned(p.values, 16),
-            plan.prefetches};
+  cudaError_t prepare(const Matmul& p, const Plan& plan, cudaStream_t stream) {
+    static_cast<Matmul&>(*this) = p;
+    split_k = Divisor(plan.split_k), prefetches = plan.prefetches;
+    aligned_x = is_aligned(x, 16) && int64_t{inputs()} * size_of(dtype) % 16 == 0;
+    aligned_bits = is_aligned(bits, 16) && n % 8 == 0, aligned_values = is_aligned(values, 16);
+    return make_grid(&grid, p, outputs(), Tile::kFeatures, Tile::kTokens, /*whole_boxes=*/false, stream);
   }
 };
 
@@ -63,7 +58,7 @@ class Stream {
   // The whole block calls this. It leaves its share of the sums in the returned tile, where each thread may
   // read the quads that are blockDim.x apart from its own on. `part` is the block's place among those of its
   // line.
-  DEVICE static Sums run(const StreamMatmul& p, TileCoord at, int part) {
+  DEVICE static Sums run(const StreamMatmul& p, RowTile at, int part) {
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     Stream stream(p, at, warp, part * Tile::kWarps + warp);
     if constexpr (Size == 1) {
@@ -76,7 +71,8 @@ class Stream {
     stream.put(sums, warp);
     __syncthreads();
 #pragma unroll 1
-    for (int i = threadIdx.x; i < min(Tile::kTokens, p.m - at.token) * sums.kQuads; i += 32 * Tile::kWarps) {
+    for (int i = threadIdx.x; i < min(Tile::kTokens, at.end - at.token) * sums.kQuads;
+         i += 32 * Tile::kWarps) {
       const int token = i / sums.kQuads, feature = i % sums.kQuads * 4;
       sums.quad(token, feature) = sums.sum_of_parts(token, feature, 8 * kOctets, Tile::kWarps);
     }
@@ -84,12 +80,12 @@ class Stream {
   }
 
  private:
-  DEVICE Stream(const StreamMatmul& p, TileCoord at, int warp, int first)
+  DEVICE Stream(const StreamMatmul& p, RowTile at, int warp, int first)
       : p_(p),
         lane_(threadIdx.x % 32),
         matrix_(p.stored(at.matrix)),
         line_(at.feature / Tile::kFeatures),
-        tokens_(p.m - at.token),
+        tokens_(at.end - at.token),
         first_(first),
         stride_(p.split_k.value * Tile::kWarps),
         steps_(kTransposed ? p.strips() : p.strip_tiles()),

@@ -329,7 +329,8 @@ __global__ void __launch_bounds__(384, 1)
     Consumer<T, Tile> consumer(p, warp);
     for (TileCoord at; consumer.next_tile(at);) {
       at.feature += group * 64;
-      Epilogue epilogue(p.result, at, scratch, 1 + group);  // whose scales arrive during the product
+      // The scales of the epilogue arrive during the product.
+      Epilogue epilogue(p.result, RowTile::of(at, p.m), scratch, 1 + group);
       const bool broken = p.walk.broken(at.matrix);
       typename Consumer<T, Tile>::Acc acc[1] = {};
       ptx::pin(acc[0]);

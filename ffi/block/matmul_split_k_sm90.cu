@@ -114,8 +114,8 @@ __global__ void __launch_bounds__(128 + 32) block_matmul_split_k(const __grid_co
   } else {
     consume<T, Tile, false>(p, pipe_state, acc, warp, last - first);
   }
-  const SplitKEpilogue<AccType<T>, Tile::kFeatures, Tile::kTokens, 128 + 32> epilogue(p.out, {p.m, p.n}, at,
-                                                                                      all_broken_if(broken));
+  const SplitKEpilogue<AccType<T>, Tile::kFeatures, Tile::kTokens, 128 + 32> epilogue(
+      p.out, {p.m, p.n}, RowTile::of(at, p.m), all_broken_if(broken));
   __syncthreads();
 
   const AccTile<AccType<T>, Tile::kFeatures> tile = {

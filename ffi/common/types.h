@@ -32,7 +32,7 @@ struct Output {
   const float* x_scale = nullptr;  // [matrices, m]
 };
 
-// If `layer` is set, a product has one matrix, which lies at that index of leaves that hold `layers`.
+// If `layer` is set, it has the index of each of a product's matrices in leaves that hold `layers`.
 struct Layer {
   const int32_t* layer = nullptr;
   int layers = 0;
@@ -40,9 +40,19 @@ struct Layer {
   // Returns where a matrix lies in the leaves. Only the device that runs the job can call it.
   HOST_DEVICE int stored(int matrix) const {
     if (!layer) return matrix;
-    const int index = *layer;
+    const int index = layer[matrix];
     return index < 0 ? 0 : index < layers ? index : layers - 1;
   }
+};
+
+// If `sizes` is set, x and y have m rows in all, and each matrix takes so many of them in turn. Rows that
+// none takes are zero in y. If a size is negative, or the rows are too few, all of y is NaN.
+struct Ragged {
+  const int32_t* sizes = nullptr;
+  const int32_t* start = nullptr;  // the first matrix's first row, unless that is 0
+  int all_groups = 0;              // those of other devices too, among which the rows are divided
+  void* scratch = nullptr;
+  int64_t scratch_size = 0;
 };
 
 // An element of a dense operand or result.
@@ -53,6 +63,22 @@ struct TileCoord {
   template <typename Product>
   HOST_DEVICE int64_t row(const Product& p) const {
     return int64_t{matrix} * p.m + token;
+  }
+};
+
+// The corner of a tile, in a product that may be ragged. Its tokens lie in one `plane` of x and y, and of
+// their rows it owns those from `begin` on and before `end`, as far as it reaches.
+struct RowTile : TileCoord {
+  int plane, begin, end;
+
+  // For a product in which every matrix has so many rows.
+  HOST_DEVICE static RowTile of(TileCoord at, int rows) { return {at, at.matrix, at.token, rows}; }
+
+  HOST_DEVICE bool empty() const { return begin >= end; }
+
+  template <typename Product>
+  HOST_DEVICE int64_t row(const Product& p) const {
+    return int64_t{plane} * p.m + token;
   }
 };
 
@@ -100,7 +126,7 @@ struct Divisor {
   uint32_t inverse;
 
   Divisor() = default;
-  explicit Divisor(int d) : value(d), shift(31) {
+  HOST_DEVICE explicit Divisor(int d) : value(d), shift(31) {
     while (int64_t{1} << (shift - 31) < d) ++shift;
     inverse = ceil_div(uint64_t{1} << shift, d);
   }

@@ -124,7 +124,8 @@ ffi::Error read_output(const ffi::AnyBuffer& y, const ffi::RemainingArgs& rest, 
     if (extra.has_error()) return extra.error();
     const int64_t count = extra->element_count();
     if (i < scales) {
-      if (dtype_of(*extra) != DType::kF32 || count != int64_t{p->matrices} * (i == 0 ? p->n : p->m))
+      if (dtype_of(*extra) != DType::kF32 ||
+          count != (i == 0 ? int64_t{p->matrices} * p->n : int64_t(y.element_count()) / p->n))
         return invalid("scales must be float32, one per feature or token of each matrix",
                        {{"scale", *extra}, {"y", y}});
       (i == 0 ? out.scale : out.x_scale) = static_cast<const float*>(extra->untyped_data());

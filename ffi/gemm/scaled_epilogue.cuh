@@ -120,4 +120,12 @@ DEVICE void finish_tile(AccTile<S, Features> tile, const Output& out, const Exte
   }
 }
 
+// The same for a tile that may be ragged, and begins at its first token. y has `n` features.
+template <typename S, int Features>
+DEVICE void finish_rows(AccTile<S, Features> tile, Output out, int n, RowTile at, int tokens, int parts,
+                        unsigned broken) {
+  if (out.scale) out.scale += int64_t{at.matrix - at.plane} * n;
+  finish_tile(tile, out, {at.end, n}, {at.plane, at.token, at.feature}, n, tokens, parts, broken);
+}
+
 }  // namespace jaxsparse

@@ -21,7 +21,7 @@ class SplitKEpilogue {
 
  public:
   // `at` is the tile's corner. `broken` has a bit for each of the thread's features that must become NaN.
-  DEVICE SplitKEpilogue(const Output& out, const Extent& y, TileCoord at, unsigned broken)
+  DEVICE SplitKEpilogue(const Output& out, const Extent& y, RowTile at, unsigned broken)
       : out_(out), y_(y), at_(at) {
     at_.feature += Sums::own_feature();
     if (out.scale) {
@@ -41,8 +41,9 @@ class SplitKEpilogue {
 
   // Every thread of the cluster calls this, once it has put its fragments into `sums`.
   DEVICE void finish(Sums sums, int part, const Divisor& split_k) const {
-    const int parts = split_k.value, tokens = min(Tokens, y_.tokens - at_.token);
-    const int first = tokens * part / split_k, last = tokens * (part + 1) / split_k;
+    const int parts = split_k.value, skipped = at_.begin - at_.token,
+              tokens = min(Tokens, at_.end - at_.token) - skipped;
+    const int first = skipped + tokens * part / split_k, last = skipped + tokens * (part + 1) / split_k;
     parts > 1 ? ptx::cluster_sync_shared() : __syncthreads();
 #pragma unroll 1
     for (int token = first + threadIdx.x / Sums::kQuads; token < last; token += kItems * kRows) {
@@ -102,7 +103,7 @@ class SplitKEpilogue {
 #pragma unroll
       for (int j = 0; j < 4 * kItems; ++j)
         results[j] *=
-            out_.x_scale[int64_t{at_.matrix} * y_.tokens + min(token + j / 4 * kRows, y_.tokens - 1)];
+            out_.x_scale[int64_t{at_.plane} * y_.tokens + min(token + j / 4 * kRows, y_.tokens - 1)];
     }
 #pragma unroll
     for (int j = 0; j < 4 * kItems; ++j)
@@ -126,7 +127,7 @@ class SplitKEpilogue {
   // Stores `count` items, each of which fill(i, quad) makes.
   template <typename E, typename Fill>
   DEVICE void put(int token, int count, Fill fill) const {
-    E* const to = static_cast<E*>(out_.y) + y_.offset({at_.matrix, token, at_.feature});
+    E* const to = static_cast<E*>(out_.y) + y_.offset({at_.plane, token, at_.feature});
     const auto each = [&](auto aligned) {
 #pragma unroll
       for (int i = 0; i < kItems; ++i) {
@@ -141,7 +142,7 @@ class SplitKEpilogue {
 
   const Output& out_;
   const Extent y_;
-  TileCoord at_;  // with the thread's own feature
+  RowTile at_;  // with the thread's own feature
   float scale_[4] = {1, 1, 1, 1};
   uint32_t bias_[4] = {};  // the bits of an integer if y holds those, else of a float
 };

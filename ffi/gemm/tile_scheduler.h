@@ -46,18 +46,22 @@ class Grid {
 
   Grid() = default;
   template <typename Product>
-  Grid(const Product& p, int features, int tokens) : features_(features), tokens_(tokens) {
+  HOST_DEVICE Grid(const Product& p, int features, int tokens)
+      : features_(features), tokens_(tokens), rows_(p.m) {
     const int64_t across = ceil_div(p.n, features);
     down_ = ceil_div(p.m, tokens);
     count_ = p.matrices * across * down_;
     const int height = ceil_div(down_, ceil_div(p.m, kBandTokens));
     // A count too large for these never launches.
-    matrix_ = Divisor(std::min(across * down_, kMaxDimension)),
-    band_ = Divisor(std::min(across * height, kMaxDimension));
+    matrix_ = Divisor(least(across * down_, kMaxDimension)),
+    band_ = Divisor(least(across * height, kMaxDimension));
     height_ = Divisor(height), last_height_ = Divisor((down_ - 1) % height + 1);
   }
 
-  int64_t count() const { return count_; }
+  // Makes this the grid of a ragged product, whose tiles gemm/ragged.h lists. Empty ones fill the list's end.
+  void follow(const RowTile* listed, int64_t count) { listed_ = listed, count_ = count; }
+
+  HOST_DEVICE int64_t count() const { return count_; }
   int down() const { return down_; }  // the tiles along the tokens
 
   HOST_DEVICE TileCoord tile_coord(int index) const {
@@ -66,8 +70,13 @@ class Grid {
     return {index / matrix_, (top + within % height) * tokens_, within / height * features_};
   }
 
+  HOST_DEVICE RowTile row_tile(int index) const {
+    return listed_ ? listed_[index] : RowTile::of(tile_coord(index), rows_);
+  }
+
  private:
-  int features_, tokens_, down_;
+  const RowTile* listed_ = nullptr;
+  int features_, tokens_, rows_, down_;
   Divisor matrix_, band_;  // tiles in each
   Divisor height_, last_height_;
   int64_t count_;

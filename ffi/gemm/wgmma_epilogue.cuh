@@ -7,6 +7,7 @@
 #include "common/wgmma.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/prefetch_numbers.cuh"
+#include "gemm/row_stores.cuh"
 
 namespace jaxsparse {
 
@@ -54,22 +55,22 @@ class WgmmaEpilogue {
 
  public:
   // For a kernel that constructs this only after its main loop.
-  DEVICE static void prefetch(const WgmmaOutput& out, TileCoord at) {
+  DEVICE static void prefetch(const WgmmaOutput& out, RowTile at) {
     const int thread = ptx::thread_here() % 128, token = at.token + 2 * thread;
     prefetch_numbers(out, at.matrix, at.feature + thread, out.extent.features);
     if (out.x_scale && token < out.extent.tokens)
-      ptx::prefetch_near(out.x_scale + int64_t{at.matrix} * out.extent.tokens + token);
+      ptx::prefetch_near(out.x_scale + int64_t{at.plane} * out.extent.tokens + token);
   }
 
   // Starts to load this thread's share of the scales and the bias. `barrier` is the warpgroup's own.
-  DEVICE WgmmaEpilogue(const WgmmaOutput& out, TileCoord at, WgmmaScratch<Buffers>& scratch, int barrier)
+  DEVICE WgmmaEpilogue(const WgmmaOutput& out, RowTile at, WgmmaScratch<Buffers>& scratch, int barrier)
       : out_(out), at_(at), scratch_(scratch), barrier_(barrier) {
     const Extent& y = out.extent;
     const int thread = ptx::thread_here() % 128, own = min(at.feature + thread, y.features - 1);
 #pragma unroll
     for (int i = 0; i < ceil_div(Tokens, 128); ++i) {
       const int token = min(at.token + 128 * i + thread, y.tokens - 1);
-      if (out.x_scale) x_scale_[i] = out.x_scale[int64_t{at.matrix} * y.tokens + token];
+      if (out.x_scale) x_scale_[i] = out.x_scale[int64_t{at.plane} * y.tokens + token];
     }
     if (out.scale) scale_ = out.scale[int64_t{at.matrix} * y.features + own];
     if (out.bias) {
@@ -91,25 +92,31 @@ class WgmmaEpilogue {
     ptx::named_sync(barrier_, 128);
 
     const bool half = out_.dtype == (std::is_same_v<T, f16> ? DType::kF16 : DType::kBF16);
-    if (half && !interleaved && !broken && !out_.scale && !out_.x_scale && !out_.bias &&
+    const bool meets_others = meets_other_group(out_.extent, at_, Tokens);
+    if (half && !meets_others && !interleaved && !broken && !out_.scale && !out_.x_scale && !out_.bias &&
         out_.activation == Activation::kNone) {
       return with_flag(out_.extent.tokens_last, [&](auto tokens_last) {
-        for_each_chunk(
-            [&](int i) { store_rounded<Half, tokens_last>(chunk_of(acc, i).at, i, /*interleaved=*/false); });
-      });
-    }
-    if (!half || out_.extent.tokens_last || out_.activation > Activation::kRelu)
-      return finish_any(acc, interleaved);
-    with_flag(interleaved, [&](auto interleaved) {
-      with_flag(out_.activation == Activation::kRelu, [&](auto relu) {
         for_each_chunk([&](int i) {
-          float results[16];
-          scale(results, chunk_of(acc, i).at, i, interleaved);
-#pragma unroll
-          for (int j = 0; j < 16 * relu; ++j) results[j] = ptx::max_or_nan(results[j], 0);
-          store_rounded<Half, false>(results, i, interleaved);
+          store_rounded<Half, tokens_last, false>(chunk_of(acc, i).at, i, /*interleaved=*/false);
         });
       });
+    }
+    const bool relu = out_.activation == Activation::kRelu;
+    if (!half || out_.extent.tokens_last || out_.activation > Activation::kRelu ||
+        (meets_others && (relu || !interleaved)))
+      return finish_any(acc, interleaved);
+    const auto each = [&](auto interleaved, auto relu, auto meets_others) {
+      for_each_chunk([&](int i) {
+        float results[16];
+        scale(results, chunk_of(acc, i).at, i, interleaved);
+#pragma unroll
+        for (int j = 0; j < 16 * relu; ++j) results[j] = ptx::max_or_nan(results[j], 0);
+        store_rounded<Half, false, meets_others>(results, i, interleaved);
+      });
+    };
+    if (meets_others) return each(std::true_type{}, std::false_type{}, std::true_type{});
+    with_flag(interleaved, [&](auto interleaved) {
+      with_flag(relu, [&](auto relu) { each(interleaved, relu, std::false_type{}); });
     });
   }
 
@@ -160,8 +167,8 @@ class WgmmaEpilogue {
         continue;
       }
       with_flag(out_.extent.tokens_last, [&](auto tokens_last) {
-        out_.dtype == DType::kBF16 ? store_rounded<bf16, tokens_last>(results, i, interleaved)
-                                   : store_rounded<f16, tokens_last>(results, i, interleaved);
+        out_.dtype == DType::kBF16 ? store_rounded<bf16, tokens_last, true>(results, i, interleaved)
+                                   : store_rounded<f16, tokens_last, true>(results, i, interleaved);
       });
     }
   }
@@ -193,20 +200,21 @@ class WgmmaEpilogue {
     const int64_t step = y.tokens_last ? 1 : y.features;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const TileCoord first = {at_.matrix, at_.token + token(i, 0),
+      const TileCoord first = {at_.plane, at_.token + token(i, 0),
                                at_.feature + feature(i, 2 * half, interleaved)};
-      const int tokens = first.feature < y.features ? min(y.tokens - first.token, Tokens - token(i, 0)) : 0;
+      const int tokens = first.feature < y.features ? min(at_.end - first.token, Tokens - token(i, 0)) : 0;
       E* to = static_cast<E*>(out_.y) + y.offset(first);
 #pragma unroll
       for (int j = 0; j < 8; to += j++ % 2 ? 7 * step : step) {
-        if (j / 2 * 8 + j % 2 < tokens) *to = results[j / 2 * 4 + half * 2 + j % 2];
+        if (j / 2 * 8 + j % 2 < tokens && first.token + j / 2 * 8 + j % 2 >= at_.begin)
+          *to = results[j / 2 * 4 + half * 2 + j % 2];
       }
     }
     ptx::named_sync(barrier_, 128);  // before the next tile's numbers
   }
 
   // A buffer holds a chunk as y does, in swizzled rows.
-  template <typename Y, bool TokensLast, typename E>
+  template <typename Y, bool TokensLast, bool MayMeetOthers, typename E>
   DEVICE void store_rounded(const E* results, int i, bool interleaved) const {
     char* const buffer = scratch_.buffers[i % Buffers];
     const int lane = thread_ % 32;
@@ -234,12 +242,12 @@ class WgmmaEpilogue {
         ptx::store_matrices</*Transposed=*/!TokensLast>(ptx::shared_address(buffer) + offset, pairs);
       }
     }
-    if (i % kBatch == kBatch - 1) send<TokensLast>(i + 1 - kBatch);
+    if (i % kBatch == kBatch - 1) send<TokensLast, MayMeetOthers>(i + 1 - kBatch);
   }
 
   // The batch of chunks from `first` on. The barrier also says that the next batch's buffers are free. Each
   // warp sends half a chunk, or every other warp a whole one if tokens come last.
-  template <bool TokensLast>
+  template <bool TokensLast, bool MayMeetOthers>
   DEVICE void send(int first) const {
     ptx::async_fence();
     if (first + kBatch >= Buffers && first + kBatch < kChunks && ptx::elect_one())
@@ -248,16 +256,21 @@ class WgmmaEpilogue {
     const int warp = __shfl_sync(~0u, thread_ / 32, 0), i = first + warp / 2, half = warp % 2;
     const int skip = i / MTiles * 32 + half * 16, token = at_.token + skip,
               feature = at_.feature + i % MTiles * 64;
-    if (warp >= 2 * kBatch || (TokensLast && half) || !ptx::elect_one()) return;
-    if (skip < Tokens && token < out_.extent.tokens) {
-      ptx::store_box(out_.map, {TokensLast ? token : feature, TokensLast ? feature : token, at_.matrix},
-                     ptx::shared_address(scratch_.buffers[first % Buffers]) + warp * (kChunkBytes / 2));
-    }
+    if (warp >= 2 * kBatch || (TokensLast && half)) return;
+    const uint32_t box = ptx::shared_address(scratch_.buffers[first % Buffers]) + warp * (kChunkBytes / 2);
+    RowTile own = at_;
+    own.token = token, own.feature = feature;
+    const bool sends =
+        skip < Tokens &&
+        (TokensLast ? token < at_.end : leave_to_tma<MayMeetOthers>(out_, out_.extent, own, box));
+    if (!ptx::elect_one()) return;
+    if (sends)
+      ptx::store_box(out_.map, {TokensLast ? token : feature, TokensLast ? feature : token, at_.plane}, box);
     ptx::store_commit();
   }
 
   const WgmmaOutput& out_;
-  const TileCoord at_;
+  const RowTile at_;
   WgmmaScratch<Buffers>& scratch_;
   const int barrier_;
   unsigned thread_;

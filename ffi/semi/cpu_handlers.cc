@@ -1,5 +1,6 @@
 #include "common/isa.h"
 #include "common/nan_fill.h"
+#include "common/ragged_cpu.h"
 #include "common/xla_workers.h"
 #include "semi/cpu_kernels.h"
 #include "semi/handlers.h"
@@ -24,21 +25,36 @@ void fill_broken_columns(const Shape& p, const uint16_t* meta, void* result, int
   }
 }
 
-ffi::Error run_matmul(ffi::ThreadPool pool, const Prefix& prefix, ffi::AnyBuffer x, ffi::AnyBuffer values,
-                      ffi::AnyBuffer meta, ffi::RemainingArgs extras, Options options,
-                      ffi::Result<ffi::AnyBuffer> y, ffi::Result<ffi::AnyBuffer> scratch) {
-  Matmul p;
-  JAXSPARSE_CHECK(read_matmul(prefix, x, values, meta, extras, *y, options, &p));
-  JAXSPARSE_CHECK(check_scratch(*scratch, cpu_scratch_bytes(p.matrices, p.m, p.k, size_of(p.dtype))));
+void multiply(Matmul p, bool portable, void* scratch, Workers& workers) {
   const int first = p.stored(0);  // here the index can be read at once, so the kernels see a plain matrix
   p.values = static_cast<const char*>(p.values) +
              p.values_offset(first, bits_of(p.values_dtype)) * size_of(p.values_dtype);
   p.meta += p.meta_offset(first);
   if (p.groups.scales) p.groups.scales = p.groups.row(first, 0, p.n);
-  XlaWorkers workers(pool);
-  best_kernels<CpuMatmul>(options.portable).run(p, scratch->untyped_data(), workers);
+  best_kernels<CpuMatmul>(portable).run(p, scratch, workers);
   if (p.out.dtype != DType::kI32) fill_broken_columns(p, p.meta, p.out.y, size_of(p.out.dtype), p.m, p.m);
+}
+
+ffi::Error run_matmul(ffi::ThreadPool pool, const Extras& extras, ffi::AnyBuffer x, ffi::AnyBuffer values,
+                      ffi::AnyBuffer meta, ffi::RemainingArgs rest, Options options,
+                      ffi::Result<ffi::AnyBuffer> y, ffi::Result<ffi::AnyBuffer> scratch) {
+  Matmul p;
+  JAXSPARSE_CHECK(read_matmul(extras, x, values, meta, rest, *y, options, &p));
+  JAXSPARSE_CHECK(check_scratch(*scratch, cpu_scratch_bytes(p.planes(), p.m, p.k, size_of(p.dtype))));
+  XlaWorkers workers(pool);
+  const auto run = [&](const Matmul& job) {
+    multiply(job, options.portable, scratch->untyped_data(), workers);
+  };
+  p.ragged.sizes ? for_each_group(p, run) : run(p);
   return ffi::Error::Success();
+}
+
+ffi::Error run_ragged(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta,
+                      ffi::AnyBuffer sizes, ffi::RemainingArgs rest, Options options, RaggedOptions ragged,
+                      ffi::Result<ffi::AnyBuffer> y, ffi::Result<ffi::AnyBuffer> scratch) {
+  Extras extras;
+  JAXSPARSE_CHECK(extras.read_ragged(sizes, rest, ragged));
+  return run_matmul(pool, extras, x, values, meta, rest, options, y, scratch);
 }
 
 ffi::Error run_convert(ffi::ThreadPool pool, const Convert& p) {
@@ -66,6 +82,7 @@ XLA_FFI_DEFINE_HANDLER(kGroupMatmul, Products<run_matmul>::groups,
                        (matmul_binding<ffi::ThreadPool, false, true>().Ret<ffi::AnyBuffer>()));
 XLA_FFI_DEFINE_HANDLER(kLayerGroupMatmul, Products<run_matmul>::layer_groups,
                        (matmul_binding<ffi::ThreadPool, true, true>().Ret<ffi::AnyBuffer>()));
+XLA_FFI_DEFINE_HANDLER(kRagged, run_ragged, (ragged_binding<ffi::ThreadPool, 2>()));
 XLA_FFI_DEFINE_HANDLER(kPack, Cpu::pack, (conversion_binding<ffi::ThreadPool, 1, 2>()));
 XLA_FFI_DEFINE_HANDLER(kGather, Cpu::gather, (conversion_binding<ffi::ThreadPool, 2, 1>()));
 XLA_FFI_DEFINE_HANDLER(kExpand, Cpu::expand, (conversion_binding<ffi::ThreadPool, 2, 1>()));
@@ -79,6 +96,7 @@ Handlers cpu_handlers() {
           {"jaxsparse_semi_layer_matmul", kLayerMatmul},
           {"jaxsparse_semi_group_matmul", kGroupMatmul},
           {"jaxsparse_semi_layer_group_matmul", kLayerGroupMatmul},
+          {"jaxsparse_semi_ragged", kRagged},
           {"jaxsparse_semi_pack", kPack},
           {"jaxsparse_semi_gather", kGather},
           {"jaxsparse_semi_expand", kExpand},

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "gemm/ragged.h"
 #include "gemm/stream_k.h"
 #include "semi/cuda_route.h"
 #include "semi/transposable.h"
@@ -31,6 +32,12 @@ struct Plan {
 // The argument of the portable kernels.
 struct TiledMatmul : Matmul {
   Grid grid;
+
+  template <typename Tile>
+  cudaError_t prepare(const Matmul& p, cudaStream_t stream) {
+    static_cast<Matmul&>(*this) = p;
+    return make_grid(&grid, p, n, Tile::kFeatures, Tile::kTokens, /*whole_boxes=*/false, stream);
+  }
 };
 
 // Whether every row of every operand starts on a multiple of 16 bytes, as TMA and vector loads need.
@@ -79,6 +86,16 @@ cudaError_t matmul_stream(const Matmul& p, const Plan& plan, cudaStream_t stream
 cudaError_t matmul_tiled(const Matmul& p, const Plan& plan, cudaStream_t stream);
 cudaError_t matmul_scalar(const Matmul& p, const Plan& plan, cudaStream_t stream);
 cudaError_t matmul_decoded(const Matmul& p, const Plan& plan, cudaStream_t stream);
+
+// The two other products of a ragged stack of 16-bit values, for Hopper and rows_aligned. The first gives
+// y[m, k] = x[m, n] @ w.T. The second gives each matrix's x[rows, k].T @ b[rows, n] at its pattern, in y.
+cudaError_t ragged_transposed(const Matmul& p, int tokens, const Device& device, cudaStream_t stream);
+cudaError_t ragged_sampled(const Matmul& p, const void* b, const Device& device, cudaStream_t stream);
+const std::vector<TileShape>& transposed_tiles();
+
+// Returns the height among these tiles that wastes the least on a ragged product.
+int ragged_tokens(const Matmul& p, const std::vector<TileShape>& tiles);
+
 cudaError_t convert(const Convert& p, cudaStream_t stream);
 cudaError_t transposable(const Transposable& p, cudaStream_t stream);
 

@@ -1,5 +1,6 @@
 // Chooses the kernel that runs a product, and its tile. On Hopper, that is the plan with the lowest estimate.
 #include <algorithm>
+#include <climits>
 #include <cmath>
 #include <map>
 
@@ -131,9 +132,59 @@ std::vector<Plan> hopper_plans(const Matmul& p, const Device& device, int64_t sc
   return plans;
 }
 
+int ragged_tokens(const Matmul& p, const std::vector<TileShape>& tiles) {
+  // A group leaves half a tile empty on average, and a tile takes as long as if it had so many more tokens.
+  constexpr double kOverhead = 48;
+  const auto cost = [mean = evened(p).m](const TileShape& tile) {
+    return std::max(1.0, 1.0 * mean / tile.tokens + 0.5) * (tile.tokens + kOverhead);
+  };
+  return std::min_element(tiles.begin(), tiles.end(), [&](auto& a, auto& b) { return cost(a) < cost(b); })
+      ->tokens;
+}
+
+namespace {
+
+// Returns the lowest tile of this width that has so many tokens, or else the tallest.
+TileShape holding(const std::vector<TileShape>& tiles, int features, int tokens) {
+  TileShape found = {};
+  for (const TileShape& tile : tiles) {
+    if (tile.features == features && found.tokens < tokens) found = tile;
+  }
+  return found;
+}
+
+// A tile should hold most groups whole. Empty rows cost little while memory is the limit, as it is for longer
+// with 16-bit values. benchmarks/time_ragged_plans.cu times the other plans.
+Plan ragged_plan(const Matmul& p, const Device& device) {
+  constexpr int kMostSplitK = 96, kMostNarrow = 144, kMostDecodedSplitK = 32;  // tokens
+  const HopperKernels kernels = hopper_kernels(p);
+  const std::vector<TileShape>& tiles = kernels.persistent_tiles;
+  const bool decodes = size_of(p.values_dtype) == 1;
+  Matmul even = evened(p);
+  const int roomy = least<int64_t>(p.m, int64_t{even.m} * (decodes ? 6 : 7) / 4);
+  const TileShape tile =
+      holding(tiles, (roomy <= kMostNarrow ? tiles.front() : tiles.back()).features, roomy);
+  if (count_tiles(even, tile) >= device.multiprocessors && (!decodes || even.m > kMostDecodedSplitK))
+    return {Kernel::kPersistent, tile, 1, 0, p.n > tile.features && device.clusters[2] > 0};
+  int tokens = INT_MAX;
+  for (const TileShape& each : kernels.split_k_tiles) {
+    if (each.tokens >= least<int64_t>(std::min(kMostSplitK, p.m), int64_t{even.m} * 4 / 3))
+      tokens = std::min(tokens, each.tokens);
+  }
+  even.m = std::min(tokens, 127);  // below which any number of blocks has a split-k plan
+  std::vector<Plan> plans;
+  for (const Plan& plan : hopper_plans(even, device, 0)) {
+    if (plan.kernel == Kernel::kSplitK && plan.tile.tokens == tokens) plans.push_back(plan);
+  }
+  return cheapest(plans, even, device, kCostWeights);
+}
+
+}  // namespace
+
 Plan choose_plan(const Matmul& p, const Device& device, bool portable, int64_t scratch_size) {
-  if (size_of(p.values_dtype) > 1 && size_of(p.dtype) > 2) return scalar_plan(p, device);
-  if (portable || !device.hopper || !rows_aligned(p)) return portable_plan(p, device);
+  if (size_of(p.values_dtype) > 1 && size_of(p.dtype) > 2) return scalar_plan(evened(p), device);
+  if (portable || !device.hopper || !rows_aligned(p)) return portable_plan(evened(p), device);
+  if (p.ragged.sizes) return ragged_plan(p, device);
   // Scoring the plans takes longer than a small product does, so each thread remembers its answers.
   constexpr size_t kMostRemembered = 4096;
   thread_local std::map<std::array<int64_t, 9>, Plan> remembered;

@@ -44,35 +44,28 @@ ffi::Error read_groups(const ffi::AnyBuffer& scales, int size, Matmul* p) {
 
 }  // namespace
 
-ffi::Error read_matmul(const Prefix& prefix, ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta,
-                       ffi::RemainingArgs extras, ffi::AnyBuffer y, Options options, Matmul* p) {
+ffi::Error read_matmul(const Extras& extras, ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta,
+                       ffi::RemainingArgs rest, ffi::AnyBuffer y, Options options, Matmul* p) {
   const auto broken = [&](const std::string& rule) {
     return invalid(rule, {{"x", x}, {"values", values}, {"y", y}});
   };
-  const bool nibbles = prefix.group_scales && values.element_type() == ffi::U8;
+  const bool nibbles = extras.group_scales && values.element_type() == ffi::U8;
   JAXSPARSE_CHECK(read_shape(last_dimension(x), values, meta, p, nibbles));
   JAXSPARSE_CHECK(read_dtypes(x, values, &p->dtype, &p->values_dtype, nibbles));
-  if (prefix.group_scales) JAXSPARSE_CHECK(read_groups(*prefix.group_scales, prefix.group_size, p));
-  if (const auto& layer = prefix.layer) {
-    if (layer->element_type() != ffi::S32 || layer->element_count() != 1 || p->sharers.value != 1) {
-      return invalid("a layer needs one int32 as its index, and a pattern of its own",
-                     {{"layer", *layer}, {"values", values}, {"meta", meta}});
-    }
-    p->layer = static_cast<const int32_t*>(layer->untyped_data());
-    p->layers = std::exchange(p->matrices, 1);
-  }
+  if (extras.group_scales) JAXSPARSE_CHECK(read_groups(*extras.group_scales, extras.group_size, p));
+  JAXSPARSE_CHECK(extras.apply_to(p));
   const int64_t rows = x.element_count() / p->k;
-  if (rows == 0 || rows % p->matrices)
+  if (rows == 0 || rows % p->planes())
     return broken("x must have the same number of rows, one or more, for each matrix");
   if (last_dimension(y) != p->n || int64_t(y.element_count() / p->n) != rows) {
     return broken("y must have the rows of x and the columns of values");
   }
-  if (rows / p->matrices > kMaxDimension)
+  if (rows / p->planes() > kMaxDimension)
     return broken("no size may exceed " + std::to_string(kMaxDimension));
-  p->m = rows / p->matrices;
+  p->m = rows / p->planes();
   p->x = x.untyped_data(), p->values = values.untyped_data(),
   p->meta = static_cast<uint16_t*>(meta.untyped_data());
-  return read_output(y, extras, options, p);
+  return read_output(y, rest, options, p, extras.skipped);
 }
 
 ffi::Error read_convert(Conversion conversion, ffi::AnyBuffer dense, ffi::AnyBuffer values,

@@ -3,15 +3,18 @@
 //   jaxsparse_semi_layer_matmul(layer, x, ...), the same with one matrix of a stack, read in place
 //   jaxsparse_semi_group_matmul(group_scales, x, ...; group_size), where uint8 values hold 4-bit codes
 //   jaxsparse_semi_layer_group_matmul(layer, group_scales, x, ...; group_size)
-//   jaxsparse_semi_pack(dense) -> values, meta
-//   jaxsparse_semi_gather(dense, meta) -> values
+//   jaxsparse_semi_ragged(x, values, meta, sizes, [start], [layer], [group_scales], [scale]; options, ragged)
+//   -> y, scratch jaxsparse_semi_pack(dense) -> values, meta jaxsparse_semi_gather(dense, meta) -> values
 //   jaxsparse_semi_expand(values, meta) -> dense
 //   jaxsparse_semi_sparsify(dense) -> values, meta, values_t, meta_t
 //   jaxsparse_semi_transpose(values, meta, meta_t) -> values_t
+// Hopper also has the other two ragged products, with the same attributes:
+//   jaxsparse_semi_ragged_transposed(x, values, meta, sizes, [start]) -> y, scratch
+//   jaxsparse_semi_ragged_sampled(x, b, meta, sizes, [start]) -> values, scratch
 // The CPU needs the scratch. A GPU chooses among the plans that fit in what it is given.
 #pragma once
 
-#include "common/xla.h"
+#include "common/xla_ragged.h"
 #include "semi/transposable.h"
 
 namespace jaxsparse::semi {
@@ -19,15 +22,9 @@ namespace jaxsparse::semi {
 Handlers cpu_handlers();
 Handlers cuda_handlers();
 
-// What the forms of the product take before x.
-struct Prefix {
-  std::optional<ffi::AnyBuffer> layer, group_scales;
-  int32_t group_size = 0;
-};
-
 // These check that the buffers agree, and describe them to a kernel.
-ffi::Error read_matmul(const Prefix& prefix, ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta,
-                       ffi::RemainingArgs extras, ffi::AnyBuffer y, Options options, Matmul* p);
+ffi::Error read_matmul(const Extras& extras, ffi::AnyBuffer x, ffi::AnyBuffer values, ffi::AnyBuffer meta,
+                       ffi::RemainingArgs rest, ffi::AnyBuffer y, Options options, Matmul* p);
 ffi::Error read_convert(Conversion conversion, ffi::AnyBuffer dense, ffi::AnyBuffer values,
                         ffi::AnyBuffer meta, Convert* p);
 ffi::Error read_transposable(std::optional<ffi::AnyBuffer> dense, ffi::AnyBuffer values, ffi::AnyBuffer meta,
@@ -76,7 +73,7 @@ struct Conversions {
 template <auto Run>
 struct Products;
 
-template <typename Context, typename... Rest, ffi::Error (*Run)(Context, const Prefix&, Rest...)>
+template <typename Context, typename... Rest, ffi::Error (*Run)(Context, const Extras&, Rest...)>
 struct Products<Run> {
   using In = ffi::AnyBuffer;
 

@@ -67,8 +67,10 @@ struct Matmul : Shape, Layer {
   const uint16_t* meta;
   Output out;
   Groups groups;  // which values of 4 bits always have, and values of 8 bits may
+  Ragged ragged;
 
   HOST_DEVICE int stored_matrices() const { return layer ? layers : matrices; }
+  HOST_DEVICE int planes() const { return ragged.sizes ? 1 : matrices; }  // of x and y
 };
 
 enum class Conversion {

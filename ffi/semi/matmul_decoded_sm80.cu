@@ -45,7 +45,8 @@ __global__ void __launch_bounds__(Tile::kThreads) semi_matmul_decoded(const Deco
   using Layout = Stage<D, Tile>;
   constexpr int kBlockK = Layout::kBlockK, kTokenFragments = Tile::kTokens / 8;
   char* const shared = ptx::shared_memory();
-  const TileCoord at = p.grid.tile_coord(blockIdx.x);
+  const RowTile at = p.grid.row_tile(blockIdx.x);
+  if (at.empty()) return;
   const int stored = p.stored(at.matrix);
   const int lane = threadIdx.x % 32, feature = threadIdx.x % Tile::kFeatures - lane,
             part = threadIdx.x / Tile::kFeatures;
@@ -62,7 +63,8 @@ __global__ void __launch_bounds__(Tile::kThreads) semi_matmul_decoded(const Deco
         p.words() - word, 2 * features, p.aligned);
     copy_bytes<Tile::kTokens, 128 * Tile::kParts, Layout::kXPitch, Tile::kThreads>(
         stage + Layout::kX, static_cast<const T*>(p.x) + at.row(p) * p.k + step * kBlockK,
-        int64_t{p.k} * sizeof(T), p.m - at.token, min(kBlockK, p.k - step * kBlockK) * sizeof(T), p.aligned);
+        int64_t{p.k} * sizeof(T), at.end - at.token, min(kBlockK, p.k - step * kBlockK) * sizeof(T),
+        p.aligned);
     for (int i = 4 * threadIdx.x; D::kGrouped && i < Layout::kRuns * Tile::kFeatures;
          i += 4 * Tile::kThreads) {
       const int own = i % Tile::kFeatures;
@@ -123,12 +125,14 @@ __global__ void __launch_bounds__(Tile::kThreads) semi_matmul_decoded(const Deco
     tile.put_fragment(part * Tile::kTokens + j / 2 * 8, feature + j % 2 * 16, acc[j % 2][j / 2],
                       /*interleaved=*/true);
   __syncthreads();
-  finish_tile(tile, p.out, {p.m, p.n}, at, p.n, Tile::kTokens, Tile::kParts, sample.broken());
+  finish_rows(tile, p.out, p.n, at, Tile::kTokens, Tile::kParts, sample.broken());
 }
 
 template <typename D, typename Tile>
 cudaError_t run(const Matmul& matmul, cudaStream_t stream) {
-  const DecodedMatmul p = {{matmul, Grid(matmul, Tile::kFeatures, Tile::kTokens)}, rows_aligned(matmul)};
+  DecodedMatmul p;
+  JAXSPARSE_TRY(p.prepare<Tile>(matmul, stream));
+  p.aligned = rows_aligned(matmul);
   return launch(semi_matmul_decoded<D, Tile>,
                 {stream, p.grid.count(), Tile::kThreads, Stage<D, Tile>::kStages * Stage<D, Tile>::kBytes},
                 p);

@@ -23,10 +23,11 @@ template <typename Real, typename Tile, bool Aligned>
 __global__ void __launch_bounds__(32 * kMaxWarps, 1) semi_matmul_scalar(const TiledMatmul p) {
   constexpr int kTokens = Tile::kTokens;
   char* const shared = ptx::shared_memory();
-  const TileCoord at = p.grid.tile_coord(blockIdx.x);
+  const RowTile at = p.grid.row_tile(blockIdx.x);
+  if (at.empty()) return;
   const int stored = p.stored(at.matrix);
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32, member = threadIdx.x % 8, offset = 4 * member;
-  const int features = p.n - at.feature - offset, tokens = min(kTokens, p.m - at.token);
+  const int features = p.n - at.feature - offset, tokens = min(kTokens, at.end - at.token);
   const Real* values = static_cast<const Real*>(p.values) + p.values_offset(stored) + at.feature + offset;
   const uint16_t* meta = p.meta + p.meta_offset(stored) + at.feature + offset;
   const Real* x = static_cast<const Real*>(p.x) + at.row(p) * p.k;
@@ -81,7 +82,8 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) semi_matmul_scalar(const Ti
 
 template <typename Real, typename Tile>
 cudaError_t run(const Matmul& matmul, const Plan& plan, cudaStream_t stream) {
-  const TiledMatmul p = {matmul, Grid(matmul, Tile::kFeatures, Tile::kTokens)};
+  TiledMatmul p;
+  JAXSPARSE_TRY(p.prepare<Tile>(matmul, stream));
   return launch(
       rows_aligned(p) ? semi_matmul_scalar<Real, Tile, true> : semi_matmul_scalar<Real, Tile, false>,
       {stream, p.grid.count(), 32 * plan.split_k,

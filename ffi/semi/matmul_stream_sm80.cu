@@ -78,7 +78,8 @@ struct Chunk {
 template <typename T, typename Tile, bool Aligned>
 __global__ void __launch_bounds__(32 * kMaxWarps) semi_matmul_stream(const TiledMatmul p) {
   char* const shared = ptx::shared_memory();
-  const TileCoord at = p.grid.tile_coord(blockIdx.x);
+  const RowTile at = p.grid.row_tile(blockIdx.x);
+  if (at.empty()) return;
   const int stored = p.stored(at.matrix);
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32, q = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 
@@ -90,7 +91,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps) semi_matmul_stream(const Tiled
     for (int i = 0; i < Tile::kChunks; ++i)
       chunks[i].template read<Aligned>(p, at, stored, step * Tile::kChunks + i);
     const uint16_t* x = static_cast<const uint16_t*>(p.x) + at.row(p) * p.k + step * Tile::kBlockK;
-    copy_box<Tile::kTokens, Tile::kBlockK, Tile::kXPitch, 32, Aligned>(inputs, x, p.k, p.m - at.token,
+    copy_box<Tile::kTokens, Tile::kBlockK, Tile::kXPitch, 32, Aligned>(inputs, x, p.k, at.end - at.token,
                                                                        p.k - step * Tile::kBlockK);
     ptx::copy_commit();
     ptx::copy_wait<0>();
@@ -104,7 +105,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps) semi_matmul_stream(const Tiled
   const AccTile<float, Tile::kFeatures> tile = {reinterpret_cast<float*>(shared)};
   const ColumnSample<4, Aligned> sample(p, stored, at.feature + tile.own_feature());
   __syncthreads();  // the sums go over the buffers of x
-  const int tokens = min(Tile::kTokens, p.m - at.token);
+  const int tokens = min(Tile::kTokens, at.end - at.token);
 #pragma unroll
   for (int i = 0; i < Tile::kTokens / 4; ++i) {
     const int token = i / 2 * 8 + 2 * t + i % 2;
@@ -122,7 +123,8 @@ template <typename T, typename Tile>
 cudaError_t run(const Matmul& matmul, const Plan& plan, cudaStream_t stream) {
   using Acc = AccTile<float, Tile::kFeatures>;
   static_assert(kMaxWarps * std::max(Tile::kX, Acc::bytes(Tile::kTokens)) <= kPortableShared);
-  const TiledMatmul p = {matmul, Grid(matmul, Tile::kFeatures, Tile::kTokens)};
+  TiledMatmul p;
+  JAXSPARSE_TRY(p.prepare<Tile>(matmul, stream));
   return launch(rows_aligned(p) ? semi_matmul_stream<T, Tile, true> : semi_matmul_stream<T, Tile, false>,
                 {stream, p.grid.count(), 32 * plan.split_k,
                  plan.split_k * std::max(Tile::kX, Acc::bytes(std::min(p.m, Tile::kTokens)))},

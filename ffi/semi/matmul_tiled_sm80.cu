@@ -28,7 +28,7 @@ struct PortableTile {
 using Tiles = TileList<PortableTile<64, 64, 5, 4>, PortableTile<128, 64, 4, 4>, PortableTile<128, 128, 3, 8>>;
 
 template <typename Tile, bool Aligned>
-DEVICE void fill(char* stage, const Matmul& p, TileCoord at, int stored, int step) {
+DEVICE void fill(char* stage, const Matmul& p, RowTile at, int stored, int step) {
   const auto* values = static_cast<const uint16_t*>(p.values) + p.values_offset(stored) + at.feature;
   const uint16_t* meta = p.meta + p.meta_offset(stored) + at.feature;
   const auto* x = static_cast<const uint16_t*>(p.x) + at.row(p) * p.k;
@@ -37,7 +37,7 @@ DEVICE void fill(char* stage, const Matmul& p, TileCoord at, int stored, int ste
   copy_box<4, Tile::kFeatures, Tile::kMetaPitch, Tile::kThreads, Aligned>(
       stage + Tile::kMeta, meta + int64_t{step} * 4 * p.n, p.n, p.words() - step * 4, p.n - at.feature);
   copy_box<Tile::kTokens, 64, Tile::kXPitch, Tile::kThreads, Aligned>(stage + Tile::kX, x + step * 64, p.k,
-                                                                      p.m - at.token, p.k - step * 64);
+                                                                      at.end - at.token, p.k - step * 64);
 }
 
 // Multiplies one stage into the warp's part of the tile, whose corner is at (feature, token).
@@ -74,7 +74,8 @@ DEVICE void multiply(typename Tile::Acc& acc, uint32_t stage, int feature, int t
 template <typename T, typename Tile, bool Aligned>
 __global__ void __launch_bounds__(Tile::kThreads, Aligned ? 2 : 1) semi_matmul_tiled(const TiledMatmul p) {
   char* const shared = ptx::shared_memory();
-  const TileCoord at = p.grid.tile_coord(blockIdx.x);
+  const RowTile at = p.grid.row_tile(blockIdx.x);
+  if (at.empty()) return;
   const int stored = p.stored(at.matrix);
   const int feature = threadIdx.x / 32 % 2 * Tile::kFeatures / 2,
             token = threadIdx.x / 64 * 8 * Tile::kTokenFragments;
@@ -105,13 +106,14 @@ __global__ void __launch_bounds__(Tile::kThreads, Aligned ? 2 : 1) semi_matmul_t
       tile.put_fragment(token + j * 8, feature + i * 16, acc[i][j]);
   }
   __syncthreads();
-  tile.template finish_all<T>(p.out, at.row(p), at.feature, p.n, min(Tile::kTokens, p.m - at.token), 1,
+  tile.template finish_all<T>(p.out, at.row(p), at.feature, p.n, min(Tile::kTokens, at.end - at.token), 1,
                               sample.broken());
 }
 
 template <typename T, typename Tile>
 cudaError_t run(const Matmul& matmul, cudaStream_t stream) {
-  const TiledMatmul p = {matmul, Grid(matmul, Tile::kFeatures, Tile::kTokens)};
+  TiledMatmul p;
+  JAXSPARSE_TRY(p.prepare<Tile>(matmul, stream));
   return launch(rows_aligned(p) ? semi_matmul_tiled<T, Tile, true> : semi_matmul_tiled<T, Tile, false>,
                 {stream, p.grid.count(), Tile::kThreads, Tile::kShared}, p);
 }

@@ -28,22 +28,24 @@ class PlainEpilogue {
   static constexpr int kRing = kBatches * kBatch * kBoxBytes,
                        kBarriers = kStages * Tile::kStage + Tile::kGroups * kRing;
 
-  DEVICE PlainEpilogue(const Matmul& p, const WgmmaOutput&, TileCoord at, int warp) {
+  DEVICE PlainEpilogue(const Matmul& p, const WgmmaOutput&, RowTile at, int warp) {
 #pragma unroll
     for (int m_tile = 0; m_tile < Tile::kMTiles; ++m_tile)
       samples_[m_tile] = {p, p.stored(at.matrix), at.feature + m_tile * 64 + warp % 4 * 16};
   }
 
-  DEVICE void finish(const Matmul& p, const WgmmaOutput& out, TileCoord at, typename Tile::Acc& acc,
+  DEVICE void finish(const Matmul& p, const WgmmaOutput& out, RowTile at, typename Tile::Acc& acc,
                      int group) const {
     bias_and_activate(p, at, acc);
-    p.out.dtype == DType::kF32 ? store_float(p, at, acc) : store_half(p, out.map, at, acc, group);
+    if (p.out.dtype == DType::kF32) return store_float(p, at, acc);
+    with_flag(meets_other_group(out.extent, at, Tile::kTokens),
+              [&](auto meets_others) { store_half<meets_others>(out, at, acc, group); });
   }
 
  private:
   DEVICE static int lane_feature() { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4; }
 
-  DEVICE void bias_and_activate(const Matmul& p, TileCoord at, typename Tile::Acc& acc) const {
+  DEVICE void bias_and_activate(const Matmul& p, RowTile at, typename Tile::Acc& acc) const {
 #pragma unroll
     for (int m_tile = 0; m_tile < Tile::kMTiles; ++m_tile) {
       const unsigned broken = samples_[m_tile].broken();
@@ -60,24 +62,25 @@ class PlainEpilogue {
   }
 
   // Eight lanes hold a whole 32-byte sector of a float32 row, so these need no detour through shared memory.
-  DEVICE static void store_float(const Matmul& p, TileCoord at, const typename Tile::Acc& acc) {
+  DEVICE static void store_float(const Matmul& p, RowTile at, const typename Tile::Acc& acc) {
     const int feature = at.feature + lane_feature(), token = threadIdx.x % 4 * 2,
-              tokens = p.m - at.token - token;
+              tokens = at.end - at.token - token, skipped = at.begin - at.token - token;
     float* row = static_cast<float*>(p.out.y) + (at.row(p) + token) * p.n + feature;
 #pragma unroll
     for (int i = 0; i < Tile::kTokens / 4; ++i) {
 #pragma unroll
       for (int j = 0; j < 2 * Tile::kMTiles; ++j) {
         const int offset = j / 2 * 64 + j % 2 * 8;
-        if (i / 2 * 8 + i % 2 < tokens && feature + offset < p.n)
+        if (i / 2 * 8 + i % 2 >= skipped && i / 2 * 8 + i % 2 < tokens && feature + offset < p.n)
           row[offset] = acc[j / 2][i / 2 * 4 + j % 2 * 2 + i % 2];
       }
       row += int64_t{p.n} * (i % 2 ? 7 : 1);
     }
   }
 
-  DEVICE static void store_half(const Matmul& p, const CUtensorMap& y_map, TileCoord at,
-                                const typename Tile::Acc& acc, int group) {
+  template <bool MayMeetOthers>
+  DEVICE static void store_half(const WgmmaOutput& out, RowTile at, const typename Tile::Acc& acc,
+                                int group) {
     const uint32_t ring = ptx::shared_address(ptx::shared_memory()) + kStages * Tile::kStage + group * kRing;
     constexpr int kBoxes = Tile::kMTiles * Tile::kTokens / 16, kSlots = kBatches * kBatch;
     const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32 % 4, 0);
@@ -99,12 +102,14 @@ class PlainEpilogue {
       if (const int next = first + kBatch; next >= kSlots && next < kBoxes && ptx::elect_one())
         ptx::store_wait<kBatches - 2>();
       ptx::named_sync(1 + group, 128);
-      const int box = first + warp, token = at.token + box / Tile::kMTiles * 16;
+      const int box = first + warp;
+      const uint32_t from = ring + (first % kSlots + warp) * kBoxBytes;
+      RowTile own = at;
+      own.token += box / Tile::kMTiles * 16, own.feature += box % Tile::kMTiles * 64;
+      const bool sends =
+          warp < kBatch && box < kBoxes && leave_to_tma<MayMeetOthers>(out, out.extent, own, from);
       if (warp < kBatch && ptx::elect_one()) {
-        if (box < kBoxes && token < p.m) {
-          ptx::store_box(y_map, {at.feature + box % Tile::kMTiles * 64, token, at.matrix},
-                         ring + (first % kSlots + warp) * kBoxBytes);
-        }
+        if (sends) ptx::store_box(out.map, {own.feature, own.token, own.plane}, from);
         ptx::store_commit();
       }
     }
@@ -121,14 +126,14 @@ class DecodedEpilogue {
   static constexpr int kStages = Tile::most_stages(2 * sizeof(WgmmaScratch<2>)),
                        kBarriers = kHopperShared - kBarrierBytes;
 
-  DEVICE DecodedEpilogue(const Matmul& p, const WgmmaOutput& out, TileCoord at, int) {
+  DEVICE DecodedEpilogue(const Matmul& p, const WgmmaOutput& out, RowTile at, int) {
     Epilogue::prefetch(out, at);
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       ptx::prefetch_near(p.meta + p.sample_offset(p.stored(at.matrix), i) + min(own_feature(at), p.n - 1));
   }
 
-  DEVICE void finish(const Matmul& p, const WgmmaOutput& out, TileCoord at, typename Tile::Acc& acc,
+  DEVICE void finish(const Matmul& p, const WgmmaOutput& out, RowTile at, typename Tile::Acc& acc,
                      int group) const {
     auto& scratch = reinterpret_cast<WgmmaScratch<kBuffers>*>(ptx::shared_memory() + kScratch)[group];
     const ColumnSample<1, false> sample(p, p.stored(at.matrix), own_feature(at));
@@ -143,7 +148,7 @@ class DecodedEpilogue {
 
   using Epilogue = WgmmaEpilogue<typename Tile::T, Tile::kMTiles, Tile::kTokens, kBuffers>;
 
-  DEVICE static int own_feature(TileCoord at) { return at.feature + ptx::thread_here() % 128; }
+  DEVICE static int own_feature(RowTile at) { return at.feature + ptx::thread_here() % 128; }
 };
 
 template <typename Tile>

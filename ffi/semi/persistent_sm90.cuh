@@ -43,20 +43,29 @@ __global__ void __launch_bounds__(kPersistentThreads<Tile>, 1)
   if (group == Tile::kGroups) {
     ptx::shrink_registers<(Tile::kGroups == 3 ? 512 : 504) - Tile::kGroups * kRegisters>();
     if (warp % 4 == 0 && ptx::elect_one()) {
-      for (int turn = 0; !(piece = p.piece(turn)).empty(); ++turn)
-        pipeline.produce(pipeline.tile_coord(piece.tile), step(piece.first), step(piece.last));
+      for (int turn = 0; !(piece = p.piece(turn)).empty(); ++turn) {
+        const RowTile at = pipeline.row_tile(piece.tile);
+        if (at.empty()) break;
+        pipeline.produce(at, step(piece.first), step(piece.last));
+      }
       if (p.cluster_size > 1) pipeline.drain();
     }
   } else {
     ptx::grow_registers<kRegisters>();
-    for (int turn = 0; !(piece = p.piece(turn)).empty(); ++turn) {
-      TileCoord at = pipeline.tile_coord(piece.tile);
+    // This is worked out again after the main loop, which has no registers to keep it in.
+    const auto own_part = [&] {
+      RowTile at = pipeline.row_tile(__shfl_sync(~0u, piece.tile, 0));
       at.feature += group * Tile::kMTiles * 64;
+      return at;
+    };
+    for (int turn = 0; !(piece = p.piece(turn)).empty(); ++turn) {
+      const RowTile at = own_part();
+      if (__shfl_sync(~0u, int(at.empty()), 0)) break;
       const Epilogue epilogue(p, p.result, at, warp);
       typename Tile::Acc acc;
       pipeline.template consume</*EvenSteps=*/true>(acc, group, step(piece.last) - step(piece.first),
                                                     /*overlap=*/true);
-      if (p.fixup.complete<Tile>(acc, piece)) epilogue.finish(p, p.result, at, acc, group);
+      if (p.fixup.complete<Tile>(acc, piece)) epilogue.finish(p, p.result, own_part(), acc, group);
       if (kDecodes) __syncwarp();  // which lets the compiler keep the pipeline state in uniform registers
     }
     if (ptx::elect_one()) ptx::store_wait<0>();  // shared memory must outlive the last stores
@@ -69,10 +78,11 @@ cudaError_t run_persistent(const Matmul& matmul, const Plan& plan, const Device&
   using Epilogue = PersistentEpilogue<Tile>;
   static_assert(4 * Tile::kGroups <= kFixupWarps && kSliceK % Tile::kBlockK == 0);
   PersistentMatmul p;
-  JAXSPARSE_TRY(p.prepare<Tile>(matmul, plan.multicast, Epilogue::kStages));
-  JAXSPARSE_TRY(p.result.describe(p.out, p.matrices, {p.m, p.n}));
+  JAXSPARSE_TRY(p.prepare<Tile>(matmul, plan.multicast, Epilogue::kStages, stream));
+  JAXSPARSE_TRY(p.result.describe(p.out, p.planes(), {p.m, p.n}));
   if (p.grid.count() > kMaxDimension) return cudaErrorInvalidConfiguration;
-  p.schedule = persistent_schedule(p, plan, device);
+  p.schedule = {p.grid, ceil_div(p.k, kSliceK), device.clusters[p.cluster_size],
+                p.ragged.sizes ? 1 : plan.tail_split};
   JAXSPARSE_TRY(p.fixup.prepare<Tile>(p.schedule, p.cluster_size, scratch, stream));
   return launch(semi_matmul_persistent<Tile>,
                 {stream, p.schedule.workers() * p.cluster_size, kPersistentThreads<Tile>,

@@ -49,15 +49,15 @@ class Pipeline {
         Decoder::kBits == 4 ? 4 : 8);
   }
 
-  DEVICE TileCoord tile_coord(int index) const {
-    TileCoord at = p_.grid.tile_coord(index);
+  DEVICE RowTile row_tile(int index) const {
+    RowTile at = p_.grid.row_tile(index);
     at.feature += half() * Tile::kFeatures;
     return at;
   }
 
   // One thread calls this to load steps `first` to `last` of k. With multicast, each block loads half of the
   // tokens.
-  DEVICE void produce(TileCoord at, int first, int last) {
+  DEVICE void produce(RowTile at, int first, int last) {
     const int stored = p_.stored(at.matrix), pattern = stored / p_.sharers, skip = half() * Tile::kTokens / 2;
     int bytes =
         Tile::kScales - (Tile::kTokens - p_.x_map.rows(at.token, Tile::kTokens)) * 128 * Tile::kChunks;
@@ -90,7 +90,7 @@ class Pipeline {
       for (int chunk = 0; chunk < Tile::kChunks; ++chunk) {
         const uint32_t x = to + Tile::kX + chunk * Tile::kChunkX + skip * 128;
         const ptx::Corner corner = {step * Tile::kBlockK + chunk * Decoder::kChunkK, at.token + skip,
-                                    at.matrix};
+                                    at.plane};
         if (multicast()) {
           if (has_tokens) ptx::multicast_box(x, x_map, corner, barrier, /*ranks=*/0b11);
         } else {

@@ -30,7 +30,8 @@ __global__ void __launch_bounds__(kSplitKThreads<Tile>)
   const bool consumer = warp < 4 * Tile::kGroups;
   Pipeline<Tile, /*MayMulticast=*/false> pipeline(p, ptx::shared_address(shared),
                                                   ptx::shared_address(shared) + p.barriers);
-  const TileCoord at = pipeline.tile_coord(blockIdx.x / p.split_k);
+  const RowTile at = pipeline.row_tile(blockIdx.x / p.split_k);
+  if (at.empty()) return;
   const int steps = ceil_div(p.k, Tile::kBlockK), first = steps * part / p.split_k,
             last = steps * (part + 1) / p.split_k;
   const AccTile<Sum, Tile::kFeatures> tile = {reinterpret_cast<Sum*>(shared)};  // over the spent stages
@@ -67,7 +68,7 @@ cudaError_t run_split_k(const Matmul& matmul, const Plan& plan, cudaStream_t str
   SplitKMatmul p;
   // A warpgroup that decodes hands a stage back only once the next has arrived, so it takes two.
   JAXSPARSE_TRY(
-      p.prepare<Tile>(matmul, /*multicast=*/false, std::clamp(plan.stages, 2, Tile::most_stages(0))));
+      p.prepare<Tile>(matmul, /*multicast=*/false, std::clamp(plan.stages, 2, Tile::most_stages(0)), stream));
   p.split_k = Divisor(plan.split_k);
   p.barriers = std::max(p.stages * Tile::kStage, AccTile<float, Tile::kFeatures>::bytes(Tile::kTokens));
   const int64_t blocks = p.grid.count() * plan.split_k;

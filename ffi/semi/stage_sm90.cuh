@@ -64,26 +64,27 @@ struct HopperMatmul : Matmul {
     constexpr int kBytes = 2800 << 10, kWordBytes = (Tile::Decoder::kBits + 2) * Tile::kFeatures;
     prefetchers = std::min(grid.down(), 16);
     const int64_t words_each = kBytes / kWordBytes * prefetchers / blocks;
-    prefetched_words = std::min<int64_t>({words_each, 64, ceil_div(words(), split_k)});
+    prefetched_words = ragged.sizes ? 0 : std::min<int64_t>({words_each, 64, ceil_div(words(), split_k)});
   }
 
   template <typename Tile>
-  cudaError_t prepare(const Matmul& p, bool multicast, int stage_count) {
+  cudaError_t prepare(const Matmul& p, bool multicast, int stage_count, cudaStream_t stream) {
     constexpr int kBits = Tile::Decoder::kBits;
     static_cast<Matmul&>(*this) = p;
     cluster_size = multicast ? 2 : 1, stages = stage_count;
     if (stages < 1 || stages > kMaxStages) return cudaErrorInvalidValue;
-    grid = Grid(p, Tile::kFeatures * cluster_size, Tile::kTokens);
+    JAXSPARSE_TRY(
+        make_grid(&grid, p, n, Tile::kFeatures * cluster_size, Tile::kTokens, /*whole_boxes=*/true, stream));
     if constexpr (Tile::Decoder::kGrouped)
       scales_each_run = groups.count > 1 && groups.runs.value % Tile::kTurnRuns;
     // Weights that only one block reads should not push x and y out of L2.
-    weight_policy = p.m <= Tile::kTokens ? ptx::kEvictFirst : ptx::kEvictNormal;
+    weight_policy = evened(p).m <= Tile::kTokens ? ptx::kEvictFirst : ptx::kEvictNormal;
     const int stack = stored_matrices(), patterns = stack / sharers.value;
     JAXSPARSE_TRY(make_map(&values_map,
                            {values, Tile::kValueBytes, stack, stored_rows(kBits), n, live_rows(kBits), n},
                            Tile::kValueRows));
     JAXSPARSE_TRY(make_map(&meta_map, {meta, 2, patterns, words(), n, words(), n}, Tile::kBlockK / 16));
-    return x_map.describe({x, sizeof(typename Tile::T), matrices, m, k, m, k}, Tile::kTokens / cluster_size);
+    return x_map.describe({x, sizeof(typename Tile::T), planes(), m, k, m, k}, Tile::kTokens / cluster_size);
   }
 };
 

@@ -139,6 +139,21 @@ inline Operands dense_side(Matmul& p, const Kind& kind) {
   return operands;
 }
 
+inline std::vector<Plan> every_plan(const Matmul& p, const Device& device) {
+  std::vector<Plan> plans;
+  for (const TileShape& tile : portable_tiles(p)) plans.push_back({Kernel::kPortable, tile});
+  if (!device.hopper || p.transposed) return plans;
+  for (const int split_k : {1, 2, 5, 8}) {
+    for (const TileShape& tile : stream_tiles(p))
+      plans.push_back({Kernel::kStream, tile, split_k, 0, split_k % 2 == 1});
+    for (const TileShape& tile : tiled_tiles()) {
+      if (size_of(p.dtype) == 2 && rows_aligned(p))
+        plans.push_back({Kernel::kTiled, tile, split_k, 2 + split_k % 3});
+    }
+  }
+  return plans;
+}
+
 inline std::string describe(const Plan& plan) {
   constexpr const char* kKernels[] = {"portable", "stream", "tiled"};
   return format("%s,%d,%d,%d,%d,%d,%d", kKernels[int(plan.kernel)], plan.tile.features, plan.tile.tokens,

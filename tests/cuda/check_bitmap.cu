@@ -5,21 +5,6 @@
 using namespace jaxsparse;
 using namespace jaxsparse::bitmap;
 
-std::vector<Plan> every_plan(const Matmul& p, const Device& device) {
-  std::vector<Plan> plans;
-  for (const TileShape& tile : portable_tiles(p)) plans.push_back({Kernel::kPortable, tile});
-  if (!device.hopper || p.transposed) return plans;
-  for (const int split_k : {1, 2, 5, 8}) {
-    for (const TileShape& tile : stream_tiles(p))
-      plans.push_back({Kernel::kStream, tile, split_k, 0, split_k % 2 == 1});
-    for (const TileShape& tile : tiled_tiles()) {
-      if (size_of(p.dtype) == 2 && rows_aligned(p))
-        plans.push_back({Kernel::kTiled, tile, split_k, 2 + split_k % 3});
-    }
-  }
-  return plans;
-}
-
 enum class Fault { kWild, kOffByOne, kMarked };
 
 // Returns the weight with other offsets, which at least spoil the last tile of each matrix.

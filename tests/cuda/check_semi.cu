@@ -5,22 +5,6 @@
 using namespace jaxsparse;
 using namespace jaxsparse::semi;
 
-std::vector<Plan> every_plan(const Matmul& p, const Device& device) {
-  std::vector<Plan> plans = portable_plans(p);
-  if (size_of(p.dtype) > 2 || !device.hopper || !rows_aligned(p)) return plans;
-  for (const TileShape& tile : hopper_kernels(p).split_k_tiles) {
-    for (const int split_k : {1, 2, 3, 5, 8})
-      plans.push_back({Kernel::kSplitK, tile, split_k, 3 + split_k % 2});
-  }
-  for (const TileShape& tile : hopper_kernels(p).persistent_tiles) {
-    for (const bool multicast : {false, true}) {
-      for (const int tail_split : {1, 3, kStreamK})
-        plans.push_back({Kernel::kPersistent, tile, 1, 0, multicast, tail_split});
-    }
-  }
-  return plans;
-}
-
 // Expands the weight and packs it again, then gathers it at the new pattern. The product must not change.
 unsigned check_conversions(const Matmul& p, const Operands& operands, const Weight& weight,
                            const Device& device) {

@@ -100,6 +100,22 @@ inline std::vector<Plan> portable_plans(const Matmul& p) {
   return plans;
 }
 
+inline std::vector<Plan> every_plan(const Matmul& p, const Device& device) {
+  std::vector<Plan> plans = portable_plans(p);
+  if (size_of(p.dtype) > 2 || !device.hopper || !rows_aligned(p)) return plans;
+  for (const TileShape& tile : hopper_kernels(p).split_k_tiles) {
+    for (const int split_k : {1, 2, 3, 5, 8})
+      plans.push_back({Kernel::kSplitK, tile, split_k, 3 + split_k % 2});
+  }
+  for (const TileShape& tile : hopper_kernels(p).persistent_tiles) {
+    for (const bool multicast : {false, true}) {
+      for (const int tail_split : {1, 3, kStreamK})
+        plans.push_back({Kernel::kPersistent, tile, 1, 0, multicast, tail_split});
+    }
+  }
+  return plans;
+}
+
 inline std::string describe(const Plan& plan) {
   constexpr const char* kKernels[] = {"split-k", "persistent", "stream", "tiled", "scalar", "decoded"};
   return format("%s,%d,%d,%d,%d,%d,%d,%d", kKernels[int(plan.kernel)], plan.tile.features, plan.tile.tokens,

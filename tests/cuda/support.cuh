@@ -189,8 +189,11 @@ struct Operands {
   int64_t y_bytes;
 
   template <typename Product>
-  Operands(Product& p, const Kind& kind) {
-    const int64_t rows = int64_t{p.matrices} * p.m;
+  Operands(Product& p, const Kind& kind) : Operands(p, kind, p.matrices) {}
+
+  template <typename Product>
+  Operands(Product& p, const Kind& kind, int planes) {
+    const int64_t rows = int64_t{planes} * p.m;
     x = random_numbers(kind.dtype, rows * p.k);
     y = allocate(y_bytes = rows * p.n * size_of(kind.y_dtype));
     if (kind.bias) bias = random_numbers(kind.bias_dtype, p.n);

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxsparse._src.core.kernels import Kernels, Product
+from jaxsparse._src.core.kernels import Grouping, Kernels, Product, RaggedKernels
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.core.survey import Candidate, Survey
 
@@ -37,6 +37,8 @@ class Format:
 
     # kernels(pattern, product, platform) gives ours for "cpu" or "cuda", and the XLA reference for None.
     kernels: Callable[[Any, Product, str | None], Kernels]
+    # ragged_kernels(pattern, product, platform, grouping) may spare a ragged product the loop over those.
+    ragged_kernels: Callable[[Any, Product, str, Grouping], RaggedKernels] | None = None
 
     # Conversion.
 

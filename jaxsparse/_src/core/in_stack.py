@@ -16,7 +16,7 @@ class InStack(Pattern):
     slice is an operand too, for derivatives and for the routes that need it. Otherwise XLA drops it.
     """
 
-    layer: jax.Array
+    layer: jax.Array  # a scalar or, in a ragged product, an index for each matrix
     stack: tuple[jax.Array, ...]  # its values, its pattern's leaves and any scales, with one batch dimension
 
     plain: ClassVar[Any]
@@ -43,9 +43,8 @@ class InStack(Pattern):
         return self.for_other_values()
 
     def place_in_stack(self, values: jax.Array) -> tuple[jax.Array, ...] | None:
-        same = (self.stack[0].shape[1:], self.stack[0].dtype) == (values.shape, values.dtype)
-        return (
-            (self.layer, *self.stack[: 1 + len(self.plain.index_names)])
-            if same and self.layer.ndim == 0
-            else None
+        same = ((*self.layer.shape, *self.stack[0].shape[1:]), self.stack[0].dtype) == (
+            values.shape,
+            values.dtype,
         )
+        return (self.layer, *self.stack[: 1 + len(self.plain.index_names)]) if same else None

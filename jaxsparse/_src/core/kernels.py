@@ -1,7 +1,7 @@
 """The description of a product, and the interface of the kernels that compute it."""
 
 import dataclasses
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -54,3 +54,25 @@ class Kernels(Protocol):
 
     def sampled(self, a: jax.Array, b: jax.Array, batch_ndim: int) -> jax.Array:
         """Returns the values of `a.T @ b` at the pattern, with zeros as padding."""
+
+
+class Grouping(NamedTuple):
+    """How the rows of a ragged product are divided among the matrices of a stack, or of one device's part of it."""
+
+    sizes: jax.Array  # int32 [matrices]
+    starts: jax.Array  # each one's first row, or -1 for all if the sizes are not valid
+    all_groups: int  # on all devices together
+
+    def mean(self, rows: int) -> int:
+        return -(-rows // self.all_groups)
+
+
+class RaggedKernels(Protocol):
+    """A format's ragged products on one platform. Each returns None for operands that no kernel takes.
+
+    The dense arrays are `[rows, features]`, in any dtype, and none is empty. Sizes that are not valid give NaN.
+    """
+
+    def matmul(self, x: jax.Array, values: jax.Array, transposed: bool) -> jax.Array | None: ...
+
+    def sampled(self, a: jax.Array, b: jax.Array) -> jax.Array | None: ...

@@ -8,20 +8,29 @@ So each one's transposes are the other two. The pattern's leaves follow the oper
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from jaxsparse._src.core import dtypes, epilogue, native, sharding
+from jaxsparse._src.core import dtypes, epilogue, sharding
 from jaxsparse._src.core.diagnostics import describe, spoil
 from jaxsparse._src.core.epilogue import EpilogueArgs
-from jaxsparse._src.core.format import format_of
-from jaxsparse._src.core.kernels import Kernels, Product
+from jaxsparse._src.core.kernels import Product
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.core.primitive import Aval, Dims, Operation, result_like, to_front
+from jaxsparse._src.core.product_rules import (
+    bilinear_jvp,
+    cotangents,
+    for_other_values,
+    for_shards,
+    kernels_of,
+    one_dtype,
+    pattern_of,
+    total,
+)
 
 Index = Sequence[jax.Array]
 Names = tuple[str, ...]  # of the epilogue arguments that a fused product has
@@ -37,7 +46,7 @@ def matmul(
 ) -> jax.Array:
     """Computes `x @ w` or `x @ w.T`, and applies the epilogue: scales, bias and activation."""
     if not dtypes.weight_only(x.dtype, values.dtype):
-        x, values = _one_dtype(x, values)
+        x, values = one_dtype(x, values)
     if not epilogue_args.present() and product.activation is None:
         return _matmul(x, values, *index, product=product, transposed=transposed)
     names = tuple(name for name, extra in epilogue_args._asdict().items() if extra is not None)
@@ -48,14 +57,8 @@ def matmul(
 
 def sampled(a: jax.Array, b: jax.Array, index: Index, product: Product, batch_ndim: int) -> jax.Array:
     """Returns the values of `a.T @ b` at the pattern, summed over all dimensions after the first `batch_ndim`."""
-    index, product = _for_other_values(index, product)
-    return _sampled(*_one_dtype(a, b), *index, product=product, batch_ndim=batch_ndim)
-
-
-def _one_dtype(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Casts both operands to the wider dtype. A cotangent is wider than the other operand when the result was."""
-    dtype = max(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
-    return a.astype(dtype), b.astype(dtype)
+    index, product = for_other_values(index, product)
+    return _sampled(*one_dtype(a, b), *index, product=product, batch_ndim=batch_ndim)
 
 
 def _unpack(rest: Sequence[Any], product: Product, names: Names) -> tuple[Sequence[Any], EpilogueArgs]:
@@ -64,17 +67,8 @@ def _unpack(rest: Sequence[Any], product: Product, names: Names) -> tuple[Sequen
     return rest[:count], EpilogueArgs(**dict(zip(names, rest[count:], strict=True)))
 
 
-def _pattern(rest: Sequence[Any], product: Product) -> Pattern:
-    return product.layout.unflatten(rest[: product.layout.num_leaves])
-
-
-def _for_other_values(index: Index, product: Product) -> tuple[Index, Product]:
-    index, layout = jax.tree.flatten(_pattern(index, product).for_other_values())
-    return index, product.replace(layout=layout)
-
-
 def _batch_ndim(values: Aval, product: Product) -> int:
-    return values.ndim - _pattern([None] * product.layout.num_leaves, product).values_ndim
+    return values.ndim - pattern_of([None] * product.layout.num_leaves, product).values_ndim
 
 
 # Shapes.
@@ -91,7 +85,7 @@ def _matmul_abstract(
     x: Aval, values: Aval, *rest: Aval, product: Product, transposed: bool, names: Names = ()
 ) -> Aval:
     pattern, axis, batch_ndim = (
-        _pattern(rest, product),
+        pattern_of(rest, product),
         product.sides(transposed)[0],
         _batch_ndim(values, product),
     )
@@ -109,7 +103,7 @@ def _matmul_abstract(
 
 
 def _sampled_abstract(a: Aval, b: Aval, *index: Aval, product: Product, batch_ndim: int) -> Aval:
-    pattern = _pattern(index, product)
+    pattern = pattern_of(index, product)
     result = result_like(a, (*a.shape[:batch_ndim], *pattern.values_shape), product.dtype)
     problem = pattern.mismatch(result)
     if not problem and (
@@ -145,7 +139,7 @@ def _leaf_names(pattern: Pattern, values: Aval) -> list[sharding.Names]:
 def _matmul_names(
     x: Aval, values: Aval, *rest: Aval, product: Product, transposed: bool, names: Names = ()
 ) -> sharding.Rule:
-    pattern, (source, target) = _pattern(rest, product), product.sides(transposed)
+    pattern, (source, target) = pattern_of(rest, product), product.sides(transposed)
     inner, outer = map(pattern.shardable, "nk" if transposed else "kn")
     batch = sharding.leading(values, pattern.values_ndim)
     epilogue_args = EpilogueArgs(
@@ -162,7 +156,7 @@ def _matmul_names(
 
 
 def _sampled_names(a: Aval, b: Aval, *index: Aval, product: Product, batch_ndim: int) -> sharding.Rule:
-    pattern = _pattern(index, product)
+    pattern = pattern_of(index, product)
     values, *leaves = _leaf_names(
         pattern, _sampled_abstract(a, b, *index, product=product, batch_ndim=batch_ndim)
     )
@@ -170,21 +164,7 @@ def _sampled_names(a: Aval, b: Aval, *index: Aval, product: Product, batch_ndim:
     return sharding.Rule([*dense, *leaves], [values])
 
 
-def _matmul_for_shards(operands: Sequence[Any], *, product: Product, **params: Any) -> tuple[list[Any], Any]:
-    x, values, *rest = operands
-    index, layout = jax.tree.flatten(_pattern(rest, product).for_shards())
-    return [x, values, *index, *rest[product.layout.num_leaves :]], params | {
-        "product": product.replace(layout=layout)
-    }
-
-
 # Lowering.
-
-
-def _kernels(platform: str | None, pattern: Pattern, product: Product) -> Kernels:
-    return format_of(pattern).kernels(
-        pattern, product, platform if native.serves(platform, product.backend) else None
-    )
 
 
 def _matmul_lower(
@@ -198,7 +178,7 @@ def _matmul_lower(
     summed: sharding.Axes = (),
 ) -> jax.Array:
     pattern, epilogue_args = (
-        _pattern(rest, product),
+        pattern_of(rest, product),
         _unpack(rest, product, names)[1]._replace(unrounded=None),
     )
     if 0 in (*x.shape, *values.shape, *pattern.shape):
@@ -207,10 +187,10 @@ def _matmul_lower(
     elif summed:
         share = product.replace(dtype=dtypes.acc_dtype(x.dtype), activation=None)
         acc = jax.lax.psum(
-            _kernels(platform, pattern, share).matmul(x, values, EpilogueArgs(), transposed), summed
+            kernels_of(platform, pattern, share).matmul(x, values, EpilogueArgs(), transposed), summed
         )
     else:
-        return _kernels(platform, pattern, product).matmul(x, values, epilogue_args, transposed)
+        return kernels_of(platform, pattern, product).matmul(x, values, epilogue_args, transposed)
     return epilogue_args.finish(acc, product.sides(transposed)[1], product.activation, product.dtype)
 
 
@@ -223,13 +203,13 @@ def _sampled_lower(
     batch_ndim: int,
     summed: sharding.Axes = (),
 ) -> jax.Array:
-    pattern = _pattern(index, product)
+    pattern = pattern_of(index, product)
     if 0 in (*a.shape, *b.shape, *pattern.values_shape):
         return jnp.zeros((*a.shape[:batch_ndim], *pattern.values_shape), product.dtype)
     if not summed:
-        return _kernels(platform, pattern, product).sampled(a, b, batch_ndim)
+        return kernels_of(platform, pattern, product).sampled(a, b, batch_ndim)
     share = product.replace(dtype=dtypes.acc_dtype(product.dtype))
-    return jax.lax.psum(_kernels(platform, pattern, share).sampled(a, b, batch_ndim), summed).astype(
+    return jax.lax.psum(kernels_of(platform, pattern, share).sampled(a, b, batch_ndim), summed).astype(
         product.dtype
     )
 
@@ -286,22 +266,6 @@ def _sampled_batch(
 # Derivatives.
 
 
-def _bilinear_jvp(
-    operation: Operation, primals: Sequence[Any], tangents: Sequence[Any], **params: Any
-) -> tuple[jax.Array, Any]:
-    (a, b, *index), (a_dot, b_dot, *_) = primals, tangents
-    result = operation(*primals, **params)
-    terms = [] if type(a_dot) is ad.Zero else [operation(a_dot, b, *index, **params)]
-    if type(b_dot) is not ad.Zero:
-        own, product = _for_other_values(index, params["product"])
-        terms.append(operation(a, b_dot, *own, **params | {"product": product}))
-    return result, _total(terms, result)
-
-
-def _total(terms: Sequence[jax.Array], result: jax.Array) -> Any:
-    return functools.reduce(jnp.add, terms) if terms else ad.Zero(jax.typeof(result).to_tangent_aval())
-
-
 def _fused_jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, product: Product, transposed: bool, names: Names
 ) -> tuple[jax.Array, Any]:
@@ -316,15 +280,15 @@ def _fused_jvp(
         dtype = _float_dtype(x, epilogue_args, product)
         x, x_dot = _unrounded(x, x_dot, epilogue_args, extra_dots, dtype)
         values, values_dot = _dequantized(
-            values, _pattern(index, product), epilogue_args.scale, extra_dots.scale, transposed, dtype
+            values, pattern_of(index, product), epilogue_args.scale, extra_dots.scale, transposed, dtype
         )
     terms = [] if type(x_dot) is ad.Zero else [matmul(x_dot, values, index, linear, transposed)]
     if type(values_dot) is not ad.Zero:
-        terms.append(matmul(x, values_dot, *_for_other_values(index, linear), transposed))
+        terms.append(matmul(x, values_dot, *for_other_values(index, linear), transposed))
     if bias_dot is not None and type(bias_dot) is not ad.Zero:
         terms.append(epilogue.bias_tangent(bias_dot, y, product.sides(transposed)[1]))
     activate = functools.partial(epilogue.finish, bias=None, activation=product.activation, dtype=y.dtype)
-    y_dot = _total(terms, y)
+    y_dot = total(terms, y)
     if not terms:
         return (y if relu else activate(y)), y_dot
     if relu:
@@ -360,26 +324,11 @@ def _dequantized(
     return times(scale), scale_dot if type(scale_dot) is ad.Zero else times(scale_dot)
 
 
-def _cotangents(
-    cotangent: Any, operands: Sequence[Any], product: Product, *rules: Callable[[Product], jax.Array]
-) -> list[Any]:
-    """Applies the rule of whichever of the first two operands is being solved for."""
-    which = 0 if ad.is_undefined_primal(operands[0]) else 1
-    aval = operands[which].aval
-    results: list[Any] = [None] * len(operands)
-    results[which] = ad.Zero(aval)
-    if type(cotangent) is not ad.Zero:
-        results[which] = sharding.placed_like(
-            rules[which](product.replace(dtype=aval.dtype, quiet=True)), aval
-        )
-    return results
-
-
 def _matmul_transpose(
     ct: Any, x: Any, values: Any, *index: jax.Array, product: Product, transposed: bool
 ) -> list[Any]:
     a, b = (ct, x) if transposed else (x, ct)
-    return _cotangents(
+    return cotangents(
         ct,
         (x, values, *index),
         product,
@@ -391,7 +340,7 @@ def _matmul_transpose(
 def _sampled_transpose(
     ct: Any, a: Any, b: Any, *index: jax.Array, product: Product, batch_ndim: int
 ) -> list[Any]:
-    return _cotangents(
+    return cotangents(
         ct,
         (a, b, *index),
         product,
@@ -405,12 +354,12 @@ _MATMUL_RULES: dict[str, Any] = {
     "names": _matmul_names,
     "lower": _matmul_lower,
     "batch": _matmul_batch,
-    "for_shards": _matmul_for_shards,
+    "for_shards": for_shards,
 }
 _matmul: Operation = Operation(
     "matmul",
     **_MATMUL_RULES,
-    jvp=lambda *args, **params: _bilinear_jvp(_matmul, *args, **params),
+    jvp=lambda *args, **params: bilinear_jvp(_matmul, *args, **params),
     transpose=_matmul_transpose,
 )
 _fused = Operation("fused", **_MATMUL_RULES, jvp=_fused_jvp)
@@ -420,6 +369,6 @@ _sampled: Operation = Operation(
     names=_sampled_names,
     lower=_sampled_lower,
     batch=_sampled_batch,
-    jvp=lambda *args, **params: _bilinear_jvp(_sampled, *args, **params),
+    jvp=lambda *args, **params: bilinear_jvp(_sampled, *args, **params),
     transpose=_sampled_transpose,
 )

@@ -22,6 +22,7 @@ NO_MESH = AbstractMesh((), ())
 class Rule(NamedTuple):
     operands: Sequence[Names]
     results: Sequence[Names]
+    last: int = 0  # so many of the first operands yield to the others, where they are sharded another way
 
 
 class Plan(NamedTuple):
@@ -73,7 +74,8 @@ def units_of(rule: Rule, arrays: Sequence[Any]) -> dict[str, int]:
 def plan(rule: Rule, arrays: Sequence[Any], specs: Iterable[Sequence[Any]], mesh: Any) -> Plan:
     """Plans the sharding of `arrays`, the operands and then the results. The first spec to claim an axis gets it."""
     units, sharded_by = units_of(rule, arrays), dict[str | None, Axes]()
-    for names, spec in zip((*rule.operands, *rule.results), specs, strict=False):
+    claims, count = list(zip((*rule.operands, *rule.results), specs, strict=False)), len(rule.operands)
+    for names, spec in (*claims[rule.last : count], *claims[: rule.last], *claims[count:]):
         for name, entry in zip(names, spec, strict=False):
             if name in units and not sharded_by.get(name):
                 taken = set(itertools.chain(*sharded_by.values()))
@@ -81,7 +83,8 @@ def plan(rule: Rule, arrays: Sequence[Any], specs: Iterable[Sequence[Any]], mesh
                     (axis for axis in axes_of(entry) if axis not in taken), units[name], mesh
                 )
     operands, results = (
-        [PartitionSpec(*(sharded_by.get(name) or None for name in names)) for names in side] for side in rule
+        [PartitionSpec(*(sharded_by.get(name) or None for name in names)) for names in side]
+        for side in (rule.operands, rule.results)
     )
     lacked = (axes for name, axes in sharded_by.items() if not all(name in names for names in rule.results))
     return Plan(operands, results, tuple(itertools.chain(*lacked)))

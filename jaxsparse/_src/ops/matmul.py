@@ -65,7 +65,7 @@ def matmul(
         None if bias is None else jnp.asarray(bias),
         sparse_first=matrix is a,
         activation=activation,
-        **_static(precision, preferred_element_type, backend),
+        **static_options(precision, preferred_element_type, backend),
     )
 
 
@@ -105,7 +105,7 @@ def sampled_matmul(
     ensure_valid(
         pattern, jnp.result_type(a) if jnp.issubdtype(jnp.result_type(a), jnp.inexact) else jnp.result_type(b)
     )
-    values = sample(a, b, pattern, least=least, **_static(precision, preferred_element_type, backend))
+    values = sample(a, b, pattern, least=least, **static_options(precision, preferred_element_type, backend))
     new = values.ndim - pattern.values_ndim - len(least) if pattern.batch_shape else 0
     with jax.ensure_compile_time_eval():  # so that a constant pattern stays one
         return wrap(
@@ -113,7 +113,7 @@ def sampled_matmul(
         )
 
 
-def _static(precision: Any, result_dtype: DTypeLike | None, backend: str | None) -> dict[str, Any]:
+def static_options(precision: Any, result_dtype: DTypeLike | None, backend: str | None) -> dict[str, Any]:
     """Returns the options in forms that can be hashed."""
     return {
         "precision": tuple(precision) if isinstance(precision, list) else precision,

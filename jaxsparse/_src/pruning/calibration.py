@@ -22,17 +22,24 @@ Matrix = tuple[Weight, int]  # a kernel, and a place in its stack
 Key = tuple[str, int]  # the same by the kernel's path
 Sums = dict[Key, jax.Array]
 
+_TOKENS_AT_ONCE = 256
+
 
 class Statistics(NamedTuple):
     sums: jax.Array  # `x.T @ x` of a matrix's inputs, or only its diagonal
     tokens: float  # the rows of `x`, or infinity if a loop of unknown length has summed them up
 
 
+# An expert that has seen fewer tokens is pruned by magnitude. docs/performance.md gives the basis.
+FEWEST_TOKENS = 16
+
+
 def calibrated(
     traces: Sequence[Trace], kernels: Sequence[Weight], values: Mapping[str, Any], diagonal: bool
-) -> Iterator[tuple[Matrix, Statistics]]:
+) -> Iterator[tuple[Matrix, Statistics | None]]:
     """Yields each matrix with the statistics of its inputs, in the order in which they run.
 
+    An expert to which a router has sent too few tokens has none.
     It reads the kernels from `values` as it goes, so a matrix that is replaced there acts on all that follow it.
     """
     by_path, compiled = {kernel.path: kernel for kernel in kernels}, Compiled()
@@ -52,7 +59,10 @@ def calibrated(
         else:
             last = None
             tokens = sum(run.add(key, sums) for run in runs)
-            last = sources, Statistics(_checked(sums.pop(key, None), kernel, i), tokens)
+            own = sums.pop(key, None)
+            is_routed = any(record.is_routed for run in runs for record in run.records.get(key, []))
+            too_few = is_routed and (tokens < FEWEST_TOKENS or own is None)
+            last = sources, None if too_few else Statistics(_checked(own, kernel, i), tokens)
         yield (kernel, i), last[1]
 
 
@@ -118,9 +128,10 @@ class _Run:
                 _drop(batch, piece.spent)
             for record in own:
                 x, numbers = (self._read(atom, batch) for atom in (record.x, record.numbers))
-                for row in _rows(record, numbers, key[1]):
-                    sums[key] = _added(sums.get(key), x, row, self._diagonal)
-                    tokens += x.shape[-2]
+                rows = _rows(record, numbers, key[1])
+                tokens += len(rows) * x.shape[-2]
+                for part in _in_parts(rows, x.shape[-2]):
+                    sums[key] = _added(sums.get(key), x, part, self._diagonal)
             for record in ready:
                 totals, numbers = (self._read(atom, batch) for atom in (record.x, record.numbers))
                 for row, number in enumerate(np.asarray(numbers).tolist()):
@@ -165,9 +176,16 @@ def _rows(record: Record, numbers: Any, number: int) -> list[int]:
     return [row % record.x.aval.shape[0] for row in np.flatnonzero(np.asarray(numbers) == number).tolist()]
 
 
+def _in_parts(rows: list[int], tokens_each: int) -> np.ndarray:
+    """Joins places that have few tokens each, as a router's have, into parts of one size. -1 fills the last."""
+    size = 1 if len(rows) == 1 else max(1, _TOKENS_AT_ONCE // max(1, tokens_each))
+    return np.array(rows + [-1] * (-len(rows) % size), np.int32).reshape(-1, size)
+
+
 @untuned_jit(static_argnums=3, donate_argnums=0)
-def _added(sums: jax.Array | None, x: jax.Array, row: int, diagonal: bool) -> jax.Array:
-    more = statistics(x[row], diagonal)
+def _added(sums: jax.Array | None, x: jax.Array, rows: jax.Array, diagonal: bool) -> jax.Array:
+    inputs = jnp.where(rows[:, None, None] < 0, jnp.zeros((), x.dtype), x[rows])
+    more = statistics(inputs.reshape(-1, x.shape[-1]), diagonal)
     return more if sums is None else sums + more
 
 

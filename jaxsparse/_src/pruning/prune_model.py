@@ -119,7 +119,11 @@ def prune_model(
         if scope == "global" and not group_of(pattern):
             squares = list(gathered(diagonal=True))
             counts = dict(
-                zip((matrix for matrix, _ in squares), _global_counts(squares, pattern, amount), strict=True)
+                zip(
+                    (matrix for matrix, _ in squares),
+                    _global_counts(squares, pattern, amount, calibrates),
+                    strict=True,
+                )
             )
             statistics = statistics if method in _ADJUSTING else iter(squares)
         else:
@@ -129,13 +133,13 @@ def prune_model(
                 for matrix in matrices
             }
         for (kernel, i), inputs in statistics:
-            w = kernel.dense(i)
-            pruned = _METHODS[method](w, inputs, pattern, counts[kernel, i])
-            if code_dtype is not None and method in _ADJUSTING:
+            w, own = kernel.dense(i), "magnitude" if inputs is None else method
+            pruned = _METHODS[own](w, inputs, pattern, counts[kernel, i])
+            if code_dtype is not None and own in _ADJUSTING:
                 pruned = rounded_with_feedback(w, pruned, inputs.sums, inputs.tokens, code_dtype, group_size)
             elif code_dtype is not None:
                 pruned = rounded(pruned, code_dtype, group_size)
-            if method in _ADJUSTING and not jnp.isfinite(pruned).all():
+            if own in _ADJUSTING and not jnp.isfinite(pruned).all():
                 raise ValueError(
                     f"prune_model: the adjusted weights of {kernel.name(i)} overflow {pruned.dtype}"
                 )
@@ -172,12 +176,15 @@ def _check_kernel(kernel: Weight, method: str) -> None:
         raise ValueError(f"prune_model: {kernel.path!r} holds NaN or infinity")
 
 
-def _global_counts(squares: Sequence[tuple[Matrix, Any]], pattern: Layout, amount: Any) -> Sequence[int]:
+def _global_counts(
+    squares: Sequence[tuple[Matrix, Any]], pattern: Layout, amount: Any, calibrated: bool
+) -> Sequence[int]:
     def keys() -> Iterator[jax.Array]:
-        return (
-            scores.global_keys(kernel.dense(i), inputs and inputs.sums, scores.sides_of(pattern))
-            for (kernel, i), inputs in squares
-        )
+        for (kernel, i), inputs in squares:
+            w = kernel.dense(i)
+            # An expert with no statistics is ranked on the same scale as the others.
+            sums = inputs.sums if inputs else jnp.ones(len(w)) if calibrated else None
+            yield scores.global_keys(w, sums, scores.sides_of(pattern))
 
     total = count_kept(
         sum(scores.units(kernel.shape, pattern) for (kernel, _), _ in squares), amount, "amount"

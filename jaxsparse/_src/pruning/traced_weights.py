@@ -56,8 +56,6 @@ def _described(weight: Weight, uses: Uses) -> Weight:
 def _why_not_linear(value: Any, uses: Uses) -> str:
     if uses.is_gathered:
         return "it is gathered, as an embedding is"
-    if any(use.startswith("ragged_dot") for use in uses.others):
-        return "ragged_dot has no sparse form"
     if uses.others:
         return f"it meets {uses.others[0]}, and no product directly"
     return f"it is {value.dtype}" if uses.products else "apply does not use it"

@@ -35,25 +35,22 @@ def quantized_dot(
     sparse_first = settings["sparse_first"]
     operands = name_product(name_quantized(stored, scale, dtype, scheme), x, sparse_first)
     result_shape(codes, pattern, x, sparse_first, operands)
-    # Integers and 8-bit floats take the matrix's dtype.
-    x_dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) and x.dtype.itemsize > 1 else dtype
-    like = jax.ShapeDtypeStruct((), x_dtype)
+    floats = as_floats(x, dtype, scheme, operands)
+    like = jax.ShapeDtypeStruct((), floats.dtype)
     wide, settings["result_dtype"] = choose_dtypes(like, like, settings.get("result_dtype"), operands)
-    if jnp.issubdtype(x.dtype, jnp.complexfloating) and scheme.activations:
-        raise TypeError(f"cannot compute {operands}: complex rows cannot be quantised")
     rounded = None
     if scheme.activations and x.dtype != scheme.code_dtype:
         rounded = quantize_rows(x, feature_axis(x, sparse_first), scheme.code_dtype, settings.get("backend"))
     summed = -1 if sparse_first else -2
     if isinstance(stored, Packed) or (scheme.groups and scheme.groups.axis in scheme.scale_axes):
         values = dequantized_values(codes, pattern, scale, jnp.finfo(wide).dtype, scheme.groups).astype(wide)
-        return dot(values, _with_codes(stored, scale, scheme, summed), x.astype(wide), bias, **settings)
+        return dot(values, with_codes(stored, scale, scheme, summed), x.astype(wide), bias, **settings)
     if summed not in scheme.scale_axes and wide in dtypes.FLOATS[:3]:
         return _scaled_dot(
             codes,
             pattern,
             scale,
-            x if x.dtype == scheme.code_dtype else x.astype(x_dtype),
+            x if x.dtype == scheme.code_dtype else floats,
             rounded,
             bias,
             settings,
@@ -63,12 +60,21 @@ def quantized_dot(
             "jaxsparse: this product dequantises its matrix first, because it sums over the axis that has the "
             f"scales. Quantise with axis={summed}."
         )
-    inputs = x.astype(wide)
-    if rounded is not None:
-        straight_through = inputs - jax.lax.stop_gradient(inputs)
-        inputs = (rounded[0].astype(jnp.float32) * rounded[1]).astype(wide) + straight_through
+    inputs = x.astype(wide) if rounded is None else straight_through(x.astype(wide), *rounded)
     values = dequantized_values(codes, pattern, scale, jnp.finfo(wide).dtype, None).astype(wide)
     return dot(values, pattern, inputs, bias, **settings)
+
+
+def as_floats(x: jax.Array, dtype: jnp.dtype, scheme: Scheme, operands: str) -> jax.Array:
+    """Casts integers and 8-bit floats to the matrix's `dtype`."""
+    if jnp.issubdtype(x.dtype, jnp.complexfloating) and scheme.activations:
+        raise TypeError(f"cannot compute {operands}: complex rows cannot be quantised")
+    return x.astype(x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) and x.dtype.itemsize > 1 else dtype)
+
+
+def straight_through(x: jax.Array, codes: jax.Array, scale: jax.Array) -> jax.Array:
+    """Returns what the codes of x stand for, with the derivative of x."""
+    return (codes.astype(jnp.float32) * scale).astype(x.dtype) + (x - jax.lax.stop_gradient(x))
 
 
 def has_kernel(matrix: SparseMatrix, scheme: Scheme) -> bool:
@@ -78,7 +84,7 @@ def has_kernel(matrix: SparseMatrix, scheme: Scheme) -> bool:
     )
 
 
-def _with_codes(stored: SparseMatrix, scale: jax.Array, scheme: Scheme, summed: int) -> Pattern:
+def with_codes(stored: SparseMatrix, scale: jax.Array, scheme: Scheme, summed: int) -> Pattern:
     """Returns a pattern with which kernels apply the scales in their main loop, or else warns."""
     pattern, coded = stored.pattern, format_of(stored.pattern).coded
     rows = -1 if pattern.transposed else -2  # the axis along which the stored matrix has its inputs

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxsparse._src.core.diagnostics import describe
@@ -15,7 +16,16 @@ from jaxsparse._src.ops.conform import dense_weight
 from jaxsparse._src.ops.trees import is_matrix
 from jaxsparse._src.torch import flax_layouts
 from jaxsparse._src.torch.flax_names import Named, torch_names
-from jaxsparse._src.torch.slots import Layers, LinenLeaves, Rename, Slot, nnx_slots, paths_of
+from jaxsparse._src.torch.slots import (
+    Layers,
+    LinenLeaves,
+    Place,
+    Rename,
+    Slot,
+    nnx_slots,
+    paths_of,
+    places_of,
+)
 from jaxsparse._src.torch.to_torch import state_dict
 
 Readers = dict[str, Callable[[], Any]]
@@ -67,25 +77,25 @@ def readers(model: Any, like: Any, rename: Rename | None, layers: Layers | None,
         raise TypeError(f"{caller}: like must map torch's names to weights, as load_torch does")
     slots = nnx_slots(model) if isinstance(model, nnx.Module) else LinenLeaves(model).slots()
     paths, found, left_over, problems = paths_of(slots), Readers(), {}, []
-    taken: dict[str, set[int | None]] = {}
+    taken: dict[str, set[tuple[int, ...]]] = {}
     for name, weight in like.items():
         target = None if name.endswith("num_batches_tracked") else rename(name) if rename else name
         if target is None:
             continue
-        wanted, index = (target, None) if isinstance(target, str) else target
-        if not (own := list(paths.destinations(wanted, Named(name, lambda: None, from_torch=True)))):
-            left_over[name] = wanted.replace(".", "/")
+        named = Named(name, functools.partial(like.__getitem__, name), from_torch=True)
+        if not (own := places_of(target, named, paths, slots)):
+            left_over[name] = (target if isinstance(target, str) else target[0]).replace(".", "/")
             continue
         # There are three for torch's attention, which keeps query, key and value in one weight.
         shape = (weight.shape[0] // len(own), *weight.shape[1:]) if len(own) > 1 else weight.shape
         part = weight if len(own) == 1 else jax.ShapeDtypeStruct(shape, weight.dtype)
         try:
-            parts = [_reader(name, part, path, slots[path], index, layers) for path in own]
+            parts = [_reader(name, part, place, layers) for place in own]
             found[name] = parts[0] if len(parts) == 1 else functools.partial(_joined, parts)
         except ValueError as error:
             problems.append(str(error))
-        for path in own:
-            taken.setdefault(path, set()).add(index)
+        for place in own:
+            taken.setdefault(place.path, set()).add(place.index)
     missing = [
         path
         for path, slot in slots.items()
@@ -105,24 +115,23 @@ def _joined(parts: list[Callable[[], Any]]) -> jax.Array:
     return jnp.concatenate([read() for read in parts])
 
 
-def _shape(slot: Slot) -> tuple[int, ...]:
-    return slot.like.weight_shape if is_matrix(slot.like) else jnp.shape(slot.like)
+def _is_covered(slot: Slot, indices: set[tuple[int, ...]]) -> bool:
+    return any(indices >= set(np.ndindex(slot.shape[:depth])) for depth in set(map(len, indices)))
 
 
-def _is_covered(slot: Slot, indices: set[int | None]) -> bool:
-    return None in indices or (bool(indices) and indices == set(range(*_shape(slot)[:1])))
-
-
-def _reader(
-    name: str, like: Any, path: str, slot: Slot, index: int | None, layers: Layers | None
-) -> Callable[[], Any]:
+def _reader(name: str, like: Any, place: Place, layers: Layers | None) -> Callable[[], Any]:
     """Checks that `to_flax` would give a weight of this shape that of the slot, and returns the way back."""
-    shape = _shape(slot)
-    if index is not None and not (shape and 0 <= index < shape[0]):
-        raise ValueError(f"{name!r} is layer {index} of {path!r}, which has the shape {shape}")
-    shape = shape[index is not None :]
-    layer = slot.layer_for(like, name, path, shape, layers) if slot.kernel else None
-    if slot.kernel:
+    path, index, slot = place.path, place.index, place.slot
+    shape = slot.shape
+    if len(index) > len(shape) or not all(0 <= i < size for i, size in zip(index, shape, strict=False)):
+        raise ValueError(
+            f"{name!r} is layer {', '.join(map(str, index))} of {path!r}, which has the shape {shape}"
+        )
+    shape = shape[len(index) :]
+    layer = slot.layer_for(like, name, path, shape, layers) if slot.kernel and slot.flips is None else None
+    if slot.flips is not None:
+        fits = shape == ((*like.shape[:-2], *like.shape[:-3:-1]) if slot.flips else like.shape)
+    elif slot.kernel:
         abstract = jax.ShapeDtypeStruct(like.shape, jnp.float32)
         fits = (
             jax.eval_shape(lambda w: flax_layouts.kernel(w, True, shape, None, layer), abstract).shape
@@ -137,10 +146,17 @@ def _reader(
 
     def read() -> Any:
         weight = slot.like
-        if index is not None and is_matrix(weight) and weight._weight_axes()[1][0] == 0 < weight.ndim - 2:
+        depth = len(index)
+        if (
+            is_matrix(weight)
+            and weight._weight_axes()[1][:depth] == tuple(range(depth))
+            and depth <= weight.ndim - 2
+        ):
             weight = _dense(jax.tree.map(lambda leaf: leaf[index], weight))  # one layer alone is expanded
         else:
-            weight = _dense(weight) if index is None else _dense(weight)[index]
+            weight = _dense(weight)[index] if index else _dense(weight)
+        if slot.flips is not None:
+            return weight.mT if slot.flips else weight
         return (
             flax_layouts.as_saved(weight, like.shape, layer)
             if slot.kernel
@@ -157,10 +173,10 @@ def _by_own_names(model: Any, layers: Layers | None, caller: str) -> Readers:
     found = Readers()
     for steps, name in torch_names(tuple(path.split("/")) for path in slots).items():
         slot = slots[path := "/".join(steps)]
-        layer = layers and slot.kernel and len(_shape(slot)) > 2 and layers(path)
-        if slot.kernel and len(_shape(slot)) > 2 and not layer:
+        layer = layers and slot.kernel and len(slot.shape) > 2 and layers(path)
+        if slot.kernel and len(slot.shape) > 2 and not layer:
             raise ValueError(
-                f"{caller}: {path!r} has the shape {_shape(slot)}, and Linen's variables do not say how torch lays "
+                f"{caller}: {path!r} has the shape {slot.shape}, and Linen's variables do not say how torch lays "
                 "that out. Pass like=, or for a convolution layers=."
             )
         found[name] = functools.partial(_by_layer, slot, layer)

@@ -16,6 +16,7 @@ from jaxsparse._src.core.host_arrays import Rows, host_transpose
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.io.errors import blaming
 from jaxsparse._src.ops import choose
+from jaxsparse._src.torch import experts
 from jaxsparse._src.torch.checkpoints import Checkpoint
 from jaxsparse._src.torch.conv1d import conv1d_names
 from jaxsparse._src.torch.key_groups import joined
@@ -97,6 +98,8 @@ class Reader:
             if flip and decoded.scales is None:
                 decoded, flip = Decoded(_transposed(decoded.stored), None, decoded.assumed), False
             weight, unheld = finished(decoded, self.compress)
+            if self.compress and isinstance(weight, np.ndarray) and experts.is_fused(name, weight):
+                weight = weight if (stack := experts.compressed(weight)) is None else stack
         if decoded.assumed:
             self._notes[decoded.assumed].append(name)
         if unheld:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax.numpy as jnp
 from flax import linen as nn
 from flax import nnx, traverse_util
 
@@ -11,9 +12,9 @@ from jaxsparse._src.flax.boxes import unboxed
 from jaxsparse._src.flax.holders import MatrixHolder, SparseParam
 from jaxsparse._src.flax.variables import Pattern
 from jaxsparse._src.io.tree_codec import name_of
-from jaxsparse._src.ops.trees import is_fixed, merge
-from jaxsparse._src.torch import flax_layouts
-from jaxsparse._src.torch.flax_names import REQUIRED_COLLECTIONS, Paths, is_variables
+from jaxsparse._src.ops.trees import is_fixed, is_matrix, merge
+from jaxsparse._src.torch import experts, flax_layouts
+from jaxsparse._src.torch.flax_names import REQUIRED_COLLECTIONS, Named, Paths, is_variables
 
 Rename = Callable[[str], str | tuple[str, int] | None]
 Layers = Callable[[str], nn.Module | None]
@@ -29,6 +30,14 @@ class Slot:
     layer: Any = None  # that owns it, in NNX
     alias: str | None = None  # another name for it, unless a leaf has that one
     holder: Any = None  # its NNX variable, or the module that has one for each of its leaves
+    flips: bool | None = (
+        None  # set for a stack of experts: whether it holds the transposes of torch's weights
+    )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the dense weight."""
+        return self.like.weight_shape if is_matrix(self.like) else jnp.shape(self.like)
 
     def layer_for(
         self, weight: Any, name: str, path: str, shape: tuple[int, ...], layers: Layers | None
@@ -48,6 +57,49 @@ def paths_of(slots: Mapping[str, Slot]) -> Paths:
     return Paths(
         {slot.alias: path for path, slot in slots.items() if slot.alias} | {path: path for path in slots}
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Where a weight, or a part of one, goes."""
+
+    path: str
+    index: tuple[int, ...]  # along the first axes of a stack
+    slot: Slot
+    part: Named
+
+
+def places_of(
+    target: str | tuple[str, int], weight: Named, paths: Paths, slots: Mapping[str, Slot]
+) -> list[Place]:
+    """Takes what `rename` has made of a weight's name. Raises `ValueError` if its orientation is in doubt."""
+    index: tuple[int, ...]
+    wanted, index = (target, ()) if isinstance(target, str) else (target[0], target[1:])
+    found = [
+        Place(path, index, slots[path], part) for path, part in paths.destinations(wanted, weight).items()
+    ]
+    if not weight.from_torch or "experts" not in wanted or len(found) > 1:
+        return found
+    value, is_linear, expert = weight.read(), True, experts.numbered(wanted)
+    if expert and not found:
+        wanted, index = expert[0], (*index, expert[1])
+        spellings = [wanted, wanted.removesuffix(".weight")]
+    elif experts.is_fused(wanted, value):
+        spellings, is_linear = [wanted, f"{wanted}.kernel"], bool(found)
+    else:
+        return found
+    if (
+        path := next((path for name in spellings for path in paths.destinations(name, weight)), None)
+    ) is None:
+        return []
+    slot = slots[path]
+    if value.ndim > 1:
+        is_copy = found and value.shape[-2] == value.shape[-1]  # as for any other parameter of the same name
+        flips = (is_linear and slot.kernel) or (
+            not is_copy and experts.is_transposed(weight.name, value, path, slot.shape)
+        )
+        slot = dataclasses.replace(slot, flips=flips)
+    return [Place(path, index, slot, weight)]
 
 
 def nnx_slots(model: nnx.Module) -> dict[str, Slot]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx, traverse_util
 
 from jaxsparse._src.core.diagnostics import describe
@@ -25,7 +26,16 @@ from jaxsparse._src.ops.trees import is_matrix, split, stack
 from jaxsparse._src.torch import flax_layouts
 from jaxsparse._src.torch.casts import cast_loses_values
 from jaxsparse._src.torch.flax_names import Named, is_variables, named
-from jaxsparse._src.torch.slots import Layers, LinenLeaves, Rename, Slot, nnx_slots, paths_of
+from jaxsparse._src.torch.slots import (
+    Layers,
+    LinenLeaves,
+    Place,
+    Rename,
+    Slot,
+    nnx_slots,
+    paths_of,
+    places_of,
+)
 
 
 def to_flax(weights: Any, like: Any, *, rename: Rename | None = None, layers: Layers | None = None) -> Any:
@@ -34,7 +44,8 @@ def to_flax(weights: Any, like: Any, *, rename: Rename | None = None, layers: La
     `layers.0.fc.weight` goes to `layers/0/fc` or `layers_0/fc`, as its `kernel`, `embedding` or `scale`, with its
     axes in Flax's order. Each leaf takes the format, dtype and sharding that it has in `like`. A sparse weight for
     a stock linear layer stays sparse: in NNX the layer is replaced by a sparse one, and in Linen it then needs
-    `jaxsparse.intercept()`.
+    `jaxsparse.intercept()`. Experts fill a stack, from names such as `experts.3.up_proj.weight` or from one fused
+    tensor. A sparse stack needs `rewrite`, or a model that calls `jaxsparse.ragged_dot`.
 
     Args:
         weights: Torch names, as from `load_torch`; or a nested Flax tree, an NNX state or an NNX model.
@@ -99,18 +110,21 @@ def _fill(
                 "to_dense_model, and reformat that."
             )
     paths = paths_of(slots)
-    sources: dict[str, dict[int | None, Named]] = {}
+    sources: dict[str, dict[tuple[int, ...], Place]] = {}
     left_over, problems = {}, []
     for weight in weights:
         target = rename(weight.name)
         if target is None:
             continue
-        wanted, index = (target, None) if isinstance(target, str) else target
-        if not (found := paths.destinations(wanted, weight)) and not weight.optional:
-            left_over[weight.name] = wanted.replace(".", "/")
-        for path, part in found.items():
-            if (earlier := sources.setdefault(path, {}).setdefault(index, part)) is not part:
-                problems.append(f"{earlier.name!r} and {weight.name!r} both go to {path!r}")
+        try:
+            found = places_of(target, weight, paths, slots)
+        except ValueError as error:
+            raise ValueError(f"to_flax: {error}") from None
+        if not found and not weight.optional:
+            left_over[weight.name] = (target if isinstance(target, str) else target[0]).replace(".", "/")
+        for place in found:
+            if (earlier := sources.setdefault(place.path, {}).setdefault(place.index, place)) is not place:
+                problems.append(f"{earlier.part.name!r} and {weight.name!r} both go to {place.path!r}")
     missing = [path for path, slot in slots.items() if slot.required and path not in sources]
     problems += near_matches.left_over(left_over, missing)
     problems += [f"{path!r} is missing" for path in missing]
@@ -118,7 +132,7 @@ def _fill(
     filled = {}
     for path, parts in sources.items():
         try:
-            filled[path] = jax.tree.map(copied, _assemble(path, slots[path], parts, layers))
+            filled[path] = jax.tree.map(copied, _assemble(slots[path], parts, layers))
         except ValueError as error:
             problems.append(str(error))
     if problems:
@@ -129,24 +143,26 @@ def _fill(
     return filled
 
 
-def _assemble(path: str, slot: Slot, parts: dict[int | None, Named], layer_of: Layers | None) -> Any:
-    """Builds one leaf, from a whole weight (index None) or from each layer of a stack."""
-    shape = tuple(getattr(slot.like, "shape", ()))
-    if set(parts) == {None}:
-        leaf = _convert(path, slot, shape, parts[None], layer_of)
-    elif shape and set(parts) == set(range(shape[0])):
-        layers = [_convert(path, slot, shape[1:], parts[i], layer_of) for i in range(shape[0])]
-        if len(set(map(is_matrix, layers))) > 1:
-            raise ValueError(
-                f"{path!r} would stack sparse and dense layers. Pass their to_dense(), or load with compress=False."
-            )
-        leaf = _stacked(layers) if is_matrix(layers[0]) else jnp.stack(layers)
-    else:
+def _assemble(slot: Slot, parts: dict[tuple[int, ...], Place], layer_of: Layers | None) -> Any:
+    """Builds one leaf, from a whole weight or from each matrix of a stack."""
+    shape, first = tuple(getattr(slot.like, "shape", ())), next(iter(parts.values()))
+    depth = len(first.index)
+    if depth > len(shape) or set(parts) != set(np.ndindex(shape[:depth])):
+        got = [index[0] if len(index) == 1 else index or None for index in parts]
+        axes = "axis" if depth < 2 else f"{depth} axes"
         raise ValueError(
-            f"{path!r} of shape {shape} got the layers {list(parts)}, not one for each index of its first axis"
+            f"{first.path!r} of shape {shape} got the layers {got}, not one for each index of its first {axes}"
         )
+    layers = [_convert(parts[index], shape[depth:], layer_of) for index in sorted(parts)]
+    if len(set(map(is_matrix, layers))) > 1:
+        raise ValueError(
+            f"{first.path!r} would stack sparse and dense layers. Pass their to_dense(), or load with compress=False."
+        )
+    leaf: Any = layers[0] if not depth else _stacked(layers) if is_matrix(layers[0]) else jnp.stack(layers)
+    if depth > 1:
+        leaf = jax.tree.map(lambda array: array.reshape(*shape[:depth], *array.shape[1:]), leaf)
     if is_matrix(leaf) and not is_matrix(slot.like):
-        return place_matrix(as_kernel(leaf), slot.like)
+        return place_matrix(_oriented(leaf, first.slot), slot.like)
     placed = list(map(place_like, jax.tree.leaves(leaf), jax.tree.leaves(slot.like)))
     return jax.tree.unflatten(jax.tree.structure(leaf), placed)
 
@@ -165,14 +181,27 @@ def _stacked(layers: list[Any]) -> SparseMatrix:
     return stack(standing_like(layer, layers[0]) for layer in alike)
 
 
-def _convert(path: str, slot: Slot, shape: tuple[int, ...], source: Named, layer_of: Layers | None) -> Any:
+def _oriented(matrix: SparseMatrix, slot: Slot) -> SparseMatrix:
+    """Experts that keep torch's layout under a name of their own are no kernel, and keep their orientation."""
+    return matrix if slot.flips is False and not slot.kernel else as_kernel(matrix)
+
+
+def _convert(place: Place, shape: tuple[int, ...], layer_of: Layers | None) -> Any:
+    path, slot, source = place.path, place.slot, place.part
+    is_experts = slot.flips is not None
     name, weight, like = source.name, source.read(), slot.like
     dtype = like.dtype if hasattr(like, "dtype") else jnp.result_type(like)
-    if slot.kernel and jnp.issubdtype(weight.dtype, jnp.integer) and jnp.issubdtype(dtype, jnp.floating):
+    if (
+        (slot.kernel or is_experts)
+        and jnp.issubdtype(weight.dtype, jnp.integer)
+        and jnp.issubdtype(dtype, jnp.floating)
+    ):
         raise ValueError(f"{name!r} is {weight.dtype}, so it is quantised and {path!r} would lack its scale")
     if cast_loses_values(weight, dtype):
         raise ValueError(f"{name!r} is {weight.dtype}, and holds values that the {dtype} of {path!r} cannot")
-    if slot.kernel:
+    if is_experts:
+        weight = weight.mT if slot.flips else weight
+    elif slot.kernel:
         layer = slot.layer_for(weight, name, path, shape, layer_of) if source.from_torch else slot.layer
         weight = flax_layouts.kernel(weight, source.from_torch, shape, like, layer)
     elif is_matrix(weight) and not is_matrix(like):
@@ -182,7 +211,9 @@ def _convert(path: str, slot: Slot, shape: tuple[int, ...], source: Named, layer
     headed = is_matrix(weight) and weight.kernel_shape and weight.weight_shape
     if shape not in (weight.shape, headed):
         raise ValueError(f"{name!r} gives shape {weight.shape}, but {path!r} needs {shape}")
-    if is_matrix(weight) and not (is_matrix(like) or slot.layer is None or has_replacement(slot.layer)):
+    if is_matrix(weight) and not (
+        is_matrix(like) or is_experts or slot.layer is None or has_replacement(slot.layer)
+    ):
         raise ValueError(
             f"{name!r} is sparse, but the {type(slot.layer).__name__} that holds {path!r} needs a dense one. "
             "Pass its to_dense(), or load with compress=False."
@@ -191,7 +222,7 @@ def _convert(path: str, slot: Slot, shape: tuple[int, ...], source: Named, layer
         if is_matrix(like):
             return conform(recompressed(weight, like) if is_matrix(weight) else weight, like)
         if is_matrix(weight):
-            return standing_like(as_kernel(weight), weight).astype(dtype)
+            return standing_like(_oriented(weight, slot), weight).astype(dtype)
         return weight.astype(dtype)
     except ValueError as error:
         advice = " Pass its to_dense()." * (is_matrix(weight) and not is_matrix(like))

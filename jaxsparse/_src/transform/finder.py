@@ -94,6 +94,8 @@ class _Finder(Observer):
         name, x = contraction.weight.label.name, inputs[1 - contraction.side]
         uses = self.uses[name]
         uses.flops += self._repeats * flops_of(equation)
+        if is_view(x) and x.picks:
+            (x,) = self._expanded([x], "a product with another weight")
         if is_view(x):
             self._expanded(inputs[:2], "a product with another weight")
         elif self._repeats and not self.is_in_backward_pass():
@@ -131,6 +133,7 @@ class _Finder(Observer):
     def _expanded(self, values: Values, use: str) -> list[Any]:
         for view in filter(is_view, values):
             self.uses[view.label.name].others.append(f"{use} at {self.line()}")
+            self.uses[view.label.name].is_gathered |= bool(view.picks)
         return [Signal() if is_view(value) else value for value in values]
 
     def _repeated(self, count: int, jaxpr: Any, arguments: Values, use: str) -> list[Any]:

@@ -1,7 +1,7 @@
 """Rearranges real arrays as views describe, and keeps the types of Explicit meshes and `shard_map` right."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxsparse._src.core import sharding
-from jaxsparse._src.transform.views import Dim, View, joined, size_of
+from jaxsparse._src.transform.views import PICKS, Dim, View, joined, size_of
 
 
 def varying_like(array: jax.Array, aval: Any) -> jax.Array:
@@ -72,6 +72,20 @@ class Named(NamedTuple):
         i = self.names.index(source_axis)
         array = select(self.array, i, view, source_axis)
         return Named(array, (*self.names[:i], *view.factors(source_axis), *self.names[i + 1 :]))
+
+    def picked(self, view: View, mark: Callable[[jax.Array, jax.Array], jax.Array]) -> "Named":
+        """Replaces the axes of `view.picked` with those of its picks, which come last.
+
+        `mark(array, is_outside)` spoils the places whose indices missed the stack.
+        """
+        others, (places, is_outside) = (
+            [name for name in self.names if name not in view.picked],
+            view.shown_picks(),
+        )
+        array = sharding.replicate(self.grouped([*([name] for name in others), view.picked]))[..., places]
+        if is_outside is not None:
+            array = mark(array, jnp.expand_dims(is_outside, range(len(others))))
+        return Named(array, (*others, *view.factors(PICKS)))
 
     def grouped(self, groups: Sequence[Sequence[Hashable]]) -> jax.Array:
         """Makes one axis of each group of names. A name that the array lacks counts as an axis of size 1."""

@@ -16,7 +16,7 @@ from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.ops.conform import with_kernel_shape
 from jaxsparse._src.ops.shardings import leaf_specs
 from jaxsparse._src.transform.layouts import Named, select, typed_like, varying_like
-from jaxsparse._src.transform.views import Dim, Factor, View, joined, run
+from jaxsparse._src.transform.views import PICKS, Dim, Factor, View, joined, run
 
 
 def view_of(matrix: SparseMatrix, name: str) -> View:
@@ -91,13 +91,15 @@ def _on_stack(view: View, stack: Sequence[Factor], first: Any, source: Any, numb
     def moved(factor: Factor) -> Factor:
         if factor in stack:
             return Factor(stack.index(factor), 1, factor.size)
-        return factor._replace(axis=factor.axis + shift)
+        return factor if factor.axis == PICKS else factor._replace(axis=factor.axis + shift)
 
     return view.replace(
         source=source,
+        explicit=None,
         origin=None if numbers is None else (first, numbers),
         sizes=(*(factor.size for factor in stack), *view.sizes[-2:]),
         dims=tuple(tuple(map(moved, dim)) for dim in view.dims),
+        picked=tuple(map(moved, view.picked)),
         starts=(*[0] * len(stack), *view.starts[-2:]),
         offsets=(*[None] * len(stack), *view.offsets[-2:]),
     )
@@ -110,15 +112,28 @@ def as_layers(view: View) -> tuple[Any, Callable[[Any], View]] | None:
     if not set(first) <= set(stack):
         return None
     others = [factor for factor in stack if factor not in first]
+    rest, (whole, numbers) = view.replace(dims=view.dims[1:]), _origin(view)
+    return _regrouped(view, numbers, [first, *([factor] for factor in others)]), lambda layer: _on_stack(
+        rest, others, whole, *layer
+    )
+
+
+def _regrouped(view: View, numbers: Any, groups: Sequence[Sequence[Factor]]) -> tuple[Any, Any]:
+    """Gives the source of a restacked view, and the numbers of its matrices, a batch axis for each group of factors."""
+    stack = stack_factors(view)
 
     def of_leaf(leaf: jax.Array) -> jax.Array:
         own = range(len(stack), leaf.ndim)
-        return Named(leaf, (*stack, *own)).grouped([first, *([name] for name in (*others, *own))])
+        return Named(leaf, (*stack, *own)).grouped([*groups, *([name] for name in own)])
 
-    rest, origin = view.replace(dims=view.dims[1:]), _origin(view)
-    return jax.tree.map(of_leaf, (view.source, origin[1])), lambda layer: _on_stack(
-        rest, others, origin[0], *layer
-    )
+    return jax.tree.map(of_leaf, (view.source, numbers))
+
+
+def as_experts(view: View, factors: Sequence[Factor]) -> SparseMatrix:
+    """Works like `for_product`, but gives one batch axis, which has all factors of the stack in this order."""
+    whole, numbers = view.origin or (None, None)
+    source, numbers = _regrouped(view, numbers, [factors])
+    return for_product(view.replace(source=source, origin=view.origin and (whole, numbers)), batch_ndim=1)
 
 
 def cast_source(view: View) -> SparseMatrix:
@@ -128,17 +143,23 @@ def cast_source(view: View) -> SparseMatrix:
     return matrix
 
 
-def for_product(view: View) -> SparseMatrix:
+def for_product(view: View, batch_ndim: int = 0) -> SparseMatrix:
     """Returns the source with its casts. One layer of a stack is read where it lies, if its format allows."""
     matrix = cast_source(view)
     in_stack = format_of(matrix.pattern).in_stack
-    if not (in_stack and view.origin and matrix.ndim == 2 and matrix.values is view.source.values):
+    if not (
+        in_stack and view.origin and matrix.ndim == 2 + batch_ndim and matrix.values is view.source.values
+    ):
         return matrix
     return matrix._with_pattern(in_stack(matrix.pattern, *view.origin))
 
 
+def nan_where(array: jax.Array, is_outside: jax.Array) -> jax.Array:
+    return poison(array, is_outside, "an index cannot be checked")
+
+
 def nan_if_outside(view: View, array: jax.Array) -> jax.Array:
-    return array if view.is_outside is None else poison(array, view.is_outside, "an index cannot be checked")
+    return array if view.is_outside is None else nan_where(array, view.is_outside)
 
 
 def expanded(view: View, aval: Any) -> jax.Array:
@@ -147,6 +168,7 @@ def expanded(view: View, aval: Any) -> jax.Array:
     named = Named(dense, tuple(range(dense.ndim)))
     for axis in range(dense.ndim):
         named = named.selected(view, axis)
+    named = named.picked(view, nan_where) if view.picks else named
     return typed_like(nan_if_outside(view, named.grouped(view.dims)), aval)
 
 
@@ -165,11 +187,20 @@ def source_spec(view: View, spec: PartitionSpec, mesh: Any) -> tuple[list[Any], 
 
 def constrained(view: View, spec: PartitionSpec, mesh: Any, constrain: Callable[[Any, Any], Any]) -> View:
     """Calls `constrain(leaf, spec)` on each leaf of the source, with its part of a spec of the view."""
-    view = restacked(view)
+    view = view if view.picks else restacked(view)
     leaves, structure = jax.tree.flatten(view.source)
-    specs = leaf_specs(view.source, tuple(source_spec(view, spec, mesh)[0]), mesh)
+    before = tuple(map(sharding.spec_of, leaves))
+    if not view.picks:
+        specs: Any = leaf_specs(view.source, tuple(source_spec(view, spec, mesh)[0]), mesh)
+    elif jax.typeof(leaves[0]).sharding.mesh.explicit_axes == mesh.explicit_axes:
+        return view  # the spec is that of a copy, which is never made
+    else:
+        specs = view.explicit or [()] * len(leaves)
+        view = view.replace(picks=jax.tree.map(lambda leaf: constrain(leaf, PartitionSpec()), view.picks))
     made = [constrain(leaf, PartitionSpec(*own)) for leaf, own in zip(leaves, specs, strict=True)]
-    return view.replace(source=jax.tree.unflatten(structure, made))
+    return view.replace(
+        source=jax.tree.unflatten(structure, made), explicit=None if mesh.explicit_axes else before
+    )
 
 
 def as_shards(view: View, spec: PartitionSpec, mesh: Any) -> tuple[View, View, Callable[[View], View]] | None:
@@ -177,6 +208,8 @@ def as_shards(view: View, spec: PartitionSpec, mesh: Any) -> tuple[View, View, C
 
     Returns None if even shards of the leaves are not the shards of the view.
     """
+    if view.picks:
+        return None
     view = restacked(view.replace(dims=tuple(map(joined, view.dims)))).replace(origin=None)
     entries, exact = source_spec(view, spec, mesh)
     pattern = view.source.pattern

@@ -37,7 +37,7 @@ class Observer(Interpreter):
     def contraction(self, equation: JaxprEqn, inputs: Values) -> Contraction | None:
         if equation.primitive.name in contractions.OUR_PRODUCTS:
             matrix: Any = is_view(inputs[1]) and self.weights[inputs[1].label.name]
-            return contractions.with_stored_values(equation, inputs[1], matrix) if is_matrix(matrix) else None
+            return contractions.with_stored_values(equation, inputs, matrix) if is_matrix(matrix) else None
         found = super().contraction(equation, inputs)
         return None if found is None or is_matrix(self.weights[found.weight.label.name]) else found
 

@@ -23,7 +23,7 @@ NO_MATRIX = 2**30  # in place of a matrix's number, for inputs that count for no
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["x", "numbers"],
-    meta_fields=["name", "possible", "is_summed"],
+    meta_fields=["name", "possible", "is_summed", "is_routed"],
 )
 @dataclasses.dataclass(frozen=True)
 class Record:
@@ -32,6 +32,7 @@ class Record:
     numbers: Any  # [matrices], their places in the flattened stack
     possible: tuple[int, ...]  # all that those numbers may turn out to be
     is_summed: bool = False
+    is_routed: bool = False  # the data chooses the matrices, so some may get few inputs or none
 
     def spread(self) -> "Record":
         """Gives each matrix a row of `x`."""
@@ -75,7 +76,7 @@ def arranged(contraction: Contraction, roles: Roles, operand: jax.Array) -> jax.
             x = Named(jax.lax.all_gather(x.array, axis), ("devices", *x.names)).split("devices", dim)
     whole = view.replace(dims=(*view.dims, *(dim for _, dim in view.shards)))
     features = [factor for axis in roles.inputs for factor in whole.factors(axis)]
-    stack = [factor for axis in roles.batch for factor in view.factors(axis)]
+    stack = view.shown(roles.batch)
     tokens = [name for name in x.names if name not in (*stack, *features)]
     rows = x.grouped([*([factor] for factor in stack), tokens, features])
     if any(factor in x.names for factor in stack):
@@ -100,5 +101,12 @@ def numbers_of(view: View, roles: Roles) -> tuple[Any, tuple[int, ...]]:
         numbers = numbers * view.sizes[axis] + places
         for factor in view.factors(axis):
             numbers = numbers[..., None] + factor.stride * np.arange(factor.size, dtype=np.int32)
+    if view.picks:
+        stack = tuple(factor for axis in roles.batch for factor in view.factors(axis))
+        numbers = (
+            Named(jnp.asarray(numbers), stack)
+            .picked(view, lambda picked, outside: jnp.where(outside, NO_MATRIX, picked))
+            .array
+        )
     count = math.prod(view.sizes[axis] for axis in roles.batch)
     return numbers.ravel(), tuple(range(count) if is_traced(numbers) else numbers.ravel().tolist())

@@ -50,4 +50,11 @@ def _identity(value: Any) -> Any:
     """Is equal for views that show the same, as a weight does after NNX's `scan` has moved an axis there and back."""
     if not isinstance(value, View):
         return id(value)
-    return id(value.source), *map(joined, value.dims), value.starts, *map(id, value.offsets), value.casts
+    return (
+        id(value.source),
+        *map(joined, value.dims),
+        value.starts,
+        *map(id, value.offsets),
+        value.casts,
+        id(value.picks),
+    )

@@ -18,7 +18,7 @@ from jaxsparse._src.core import compat, sharding
 from jaxsparse._src.core.dense_weights import Roles
 from jaxsparse._src.core.diagnostics import is_traced
 from jaxsparse._src.transform import records, shard_maps
-from jaxsparse._src.transform.contractions import Contraction
+from jaxsparse._src.transform.contractions import Contraction, by_row
 from jaxsparse._src.transform.interpreter import Values
 from jaxsparse._src.transform.observer import CALLS, PLACEMENTS, Observer
 from jaxsparse._src.transform.records import Record
@@ -133,6 +133,8 @@ class _Unroller(Observer):
         return compat.bind(equation, arrays)
 
     def product(self, equation: JaxprEqn, inputs: Values, contraction: Contraction) -> Values:
+        if contraction.group_sizes is not None:
+            contraction = by_row(contraction, compat.type_of(equation.outvars[0]).shape[0])
         view, x = contraction.weight, inputs[1 - contraction.side]
         name, roles = view.label.name, self._wanted[view.label.name]
         if not records.fits(contraction, roles):
@@ -142,7 +144,7 @@ class _Unroller(Observer):
         dims = tuple(tuple(factor for factor in dim if factor.axis not in roles.outputs) for dim in view.dims)
         key = dims, view.shards, roles[:2], *contraction[2:4], contraction.prepare
         rows = self._once(x, key, lambda: records.arranged(contraction, roles, x))
-        self.records.append(Record(name, rows, *records.numbers_of(view, roles)))
+        self.records.append(Record(name, rows, *records.numbers_of(view, roles), is_routed=bool(view.picks)))
         return compat.bind(equation, inputs)
 
     def other(self, equation: JaxprEqn, inputs: Values) -> Values:
@@ -232,7 +234,14 @@ class _Unroller(Observer):
             sums, is_seen = totals[name]
             every = np.arange(len(sums), dtype=np.int32)
             self.records.append(
-                Record(name, sums, every, tuple(every.tolist()), is_summed=True).only_if(is_seen)
+                Record(
+                    name,
+                    sums,
+                    every,
+                    tuple(every.tolist()),
+                    True,
+                    any(record.is_routed for record in kinds if record.name == name),
+                ).only_if(is_seen)
             )
         return self.other(equation, _arrays(inputs))
 

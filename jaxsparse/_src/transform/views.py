@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxsparse._src.core.compat import type_of
 from jaxsparse._src.core.dense_weights import Label
-from jaxsparse._src.core.sharding import axes_of, count_shards
+from jaxsparse._src.core.sharding import axes_of, count_shards, replicate
 
 
 class Factor(NamedTuple):
@@ -25,11 +26,20 @@ class Factor(NamedTuple):
 
 Dim = tuple[Factor, ...]  # from major to minor. A dimension of size 1 has none.
 
+PICKS = -1  # as a factor's axis, says that it runs along a view's picks
+
+
+class Picks(NamedTuple):
+    """The places that many indices have gathered from a stack, as a router's choice of experts does."""
+
+    places: Any  # int32 [picks]
+    is_outside: Any = None  # whether each index missed the stack, which makes its matrices NaN
+
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["source", "offsets", "is_outside", "origin"],
-    meta_fields=["label", "sizes", "dims", "starts", "casts", "shards"],
+    data_fields=["source", "offsets", "is_outside", "origin", "picks"],
+    meta_fields=["label", "sizes", "dims", "starts", "casts", "shards", "picked", "explicit"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class View:
@@ -46,12 +56,14 @@ class View:
     offsets: tuple[Any, ...]  # None where there is none
     casts: tuple[jnp.dtype, ...] = ()
     is_outside: Any = None  # whether a traced index missed the source, which makes the view NaN
-    origin: Any = (
-        None  # the stack that a sparse source was sliced from, and the number there of each of its matrices
-    )
-    shards: tuple[
-        tuple[Any, Dim], ...
-    ] = ()  # the dimensions that lie along these axes of a `shard_map`'s mesh
+    # The stack that a sparse source was sliced from, and the number there of each of its matrices.
+    origin: Any = None
+    # The dimensions that lie along these axes of a `shard_map`'s mesh.
+    shards: tuple[tuple[Any, Dim], ...] = ()
+    picks: Picks | None = None
+    picked: Dim = ()  # the dimension, no longer in `dims`, whose places those are
+    # The specs that the leaves of a sparse source had before `auto_axes` hid them.
+    explicit: tuple[Any, ...] | None = None
 
     @classmethod
     def of(cls, source: Any, name: str, sizes: Sequence[int]) -> "View":
@@ -67,11 +79,34 @@ class View:
 
     def factors(self, axis: int) -> Dim:
         """Returns the factors of one axis of the source, from major to minor."""
-        own = (factor for dim in self.dims for factor in dim if factor.axis == axis)
+        own = (factor for dim in (*self.dims, self.picked) for factor in dim if factor.axis == axis)
         return tuple(sorted(own, key=lambda factor: -factor.stride))
 
     def has_all(self, axis: int) -> bool:
         return size_of(self.factors(axis)) == self.sizes[axis]
+
+    def shown(self, axes: Iterable[int]) -> Dim:
+        """Returns the factors of `dims` that run along these axes of a stack, and then those along the picks."""
+        return tuple(
+            factor for axis in (*axes, PICKS) for factor in self.factors(axis) if factor not in self.picked
+        )
+
+    def picking(self, dims: Sequence[int], picks: Picks) -> "View":
+        """Takes places of these dimensions together. The picks make a new first dimension in their stead."""
+        kept = (dim for i, dim in enumerate(self.dims) if i not in dims)
+        return self.replace(
+            dims=(run(PICKS, 1, len(picks.places)), *kept),
+            picks=picks,
+            picked=tuple(factor for i in dims for factor in self.dims[i]),
+        )
+
+    def shown_picks(self) -> Picks:
+        """Returns the picks with an axis for each of their factors."""
+        factors = self.factors(PICKS)
+        places = sum(
+            np.ix_(*(factor.stride * np.arange(factor.size) for factor in factors)), np.zeros((), np.int32)
+        )
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[places], self.picks)
 
     def transposed(self, order: Iterable[int]) -> "View":
         return self.replace(dims=tuple(self.dims[i] for i in order))
@@ -101,7 +136,7 @@ class View:
             for own, size in zip(axes, self.shape, strict=True)
             for name in (*own, None)
         ]
-        if (split := self.reshaped(shape)) is None:
+        if self.picks or (split := self.reshaped(shape)) is None:
             return None
         pairs = list(zip(names, split.dims, strict=True))
         return self.replace(
@@ -125,6 +160,8 @@ class View:
         return moved._with_dim(i, tuple(minor)).sliced(i, start % inner, count, step)
 
     def _moved(self, axis: int, distance: Any) -> "View":
+        if axis == PICKS:
+            return self.replace(picks=jax.tree.map(lambda leaf: jnp.roll(leaf, -distance), self.picks))
         if isinstance(distance, int):
             return self.replace(starts=_with_item(self.starts, axis, self.starts[axis] + distance))
         offset = distance if self.offsets[axis] is None else self.offsets[axis] + distance
@@ -223,14 +260,16 @@ def _dynamic_slice(equation: JaxprEqn, view: View, *starts: Any) -> Views:
 
 
 def _gather(equation: JaxprEqn, view: View, index: jax.Array) -> Views:
-    """Follows a gather of one slice, as `jnp.take` makes of a scalar index."""
+    """Follows a gather of one slice, as `jnp.take` makes of a scalar index, or of many matrices of a stack."""
     numbers, counts = equation.params["dimension_numbers"], equation.params["slice_sizes"]
     fills, fill = (
         equation.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP,
         equation.params["fill_value"],
     )
-    if index.ndim != 1 or (fills and fill == fill):
+    if fills and fill == fill:
         return [None]
+    if index.ndim > 1:
+        return [_picked(equation, view, index, fills)]
     given = {dim: index[i] for i, dim in enumerate(numbers.start_index_map)}
     starts = [_clamped(given.get(i, 0), counts[i], size) for i, size in enumerate(view.shape)]
     if fills:
@@ -240,6 +279,30 @@ def _gather(equation: JaxprEqn, view: View, index: jax.Array) -> Views:
         view = view.replace(is_outside=functools.reduce(jnp.logical_or, misses, jnp.array(False)))
     part = _window(view, zip(starts, counts, strict=True))
     return [part and part.reshaped(type_of(equation.outvars[0]).shape)]
+
+
+def _picked(equation: JaxprEqn, view: View, index: jax.Array, fills: bool) -> View | None:
+    numbers, counts, shape = equation.params["dimension_numbers"], equation.params["slice_sizes"], view.shape
+    dims = [dim for dim in sorted(numbers.start_index_map) if counts[dim] < shape[dim]]
+    in_stack = all(
+        counts[dim] == 1 and factor.axis < len(view.sizes) - 2 for dim in dims for factor in view.dims[dim]
+    )
+    if view.picks or numbers.operand_batching_dims or not (dims and in_stack and index.size):
+        return None
+    given = dict(zip(numbers.start_index_map, replicate(index).reshape(-1, index.shape[-1]).T, strict=True))
+    starts = {
+        dim: jnp.clip(given[dim], 0, min(shape[dim] - counts[dim], jnp.iinfo(index.dtype).max))
+        for dim in given
+    }
+    places = jnp.ravel_multi_index(
+        [starts[dim].astype(jnp.int32) for dim in dims], [shape[dim] for dim in dims], "clip"
+    )
+    misses = functools.reduce(jnp.logical_or, (given[dim] != starts[dim] for dim in given)) if fills else None
+    part = _window(view, ((0, shape[dim] if dim in dims else count) for dim, count in enumerate(counts)))
+    result = type_of(equation.outvars[0]).shape
+    order = [*(i for i in range(len(result)) if i not in numbers.offset_dims), *numbers.offset_dims]
+    part = part and part.picking(dims, Picks(places, misses)).reshaped([result[i] for i in order])
+    return part and part.transposed(np.argsort(order))
 
 
 def _split(equation: JaxprEqn, view: View) -> Views:

@@ -31,7 +31,7 @@ class BitmapKernels:
         tokens, pattern = math.prod(x.shape[values.ndim - 1 : -1]), self.pattern
         if self.platform == "cuda" and x.dtype in dtypes.EIGHT_BIT and self.product.dtype in dtypes.FLOATS:
             x = x.astype(jnp.bfloat16)  # which holds them exactly
-        if self._decodes(x, tokens, transposed):
+        if self.decodes(x, tokens, transposed):
             y = self._decoded(x, values, epilogue_args, tokens, transposed)
         else:
             y = dense_route.matmul(
@@ -54,7 +54,7 @@ class BitmapKernels:
             self.platform, dense, self.pattern.bits, self.pattern.offsets, self.pattern.nse
         )
 
-    def _decodes(self, x: jax.Array, tokens: int, transposed: bool) -> bool:
+    def decodes(self, x: jax.Array, tokens: int, transposed: bool) -> bool:
         if self.platform != "cuda":
             return self.platform == "cpu" and x.dtype in dtypes.NATIVE
         if x.dtype not in dtypes.FLOATS[:3]:

@@ -13,6 +13,7 @@ from jaxsparse._src.formats.bitmap import convert, host, layout
 from jaxsparse._src.formats.bitmap.dispatch import BitmapKernels
 from jaxsparse._src.formats.bitmap.matrix import Bitmap
 from jaxsparse._src.formats.bitmap.pattern import BitmapInStack, BitmapPattern
+from jaxsparse._src.formats.bitmap.ragged import BitmapRaggedKernels
 
 _DENSE_FROM = 200  # tokens, on large weights on an H100. Decoding takes much the same time at any density.
 
@@ -41,6 +42,7 @@ BITMAP = Format(
     variants={"bitmap": Variant(Bitmap, convert.to_bitmap)},
     variant_of=lambda pattern: "bitmap",
     kernels=BitmapKernels,
+    ragged_kernels=BitmapRaggedKernels,
     options=("nse", "axis"),
     capacity_option="nse",
     layout_options=lambda pattern: {"axis": -1 if pattern.transposed else -2},

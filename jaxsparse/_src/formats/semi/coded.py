@@ -26,7 +26,7 @@ class SemiCoded(SemiPattern):
 
     @classmethod
     def of(cls, pattern: SemiPattern, codes: jax.Array, scale: jax.Array, group_size: int) -> Self:
-        in_place = isinstance(pattern, SemiInStack) and pattern.stack[2].shape[1:] == scale.shape
+        in_place = isinstance(pattern, SemiInStack) and pattern.stack[2].shape[1:] == scale.shape[-2:]
         place = (pattern.place_in_stack(codes) if in_place else None) or ()
         if isinstance(pattern, SemiInStack) and place:
             place = *place, pattern.stack[2].astype(scale.dtype)
@@ -49,4 +49,4 @@ class SemiCoded(SemiPattern):
         return dataclasses.replace(self, place=())
 
     def place_in_stack(self, values: jax.Array) -> tuple[jax.Array, ...] | None:
-        return self.place if self.place and values is self.codes and self.place[0].ndim == 0 else None
+        return self.place if self.place and values is self.codes and self.place[1].ndim == 3 else None

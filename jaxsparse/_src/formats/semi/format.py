@@ -11,6 +11,7 @@ from jaxsparse._src.formats.semi.convert import to_semi
 from jaxsparse._src.formats.semi.dispatch import SemiKernels
 from jaxsparse._src.formats.semi.matrix import SemiSparse, keep_largest
 from jaxsparse._src.formats.semi.pattern import SemiInStack, SemiPattern
+from jaxsparse._src.formats.semi.ragged import SemiRaggedKernels
 
 
 def _layout_options(pattern: SemiPattern) -> dict[str, Any]:
@@ -31,6 +32,7 @@ SEMI = Format(
     variants={"2:4": Variant(SemiSparse, to_semi)},
     variant_of=lambda pattern: "2:4",
     kernels=SemiKernels,
+    ragged_kernels=SemiRaggedKernels,
     options=("axis",),
     layout_options=_layout_options,
     compress_like=lambda dense, pattern: SemiSparse.from_dense(dense, **_layout_options(pattern)),

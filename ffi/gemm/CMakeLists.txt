@@ -1,0 +1,3 @@
+add_sources(
+  PORTABLE_KERNELS ragged_sm80.cu
+)
