@@ -44,6 +44,7 @@ struct Request {
       even.m = std::max(1.0, even.m * share);
       for (const Plan& plan : plans_of(even)) plans.emplace(describe(plan), plan);
     }
+    microseconds(20, false, [&](int, cudaStream_t stream) { return run(chosen, stream); });  // wakes the GPU
     for (const auto& [name, plan] : plans) {
       if (run(plan, nullptr) == cudaSuccess)  // and not refused for want of memory
         time(name, name == describe(chosen), [&](cudaStream_t stream) { return run(plan, stream); }, wrong);

@@ -52,6 +52,7 @@ FORMS = {
     "taken, with misses": lambda w, x: jnp.nan_to_num(
         jnp.einsum("ti,tio->to", lax.stop_gradient(x), lax.stop_gradient(jnp.take(w, FIRST + 1, 0)))
     ),
+    "taken, with zeros": lambda w, x: jnp.einsum("ti,tio->to", x, jnp.take(w, FIRST + 1, 0, fill_value=0)),
     "clipped": lambda w, x: jnp.einsum("ti,tio->to", x, jnp.take(w, FIRST + 1, 0, mode="clip")),
     "mapped": lambda w, x: jax.vmap(lambda row, i: row @ w[i])(x, FIRST),
     "two indices": lambda w, x: jnp.einsum("ti,tio->to", x, w.reshape(2, 2, 16, 24)[FIRST % 2, FIRST // 2]),
@@ -107,9 +108,7 @@ def test_gathered_experts_on_a_mesh(kind, spec):
 @pytest.mark.parametrize("spec", [P("model"), P(None, None, "model")])
 def test_a_ragged_product_on_a_mesh(spec):
     _, moved = run(rewrite(FORMS["ragged"]), (semi((4, 16, 24))[0], X), (spec, P()), mesh_of("auto"))
-    assert all(
-        re.fullmatch(r"f32\[6,24\]|\w+\[\d*\]", array) for arrays in moved.values() for array in arrays
-    )
+    assert all(re.fullmatch(r"f32\[6,24\]", array) for arrays in moved.values() for array in arrays)
 
 
 # Pruning.
@@ -212,6 +211,42 @@ def test_a_stack_is_filled_and_goes_back(file, leaf, tmp_path):
     assert_trees_equal(from_flax(model, weights), FILES[file])
 
 
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("flips", [False, True])
+def test_square_experts_lie_as_the_rest_of_their_mixture(fused, flips):
+    stacks = {"up": pruned((3, 32, 32)), "down": STACK}
+    saved = {f"experts.{name}": w.mT for name, w in stacks.items()}
+    saved = (
+        saved
+        if fused
+        else {
+            f"{name}.weight".replace("experts", f"experts.{i}"): w[i]
+            for name, w in saved.items()
+            for i in range(3)
+        }
+    )
+    expected = {"experts": {name: w if flips else w.mT for name, w in stacks.items()}}
+    model = to_flax(saved, jax.tree.map(np.zeros_like, expected))
+    assert_trees_equal(model, expected)
+    assert_trees_equal(from_flax(model, saved), saved)
+
+
+def test_a_stack_under_nested_keys_is_taken_as_it_is():
+    w = semi((3, 32, 32))[0]
+    assert_trees_equal(
+        to_flax({"experts": {"up": w}}, {"experts": {"up": np.zeros(w.shape, np.float32)}}),
+        {"experts": {"up": w}},
+    )
+
+
+@pytest.mark.parametrize("codes", ["int8", "int4"])
+@pytest.mark.parametrize("form", ["ragged", "gathered", "plain"])
+def test_quantised_weights_have_their_share_of_the_flops(codes, form):
+    apply = lambda params, x: FORMS.get(form, lambda w, x: x @ w[0])(params["w"], x)
+    model = {"w": jaxsparse.quantize(semi((4, 16, 24))[0], codes)}
+    assert " 0.0%" not in str(jaxsparse.report(model, apply=apply, data=[X]))
+
+
 def test_experts_of_scanned_layers_with_their_biases(tmp_path):
     w, bias = pruned((2, 11, 32, 24)) * (normal((2, 11, 32, 24), seed=3) > -1), normal((2, 11, 24))
     saved = {
@@ -248,7 +283,7 @@ def test_fused_experts_take_the_format_that_their_zeros_suit(tmp_path):
     [
         ({"experts.0.up.weight": np.eye(4)}, np.zeros((1, 4, 4)), "do not say whether"),
         ({"experts.up": np.eye(4)[None]}, {"kernel": np.zeros((1, 4, 4))}, "do not say whether"),
-        ({"experts.1.up.weight": np.eye(4)}, {"kernel": np.zeros((2, 4, 4))}, r"got the layers \[1\]"),
+        ({"experts.1.up.weight": np.eye(4)}, {"kernel": np.zeros((2, 4, 4))}, r"got the experts \[1\]"),
     ],
 )
 def test_experts_that_are_missing_or_in_doubt_are_refused(weights, like, message):

@@ -335,7 +335,7 @@ def test_sharding_moves_no_weights(kind, name, how, x_spec):
 
     _, moved = run(fn, (normal((22, 128)), w, sizes), (x_spec, SPECS[how], P()), mesh_of(kind))
     assert all(
-        re.fullmatch(r"\w+\[((22|11),\d+|\d?)\]|f32\[8,(1,)?24\]", array)
+        re.fullmatch(r"\w+\[(22|11),\d+\]|f32\[8,(1,)?24\]", array)
         for arrays in moved.values()
         for array in arrays
     ), moved

@@ -156,12 +156,12 @@ TileShape holding(const std::vector<TileShape>& tiles, int features, int tokens)
 // A tile should hold most groups whole. Empty rows cost little while memory is the limit, as it is for longer
 // with 16-bit values. benchmarks/time_ragged_plans.cu times the other plans.
 Plan ragged_plan(const Matmul& p, const Device& device) {
-  constexpr int kMostSplitK = 96, kMostNarrow = 144, kMostDecodedSplitK = 32;  // tokens
+  constexpr int kMostSplitK = 96, kMostNarrow = 224, kMostDecodedSplitK = 44;  // tokens
   const HopperKernels kernels = hopper_kernels(p);
   const std::vector<TileShape>& tiles = kernels.persistent_tiles;
   const bool decodes = size_of(p.values_dtype) == 1;
   Matmul even = evened(p);
-  const int roomy = least<int64_t>(p.m, int64_t{even.m} * (decodes ? 6 : 7) / 4);
+  const int roomy = least<int64_t>(p.m, int64_t{even.m} * 7 / 4);
   const TileShape tile =
       holding(tiles, (roomy <= kMostNarrow ? tiles.front() : tiles.back()).features, roomy);
   if (count_tiles(even, tile) >= device.multiprocessors && (!decodes || even.m > kMostDecodedSplitK))
@@ -176,7 +176,11 @@ Plan ragged_plan(const Matmul& p, const Device& device) {
   for (const Plan& plan : hopper_plans(even, device, 0)) {
     if (plan.kernel == Kernel::kSplitK && plan.tile.tokens == tokens) plans.push_back(plan);
   }
-  return cheapest(plans, even, device, kCostWeights);
+  Plan plan = cheapest(plans, even, device, kCostWeights);
+  // A fourth stage pays where two blocks still share a multiprocessor.
+  if (decodes && 4 * stage_bytes(p, plan.tile) + kSharedPerBlock <= kSharedPerMultiprocessor / 2)
+    plan.stages = std::max(plan.stages, 4);
+  return plan;
 }
 
 }  // namespace

@@ -1,9 +1,9 @@
 """The three products of `products.py` for a ragged stack, whose matrices each take their own group of rows.
 
-The dense arrays are `[rows, features]`. After the pattern's leaves come the groups' sizes, and their first rows.
+The dense arrays are `[rows, features]`. After the pattern's leaves come the sizes of all groups, and the numbers of
+the matrices, which tell a device what part of the stack it has.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -39,7 +39,7 @@ def matmul(
     x: jax.Array, values: jax.Array, pattern: Pattern, sizes: jax.Array, product: Product, transposed: bool
 ) -> jax.Array:
     """Multiplies each group of rows by its matrix, or by that one's transpose."""
-    rest = *jax.tree.leaves(pattern), sizes, starts_of(sizes, len(x))
+    rest = *jax.tree.leaves(pattern), sizes, jnp.arange(len(sizes), dtype=jnp.int32)
     return _matmul(
         x,
         values,
@@ -80,7 +80,7 @@ def _stack_names(pattern: Pattern, values: Aval) -> list[sharding.Names]:
         (*(name and "g" for name in sharding.leading(leaf, len(sides))), *map(pattern.shardable, sides))
         for leaf, sides in leaves
     ]
-    return [*named, ("g",), ("g",)]
+    return [*named, (None,), ("g",)]
 
 
 def _matmul_names(
@@ -105,11 +105,14 @@ def _run(
     platform: str | None,
     rest: Sequence[jax.Array],
     product: Product,
-    stack: Stack,
     *arguments: Any,
 ) -> jax.Array:
     """Calls a method of the format's `RaggedKernels` if they take these arguments, and else that of the loop."""
-    pattern, grouping = pattern_of(rest, product), Grouping(rest[-2], rest[-1], stack.groups)
+    pattern, (sizes, numbers) = pattern_of(rest, product), rest[-2:]
+    own = sizes, starts_of(sizes, len(arguments[0]))
+    if len(numbers) < len(sizes):
+        own = jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, numbers[0], len(numbers)), own)
+    grouping = Grouping(*own, all_groups=len(sizes))
     kernels = format_of(pattern).ragged_kernels
     if kernels and platform and native.serves(platform, product.backend):
         if platform == "cuda" and len(grouping.sizes) > native.cpu.most_groups:
@@ -123,10 +126,9 @@ def _run(
     return getattr(RaggedLoop(pattern, product, platform, grouping), method)(*arguments)
 
 
-def _zeros(shape: Sequence[int], rest: Sequence[jax.Array], product: Product) -> jax.Array:
-    return spoil(
-        jnp.zeros(shape, product.dtype), (rest[-1] < 0).any() | pattern_of(rest, product).broken().any()
-    )
+def _zeros(shape: Sequence[int], rows: int, rest: Sequence[jax.Array], product: Product) -> jax.Array:
+    bad = (starts_of(rest[-2], rows) < 0).any() | pattern_of(rest, product).broken().any()
+    return spoil(jnp.zeros(shape, product.dtype), bad)
 
 
 def _matmul_lower(
@@ -141,11 +143,11 @@ def _matmul_lower(
 ) -> jax.Array:
     pattern = pattern_of(rest, product)
     if 0 in (*x.shape, *values.shape, *pattern.shape):
-        return _zeros((len(x), pattern.stored_shape[not transposed]), rest, product)
+        return _zeros((len(x), pattern.stored_shape[not transposed]), len(x), rest, product)
     # Devices that have whole rows add only zeros to each other's, which needs no wider dtype.
     is_whole = x.shape[1] == (stack.n if transposed else stack.k)
     share = product if is_whole else product.replace(dtype=dtypes.acc_dtype(product.dtype))
-    y = _run("matmul", platform, rest, share, stack, x, values, transposed)
+    y = _run("matmul", platform, rest, share, x, values, transposed)
     return (jax.lax.psum(y, summed) if summed else y).astype(product.dtype)
 
 
@@ -154,8 +156,8 @@ def _sampled_lower(
 ) -> jax.Array:
     shape = *rest[-1].shape, *pattern_of(rest, product).values_shape
     if 0 in (*a.shape, *b.shape, *shape):
-        return _zeros(shape, rest, product)
-    return _run("sampled", platform, rest, product, stack, a, b)
+        return _zeros(shape, len(a), rest, product)
+    return _run("sampled", platform, rest, product, a, b)
 
 
 # Batching.
@@ -176,15 +178,17 @@ def _matmul_batch(
     operands: Sequence[jax.Array], dims: Dims, *, product: Product, stack: Stack, transposed: bool
 ) -> tuple[jax.Array, int]:
     """With one stack for all, the rows of the whole batch make one product, which reads each matrix once."""
-    if any(dim is not None for dim in dims[1:-2]):
+    if any(dim is not None for dim in (*dims[1:-2], dims[-1])):
         return _one_by_one(_matmul, operands, dims, product=product, stack=stack, transposed=transposed)
-    x, sizes, starts = to_front([operands[0], *operands[-2:]], [dims[0], *dims[-2:]])
-    groups = jax.vmap(functools.partial(group_of_each, rows=x.shape[1]))(sharding.replicate(sizes))
+    x, sizes = to_front([operands[0], operands[-2]], [dims[0], dims[-2]])
+    groups, starts = jax.vmap(lambda own: (group_of_each(own, x.shape[1]), starts_of(own, x.shape[1])))(
+        sharding.replicate(sizes)
+    )
     values, pattern = operands[1], pattern_of(operands[2:], product)
     y = in_order_of_groups(
         lambda x, sizes: matmul(x, values, pattern, sizes, product, transposed), x, groups, stack.groups
     )
-    return spoil(y, sharding.replicate((starts < 0).any(1))), 0
+    return spoil(y, (starts < 0).any(1)), 0
 
 
 # Derivatives.

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.ops import choose
 
@@ -34,12 +33,6 @@ def compressed(dense: np.ndarray) -> SparseMatrix | None:
     return found
 
 
-def is_transposed(name: str, weight: Any, path: str, shape: tuple[int, ...]) -> bool:
-    """Tells from their shapes whether the matrices of a stack are the transposes of torch's."""
-    if weight.shape[-2] == weight.shape[-1]:
-        raise ValueError(
-            f"{name!r} is {describe(weight)}, so the shapes do not say whether {path!r} holds it or its transpose. "
-            "Give rename= that path, with the index of an expert. A leaf called kernel then gets the transpose, and "
-            "any other the weight as it is."
-        )
-    return weight.shape[-2:] != shape[-2:]
+def mixture_of(path: str) -> str:
+    """Returns the start of a path, which the stacks of one mixture share."""
+    return path.rpartition("experts")[0]

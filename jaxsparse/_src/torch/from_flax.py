@@ -1,6 +1,7 @@
 """Names a Flax model's weights and lays them out as torch does, which undoes `to_flax`."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -25,6 +26,7 @@ from jaxsparse._src.torch.slots import (
     nnx_slots,
     paths_of,
     places_of,
+    settled,
 )
 from jaxsparse._src.torch.to_torch import state_dict
 
@@ -78,14 +80,17 @@ def readers(model: Any, like: Any, rename: Rename | None, layers: Layers | None,
     slots = nnx_slots(model) if isinstance(model, nnx.Module) else LinenLeaves(model).slots()
     paths, found, left_over, problems = paths_of(slots), Readers(), {}, []
     taken: dict[str, set[tuple[int, ...]]] = {}
-    for name, weight in like.items():
+    places: list[Place] = []
+    for name in like:
         target = None if name.endswith("num_batches_tracked") else rename(name) if rename else name
         if target is None:
             continue
         named = Named(name, functools.partial(like.__getitem__, name), from_torch=True)
-        if not (own := places_of(target, named, paths, slots)):
+        places += (own := places_of(target, named, paths, slots))
+        if not own:
             left_over[name] = (target if isinstance(target, str) else target[0]).replace(".", "/")
-            continue
+    for name, group in itertools.groupby(settled(places, caller), lambda place: place.part.name):
+        weight, own = like[name], list(group)
         # There are three for torch's attention, which keeps query, key and value in one weight.
         shape = (weight.shape[0] // len(own), *weight.shape[1:]) if len(own) > 1 else weight.shape
         part = weight if len(own) == 1 else jax.ShapeDtypeStruct(shape, weight.dtype)

@@ -1,7 +1,8 @@
 """The leaves of a Flax model that stand for weights, by the names under which torch's are matched to them."""
 
+import collections
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -67,20 +68,28 @@ class Place:
     index: tuple[int, ...]  # along the first axes of a stack
     slot: Slot
     part: Named
+    # For experts whose orientation only shapes can tell: "copy" if the name is the leaf's own, and else "guess".
+    by_shape: str | None = None
+
+    def flipping(self, flips: bool) -> "Place":
+        return dataclasses.replace(self, slot=dataclasses.replace(self.slot, flips=flips))
 
 
 def places_of(
     target: str | tuple[str, int], weight: Named, paths: Paths, slots: Mapping[str, Slot]
 ) -> list[Place]:
-    """Takes what `rename` has made of a weight's name. Raises `ValueError` if its orientation is in doubt."""
+    """Takes what `rename` has made of a weight's name. Pass all of the results to `settled`."""
     index: tuple[int, ...]
     wanted, index = (target, ()) if isinstance(target, str) else (target[0], target[1:])
     found = [
         Place(path, index, slots[path], part) for path, part in paths.destinations(wanted, weight).items()
     ]
-    if not weight.from_torch or "experts" not in wanted or len(found) > 1:
+    if "experts" not in wanted or len(found) > 1:
         return found
     value, is_linear, expert = weight.read(), True, experts.numbered(wanted)
+    if not weight.from_torch:
+        is_stack = is_matrix(value) and experts.is_fused(wanted, value)
+        return [place.flipping(False) if is_stack and not place.slot.kernel else place for place in found]
     if expert and not found:
         wanted, index = expert[0], (*index, expert[1])
         spellings = [wanted, wanted.removesuffix(".weight")]
@@ -92,14 +101,34 @@ def places_of(
         path := next((path for name in spellings for path in paths.destinations(name, weight)), None)
     ) is None:
         return []
-    slot = slots[path]
-    if value.ndim > 1:
-        is_copy = found and value.shape[-2] == value.shape[-1]  # as for any other parameter of the same name
-        flips = (is_linear and slot.kernel) or (
-            not is_copy and experts.is_transposed(weight.name, value, path, slot.shape)
-        )
-        slot = dataclasses.replace(slot, flips=flips)
-    return [Place(path, index, slot, weight)]
+    place = Place(path, index, slots[path], weight)
+    if value.ndim < 2:
+        return [place]
+    if is_linear and place.slot.kernel:
+        return [place.flipping(True)]
+    place = dataclasses.replace(place, by_shape="copy" if found else "guess")
+    is_square = value.shape[-2] == value.shape[-1]
+    return [place if is_square else place.flipping(value.shape[-2:] != place.slot.shape[-2:])]
+
+
+def settled(places: Sequence[Place], caller: str) -> list[Place]:
+    """Orients square experts as the other stacks of their mixture are, or raises `ValueError`."""
+    known = collections.defaultdict(set)
+    for place in places:
+        if place.by_shape and place.slot.flips is not None:
+            known[experts.mixture_of(place.path)].add(place.slot.flips)
+
+    def settle(place: Place) -> Place:
+        flips = known[experts.mixture_of(place.path)] or ({False} if place.by_shape == "copy" else set())
+        if len(flips) != 1:
+            raise ValueError(
+                f"{caller}: {place.part.name!r} is square, so the shapes do not say whether {place.path!r} holds it or "
+                "its transpose. In its place, pass the whole stack under the model's own nested keys, laid out as "
+                "the model has it."
+            )
+        return place.flipping(*flips)
+
+    return [settle(place) if place.by_shape and place.slot.flips is None else place for place in places]
 
 
 def nnx_slots(model: nnx.Module) -> dict[str, Slot]:

@@ -35,6 +35,7 @@ from jaxsparse._src.torch.slots import (
     nnx_slots,
     paths_of,
     places_of,
+    settled,
 )
 
 
@@ -111,20 +112,17 @@ def _fill(
             )
     paths = paths_of(slots)
     sources: dict[str, dict[tuple[int, ...], Place]] = {}
-    left_over, problems = {}, []
+    left_over, problems, places = {}, [], []
     for weight in weights:
         target = rename(weight.name)
         if target is None:
             continue
-        try:
-            found = places_of(target, weight, paths, slots)
-        except ValueError as error:
-            raise ValueError(f"to_flax: {error}") from None
+        places += (found := places_of(target, weight, paths, slots))
         if not found and not weight.optional:
             left_over[weight.name] = (target if isinstance(target, str) else target[0]).replace(".", "/")
-        for place in found:
-            if (earlier := sources.setdefault(place.path, {}).setdefault(place.index, place)) is not place:
-                problems.append(f"{earlier.part.name!r} and {weight.name!r} both go to {place.path!r}")
+    for place in settled(places, "to_flax"):
+        if (earlier := sources.setdefault(place.path, {}).setdefault(place.index, place)) is not place:
+            problems.append(f"{earlier.part.name!r} and {place.part.name!r} both go to {place.path!r}")
     missing = [path for path, slot in slots.items() if slot.required and path not in sources]
     problems += near_matches.left_over(left_over, missing)
     problems += [f"{path!r} is missing" for path in missing]
@@ -149,14 +147,17 @@ def _assemble(slot: Slot, parts: dict[tuple[int, ...], Place], layer_of: Layers 
     depth = len(first.index)
     if depth > len(shape) or set(parts) != set(np.ndindex(shape[:depth])):
         got = [index[0] if len(index) == 1 else index or None for index in parts]
+        kind = "layers" if first.slot.flips is None else "experts"
         axes = "axis" if depth < 2 else f"{depth} axes"
         raise ValueError(
-            f"{first.path!r} of shape {shape} got the layers {got}, not one for each index of its first {axes}"
+            f"{first.path!r} of shape {shape} got the {kind} {got}, not one for each index of its first {axes}"
         )
     layers = [_convert(parts[index], shape[depth:], layer_of) for index in sorted(parts)]
     if len(set(map(is_matrix, layers))) > 1:
+        dense = parts[sorted(parts)[list(map(is_matrix, layers)).index(False)]].part.name
         raise ValueError(
-            f"{first.path!r} would stack sparse and dense layers. Pass their to_dense(), or load with compress=False."
+            f"{first.path!r} would stack sparse and dense layers, since {dense!r} is dense. Prune that one, pass the "
+            "others' to_dense(), or load with compress=False."
         )
     leaf: Any = layers[0] if not depth else _stacked(layers) if is_matrix(layers[0]) else jnp.stack(layers)
     if depth > 1:

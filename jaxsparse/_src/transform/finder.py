@@ -82,6 +82,11 @@ class _Finder(Observer):
         flops = self._repeats * flops_of(equation)
         self.flops += flops
         self.sparse_flops += flops * (equation.primitive.name in OUR_PRODUCTS)
+        if equation.primitive.name in OUR_PRODUCTS and not is_view(
+            inputs[1]
+        ):  # it has a quantised weight's codes
+            for view in list(filter(is_view, inputs[2:]))[:1]:
+                self.uses[view.label.name].flops += flops
         if equation.primitive.name in ("dynamic_slice", "gather") and is_view(inputs[0]):
             # To the weight's axes, any one index is as good as another.
             inputs = [

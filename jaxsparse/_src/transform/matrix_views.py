@@ -1,5 +1,6 @@
 """Views whose source is a sparse matrix, `[..., rows, columns]`."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -154,12 +155,15 @@ def for_product(view: View, batch_ndim: int = 0) -> SparseMatrix:
     return matrix._with_pattern(in_stack(matrix.pattern, *view.origin))
 
 
-def nan_where(array: jax.Array, is_outside: jax.Array) -> jax.Array:
+def with_misses(view: View, array: jax.Array, is_outside: jax.Array) -> jax.Array:
+    """Fills what depends on the picks that missed the stack."""
+    if view.misses_are_zero:
+        return jnp.where(is_outside, jnp.zeros((), array.dtype), array)
     return poison(array, is_outside, "an index cannot be checked")
 
 
 def nan_if_outside(view: View, array: jax.Array) -> jax.Array:
-    return array if view.is_outside is None else nan_where(array, view.is_outside)
+    return array if view.is_outside is None else poison(array, view.is_outside, "an index cannot be checked")
 
 
 def expanded(view: View, aval: Any) -> jax.Array:
@@ -168,7 +172,7 @@ def expanded(view: View, aval: Any) -> jax.Array:
     named = Named(dense, tuple(range(dense.ndim)))
     for axis in range(dense.ndim):
         named = named.selected(view, axis)
-    named = named.picked(view, nan_where) if view.picks else named
+    named = named.picked(view, functools.partial(with_misses, view)) if view.picks else named
     return typed_like(nan_if_outside(view, named.grouped(view.dims)), aval)
 
 

@@ -18,9 +18,9 @@ from jaxsparse._src.transform.matrix_views import (
     as_experts,
     for_product,
     nan_if_outside,
-    nan_where,
     restacked,
     stack_factors,
+    with_misses,
 )
 from jaxsparse._src.transform.views import PICKS, View, size_of
 
@@ -130,5 +130,5 @@ def _product(
     return (
         y
         if view.picks.is_outside is None
-        else nan_where(y, jnp.broadcast_to(groups == count, shape[:-1])[..., None])
+        else with_misses(view, y, jnp.broadcast_to(groups == count, shape[:-1])[..., None])
     )

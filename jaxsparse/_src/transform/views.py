@@ -39,7 +39,17 @@ class Picks(NamedTuple):
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["source", "offsets", "is_outside", "origin", "picks"],
-    meta_fields=["label", "sizes", "dims", "starts", "casts", "shards", "picked", "explicit"],
+    meta_fields=[
+        "label",
+        "sizes",
+        "dims",
+        "starts",
+        "casts",
+        "shards",
+        "picked",
+        "misses_are_zero",
+        "explicit",
+    ],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class View:
@@ -62,6 +72,7 @@ class View:
     shards: tuple[tuple[Any, Dim], ...] = ()
     picks: Picks | None = None
     picked: Dim = ()  # the dimension, no longer in `dims`, whose places those are
+    misses_are_zero: bool = False  # and not NaN, where a pick is outside
     # The specs that the leaves of a sparse source had before `auto_axes` hid them.
     explicit: tuple[Any, ...] | None = None
 
@@ -266,10 +277,11 @@ def _gather(equation: JaxprEqn, view: View, index: jax.Array) -> Views:
         equation.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP,
         equation.params["fill_value"],
     )
+    if index.ndim > 1 and (not fills or fill == 0 or fill != fill):
+        picked = _picked(equation, view, index, fills)
+        return [picked and picked.replace(misses_are_zero=bool(fills and fill == 0))]
     if fills and fill == fill:
         return [None]
-    if index.ndim > 1:
-        return [_picked(equation, view, index, fills)]
     given = {dim: index[i] for i, dim in enumerate(numbers.start_index_map)}
     starts = [_clamped(given.get(i, 0), counts[i], size) for i, size in enumerate(view.shape)]
     if fills:
