@@ -57,7 +57,10 @@ def test_the_fit_finds_known_weights_and_never_sees_the_shapes_that_are_held_out
             )
     (tmp_path / "semi").mkdir()
     output = run("fit", lines, "--into", str(tmp_path))
-    assert "held out, semi bf16 bf16, 24 cases: the chosen plan is 0.0% behind" in output
+    assert (
+        f"held out, semi bf16 bf16, {4 * len(fit_plans.HELD_OUT)} cases: the chosen plan is 0.0% behind"
+        in output
+    )
     declaration, numbers = (tmp_path / "semi/cost_weights.h").read_text().split("=")
     assert declaration.endswith("kCostWeights[2][4][12] ")
     found = np.array(re.findall(r"\d[\d.e+-]*", numbers), float)

@@ -54,6 +54,7 @@ def test_inspect(source, run):
         "shape": [8, 32],
         "dtype": "bfloat16",
         "quantized": False,
+        "group_size": None,
         "pattern": "2:4",
         "block_shape": None,
         "density": 0.5,
