@@ -78,7 +78,7 @@ test-emulated: cuda-tools
 	build/cuda/emulated_check_csr $(or $(EVERY),7)
 	build/cuda/emulated_check_quantize
 	build/cuda/emulated_check_transposable
-	build/cuda/emulated_check_attention $(or $(EVERY),5)
+	build/cuda/emulated_check_attention $(or $(EVERY),23)
 
 # The suite's kernel tests on a CPU module built with ASan and UBSan, and on a GPU the target below.
 sanitize: $(if $(DRIVER),sanitize-cuda)
@@ -119,7 +119,7 @@ ifneq ($(DRIVER),)
 	$(BIN)/python benchmarks/csr.py --out $(RESULTS) graph balance pruned routes training \
 	    $(if $(wildcard $(MATRICES)),real --matrices $(MATRICES))
 	$(BIN)/python benchmarks/runtime.py sparsify training activations --out $(RESULTS)
-	$(BIN)/python benchmarks/attention.py peers drawn lengths --out $(RESULTS)
+	$(BIN)/python benchmarks/attention.py peers scoring decoding drawn lengths --out $(RESULTS)
 	$(BIN)/python benchmarks/sweep.py drawn --out $(RESULTS)
 	$(BIN)/python benchmarks/llama_8b.py --out $(RESULTS)
 	$(BIN)/python benchmarks/llama_8b.py --format bitmap --out $(RESULTS)

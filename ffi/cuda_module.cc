@@ -16,5 +16,6 @@ NB_MODULE(_cuda, module) {
                               bitmap::cuda_handlers, quant::cuda_handlers, attention::cuda_handlers})
     add_handlers(module, handlers());
   module.def("attention_scratch_bytes", attention::scratch_bytes);
+  module.def("attention_decoding_scratch_bytes", attention::decoding_scratch_bytes);
   module.def("device_problem", device_problem);
 }

@@ -104,7 +104,7 @@ def test_it_equals_jax():
     "convert",
     [
         lambda dense: jaxsparse.BlockSparse.from_dense(dense, (4, 8)),
-        lambda dense: jaxsparse.CSC.from_dense(-dense, nse=200),
+        lambda dense: jaxsparse.CSC.from_dense(3 * dense, nse=200),
         jaxsparse.SemiSparse.from_dense,
         lambda dense: jaxsparse.quantize(jaxsparse.SemiSparse.from_dense(dense), "int8"),
     ],
@@ -212,14 +212,6 @@ def test_under_shard_map():
         assert_trees_close(result, fn(x, ids))
 
 
-def test_only_a_matrix_takes_every_derivative():
-    (q, k, v, _), dense = operands((1,), 4, 5, 1, 1, 2), np.tri(4, 5, dtype=bool)
-    second = lambda fn, mask: jax.jit(jax.hessian(lambda q: fn(q, k, v, mask=mask).sum()))(q)
-    assert_trees_close(second(attention, CSR.from_dense(dense)), second(jax.nn.dot_product_attention, dense))
-    with pytest.raises(NotImplementedError, match="pass the mask as a CSR matrix"):
-        second(attention, AttentionMask.from_dense(dense))
-
-
 @pytest.mark.parametrize("sizes", [((0,), 3, 3, 1, 1, 2), ((1,), 0, 3, 1, 1, 2), ((1,), 3, 0, 1, 1, 2)])
 def test_empty_operands(sizes):
     x = operands(*sizes)
@@ -236,7 +228,21 @@ def test_empty_operands(sizes):
         ({"v": np.ones((2, 7, 2, 8))}, ValueError, "same tokens and heads"),
         ({"q": np.ones((2, 5, 4, 8), int)}, TypeError, "real floats"),
         ({"scale": np.ones(2)}, TypeError, "one real number"),
-        ({"backend": "native"}, TypeError, "heads of 64 or 128"),
+        ({"backend": "native"}, TypeError, "a multiple of 8 features"),
+        ({"mask": CSR.from_dense(-np.eye(5, 6))}, ValueError, "negative entries.*as bias"),
+        ({"mask": AttentionMask.causal((6, 6))}, ValueError, "as query_offset"),
+        (
+            {"mask": AttentionMask.causal((6, 6)), "query_offset": [0, 2]},
+            ValueError,
+            r"from 0 to 1, but is \[0, 2\]",
+        ),
+        ({"key_lengths": np.ones(3, int)}, ValueError, "batch shape"),
+        ({"key_lengths": 2.0}, TypeError, "must be integers"),
+        ({"bias": np.ones((5, 6), bool)}, TypeError, "bias must be an array of real floats"),
+        ({"sinks": np.ones(2)}, ValueError, "does not broadcast"),
+        ({"logits_soft_cap": 0}, ValueError, "positive"),
+        ({"dropout_rate": 0.1}, TypeError, "needs a dropout_key"),
+        ({"dropout_rate": 1.0}, ValueError, "not including 1"),
     ],
 )
 def test_bad_input_raises_before_anything_runs(change, error, message):
@@ -276,9 +282,82 @@ def test_a_layer_takes_an_attention_mask_at_each_call():
 @pytest.mark.parametrize("layer", [linen_layer, nnx_layer])
 def test_what_a_layer_cannot_have_raises(layer):
     x, fn = normal((2, 12, 8)), attention_fn(AttentionMask.causal((12, 12)))
-    with pytest.raises(NotImplementedError, match="dropout"):
-        layer(x, fn, dropout_rate=0.1)
     with pytest.raises(NotImplementedError, match="sow_weights"):
         layer(x, fn, sow_weights=True)
     with pytest.raises(ValueError, match="must broadcast"):
         layer(x, fn, mask=np.ones((12, 11)))
+
+
+@pytest.mark.parametrize("layer", [linen_layer, nnx_layer])
+def test_a_layer_takes_dropout_and_a_bias(layer):
+    x, bias = np.tile(normal((1, 12, 8)), (2, 1, 1)), normal((2, 12, 12))
+    fn = functools.partial(attention_fn(), bias=bias)
+    assert_trees_close(
+        layer(x, fn),
+        layer(
+            x,
+            functools.partial(nn.dot_product_attention, bias=bias)
+            if layer is linen_layer
+            else functools.partial(nnx.dot_product_attention, bias=bias),
+        ),
+    )
+    dropped = layer(x, fn, dropout_rate=0.5)
+    assert_trees_equal(dropped[0], dropped[1])  # Flax drops the same weights in each item
+    assert abs(dropped - layer(x, fn)).max() > 0.1
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_layer_takes_a_short_sequence_as_the_start_of_its_mask(route):
+    x, band, padding = normal((2, 12, 8)), abs(np.arange(40)[:, None] - np.arange(40)) < 3, np.arange(12) != 5
+    fn = attention_fn(ROUTES[route](band))
+    assert_trees_close(linen_layer(x, fn), linen_layer(x, mask=band[:12, :12]))
+    assert_trees_close(
+        nnx_layer(x, fn, mask=padding), nnx_layer(x, mask=(band[:12, :12] & padding)[None, None])
+    )
+
+
+def decoded_in_nnx(fn, x, mask, **call):
+    whole, layer = (
+        nnx.MultiHeadAttention(2, 16, attention_fn=fn, decode=flag, rngs=nnx.Rngs(0))
+        for flag in (False, True)
+    )
+    layer.init_cache(x.shape)
+    step = nnx.jit(lambda layer, token: layer(token, mask=mask, **call))
+    return whole(x, mask=mask, **call), [step(layer, x[:, i : i + 1]) for i in range(x.shape[1])]
+
+
+def decoded_in_linen(fn, x, mask):
+    whole, layer = (nn.MultiHeadAttention(2, attention_fn=fn, decode=flag) for flag in (False, True))
+    variables, steps = layer.init(jax.random.key(0), x), []
+    step = jax.jit(lambda variables, token: layer.apply(variables, token, mask=mask, mutable="cache"))
+    for i in range(x.shape[1]):
+        y, cache = step(variables, x[:, i : i + 1])
+        variables, steps = variables | cache, [*steps, y]
+    return whole.apply({"params": variables["params"]}, x, mask=mask), steps
+
+
+@pytest.mark.parametrize("decoded", [decoded_in_linen, decoded_in_nnx])
+@pytest.mark.parametrize("kind", ["window", "table", "matrix"])
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_layer_decodes_with_the_mask_that_it_trained_with(decoded, kind, padded):
+    window = AttentionMask.window((12, 12), 3, 0)
+    table = window | AttentionMask.global_tokens((12, 12), 1) & AttentionMask.causal((12, 12))
+    mask = {"window": window, "table": table, "matrix": CSR.from_dense(table.to_dense())}[kind]
+    padding = (np.arange(12) >= np.array([[0], [2]]))[:, None, None] if padded else None
+    whole, steps = decoded(attention_fn(mask), normal((2, 12, 16)), padding)
+    assert_trees_close(jnp.concatenate(steps, 1), whole)
+
+
+@pytest.mark.parametrize("mask", [None, AttentionMask.window((12, 12), 3, 3)])
+def test_a_causal_layer_decodes(mask):
+    whole, steps = decoded_in_nnx(attention_fn(mask), normal((2, 12, 16)), None, is_causal=True)
+    assert_trees_close(jnp.concatenate(steps, 1), whole)
+
+
+def test_a_mask_of_one_query_cannot_decode():
+    layer = nnx.MultiHeadAttention(
+        2, 16, attention_fn=attention_fn(AttentionMask.causal((1, 12))), decode=True, rngs=nnx.Rngs(0)
+    )
+    layer.init_cache((2, 12, 16))
+    with pytest.raises(ValueError, match="mask of the whole sequence"):
+        layer(normal((2, 1, 16)))

@@ -15,7 +15,7 @@ def assert_mask(mask, dense):
     """Its entries, and that no tile is partial which could be empty or full."""
     np.testing.assert_array_equal(mask.to_dense(), dense, strict=True)
     assert mask.shape == dense.shape
-    for (*batch, row, column), code in np.ndenumerate(np.asarray(mask.tiles)):
+    for (*batch, row, column), code in np.ndenumerate(np.asarray(mask.tabulated().tiles)):
         tile = dense[tuple(batch)][128 * row :, 128 * column :][:128, :128]
         assert min(code, 0) == (FULL if tile.all() else 0 if tile.any() else EMPTY)
 
@@ -43,14 +43,45 @@ def test_document_ids_keep_all_64_bits():
     assert_mask(AttentionMask.documents(np.array([1, 1 + 2**32])), np.eye(2, dtype=bool))
 
 
-def test_documents_in_one_piece_fit_whatever_their_ids():
-    """Too many tokens for the default room to hold every tile."""
+def test_documents_in_one_piece_fit_a_table_whatever_their_ids():
+    """Too many tokens for the default capacity to hold every tile."""
     rng, count = np.random.default_rng(0), 1 << 14
     ids = rng.permutation(400)[np.searchsorted(np.sort(rng.integers(count, size=300)), np.arange(count))]
-    mask = jax.jit(AttentionMask.documents)(ids)
+    mask = jax.jit(lambda ids: ~AttentionMask.documents(ids))(ids)
     mask.validate()
     assert mask.max_partial < mask.tiles.size
-    assert jax.tree.map(np.shape, mask).bits == AttentionMask.documents(np.sort(ids)).bits.shape
+
+
+def test_interleaved_documents_need_no_table():
+    count, ids = 1 << 14, np.arange(1 << 14) % 3
+
+    @jax.jit
+    def means(ids):
+        mask = AttentionMask.documents(ids) & AttentionMask.causal((count, count))
+        assert mask.max_partial == 0
+        zeros = jnp.zeros((count, 1, 8), jnp.bfloat16)
+        return attention(zeros, zeros, zeros + ids[:, None, None].astype(jnp.bfloat16), mask)
+
+    np.testing.assert_array_equal(means(ids)[:, 0, 0], ids)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_windows_documents_and_tables_combine(traced):
+    (q, k), first, second = (
+        np.indices((300, 300)),
+        np.arange(300) // np.array([[70], [200]]),
+        np.arange(300) % 2,
+    )
+    parts = [
+        (AttentionMask.documents(first), (first[:, :, None] == first[:, None])[:, None]),
+        (AttentionMask.documents(second), second[:, None] == second),
+        (AttentionMask.window((300, 300), 140, 9), (k >= q - 140) & (k <= q + 9)),
+        (AttentionMask.causal((300, 300)), k <= q),
+        (AttentionMask.global_tokens((300, 300), 131), (q < 131) | (k < 131)),
+    ]
+    masks, dense = zip(*parts, strict=True)
+    for combine in lambda a, b, c, d, e: a & b & c & d & e, lambda a, b, c, d, e: (a & d | ~c) & (b | e):
+        assert_mask((jax.jit(combine) if traced else combine)(*masks), combine(*dense))
 
 
 def test_from_function():

@@ -269,19 +269,26 @@ def test_the_row_handler_returns_errors(x, codes, scales, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"q": zeros(1, 5, 2, 32, dtype="float16")}, "heads of 64 or 128"),
-        ({"v": zeros(1, 131, 1, 64, dtype="float16")}, "heads of 64 or 128"),
-        ({"tiles": zeros(1, 1, 1, 1, dtype="int32")}, "mask does not suit"),
-        ({"bits": zeros(1, 1, 0, 128, 4, dtype="uint32")}, "sizes from 1"),
+        ({"q": zeros(1, 5, 2, 32, dtype="float16")}, "a multiple of 8 features"),
+        ({"v": zeros(1, 131, 1, 64, dtype="float16")}, "a multiple of 8 features"),
+        ({"tiles": zeros(1, 1, 1, 1, dtype="int32")}, "does not suit.*tiles"),
+        ({"bits": zeros(1, 1, 0, 128, 4, dtype="uint32")}, "does not suit.*bits"),
+        ({"bias": zeros(1, 3, 5, 130)}, "does not suit.*bias"),
         ({"lse": zeros(1, 2, 5)}, "results do not suit"),
         ({"scratch": zeros(16, dtype="uint8")}, "bytes of scratch"),
     ],
 )
-def test_the_attention_handler_returns_errors(change, message):
+@pytest.mark.parametrize("name", ["forward", "decode"])
+def test_the_attention_handlers_return_errors(name, change, message):
     q, k = zeros(1, 5, 2, 64, dtype="float16"), zeros(1, 130, 1, 64, dtype="float16")
     mask = {"tiles": zeros(1, 1, 1, 2, dtype="int32"), "bits": zeros(1, 1, 1, 128, 4, dtype="uint32")}
-    results = {"result": q, "lse": zeros(1, 2, 128), "scratch": zeros(4096, dtype="uint8")}
-    given = list(({"q": q, "k": k, "v": k} | mask | results | change).values())
+    results = {"result": q, "lse": zeros(1, 2, 128), "scratch": zeros(8192, dtype="uint8")}
+    given = list(
+        ({"q": q, "k": k, "v": k} | mask | {"bias": zeros(1, 1, 5, 130)} | results | change).values()
+    )
+    numbers = {"scale": np.float32(1), "cap": np.float32(0), "dropped": np.int64(0), "length": np.int32(5)}
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
-        call = jax.ffi.ffi_call("jaxsparse_attention_forward", given[5:])
-        jax.block_until_ready(call(*given[:5], scale=np.float32(1), portable=False))
+        call = jax.ffi.ffi_call(f"jaxsparse_attention_{name}", given[6:])
+        jax.block_until_ready(
+            call(*given[:6], settings=numbers | {"given": np.int32(0b10000011), "portable": False})
+        )

@@ -5,13 +5,18 @@
 namespace jaxsparse::attention {
 namespace {
 
-template <typename T, int HeadDim, Pass Kind>
+// Without a cap, a bias or dropout (`Plain`), the weights are worked out while the second product runs.
+template <typename T, int Dim, Pass Kind, bool Plain, bool Alibi = false>
 __global__ void __launch_bounds__(kHopperThreads, 1) attention_backward(const __grid_constant__ Mapped p) {
-  constexpr bool kByKey = Kind == Pass::kKeys;
-  constexpr int kPart = kByKey ? 64 : kTile;  // of a step's tokens, as many as registers allow
-  Pipeline<T, HeadDim, Kind> pipe;
+  Pipeline<T, Dim, Kind> pipe;
+  constexpr int kOutputs = count_outputs(Kind), kRows = decltype(pipe)::kRows;
+  constexpr bool kByKey = is_by_key(Kind), kOfScores = count_owned(Kind) == 2,
+                 kOfValues = count_owned(Kind) == kOutputs;
+  constexpr int kPart = kOutputs == 2 || !Plain || Alibi
+                            ? least(kRows, 64)
+                            : kRows;  // of a stage's tokens, as many as registers allow
   pipe.run(p, [&](int count) {
-    float acc[1 + kByKey][HeadDim / 2] = {};
+    float acc[kOutputs][Dim / 2] = {};
     const int64_t rows =
         kByKey ? 0 : p.statistic(pipe.task().item, pipe.task().head, pipe.task().line * kTile);
     PerQuery<kByKey> lse(p.lse + rows), deltas(p.deltas + rows);
@@ -19,55 +24,68 @@ __global__ void __launch_bounds__(kHopperThreads, 1) attention_backward(const __
 #pragma unroll 1
     for (int left = count; left > 0; --left) {
       pipe.first.wait_until_full(), pipe.second.wait_until_full();
-      const Notes& notes = pipe.notes();
-#pragma unroll
-      for (int first = 0; first < kTile; first += kPart) {
-        float scores[kPart / 2], gradients[kPart / 2];
-        uint32_t operands[1 + kByKey][kPart / 16][4];
-        pipe.score(scores, 0, first), pipe.score(gradients, 1, first);
-        ptx::wgmma_wait<1>();
+#pragma unroll(Plain ? 2 : 1)
+      for (int row = 0; row < kRows; row += kPart) {
+        const int first = pipe.column() + row;
+        float scores[kPart / 2], gradients[kPart / 2] = {};
+        uint32_t operands[kOutputs][kPart / 16][4];
+        const auto add_weights = [&] {
+          to_operands<T>(operands[kOutputs - 1], scores),
+              pipe.add(acc[kOutputs - 1], operands[kOutputs - 1], 1, row);
+        };
+        pipe.score(scores, 0, row);
+        if constexpr (kOfScores) pipe.score(gradients, 1, row);
+        ptx::wgmma_wait<Plain && kOfScores>();
         ptx::pin(scores);
-        if constexpr (kByKey) {
-          lse = PerQuery<true>(notes.lse + first), deltas = PerQuery<true>(notes.deltas + first);
-          mask_queries(scores, notes.step, notes.bits, first);
-        } else {
-          mask_keys(scores, p, notes.step, notes.bits, first);
+        if constexpr (kByKey)
+          lse = PerQuery<true>(pipe.notes().lse + first),
+          deltas = PerQuery<true>(pipe.notes().deltas + first);
+        if constexpr (Plain) {
+          if constexpr (Alibi)
+            pipe.scorer(p).moved(row).add_distances(scores, __fdividef(1, p.scoring.scale));
+          pipe.mask().apply(scores, first);
+          to_weights(scores, p.scoring.scale_base_2(), lse);
+          ptx::pin(scores);
+          if constexpr (kOfValues) add_weights();
+          // It is full. The branch keeps the assembler from moving the next wait above the weights.
+          if constexpr (!kOfValues) pipe.first.wait_until_full();
+          if constexpr (kOfScores) ptx::wgmma_wait<kOfValues>();
         }
-        to_weights(scores, p.scale_base_2(), lse);
-        ptx::pin(scores);
-        if constexpr (kByKey) to_operands<T>(operands[1], scores), pipe.add(acc[1], operands[1], 1, first);
-        // It is full. The branch keeps the assembler from moving the next wait above the weights.
-        if constexpr (!kByKey) pipe.first.wait_until_full();
-        ptx::wgmma_wait<kByKey>();
-        ptx::pin(gradients);
-        if (left == 1 && first + kPart == kTile) pipe.hand_back(pipe.own);
-        through_softmax(gradients, scores, deltas);
-        to_operands<T>(operands[0], gradients), pipe.add(acc[0], operands[0], 0, first);
+        if constexpr (kOfScores) ptx::pin(gradients);
+        if (left == 1 && row + kPart == kRows) pipe.hand_back(pipe.own);
+        if constexpr (Plain) {
+          through_softmax(gradients, scores, deltas);
+        } else {
+          through_scores(scores, gradients, pipe.scorer(p).moved(row), pipe.mask(), first, lse, deltas);
+          if constexpr (kOfValues) add_weights();
+        }
+        if constexpr (kOfScores)
+          to_operands<T>(operands[0], gradients), pipe.add(acc[0], operands[0], 0, row);
         ptx::wgmma_wait<0>();
-        ptx::pin(acc[0]), ptx::pin(acc[kByKey]);
+        ptx::pin(acc[0]), ptx::pin(acc[kOutputs - 1]);
       }
       pipe.hand_back(pipe.first), pipe.first.advance();
       pipe.hand_back(pipe.second), pipe.second.advance();
     }
-    const Task task = pipe.task();
-    store_acc<T>(p, task, 0, acc[0], {p.scale, p.scale});
-    if constexpr (kByKey) store_acc<T>(p, task, 1, acc[1], {1, 1});
+    store_gradients<T, Kind>(p, Task(pipe.task()), acc);
   });
-}
-
-template <typename T, int HeadDim, Pass Kind>
-cudaError_t start(const Scheduled& p, const Device& device, cudaStream_t stream) {
-  return Pipeline<T, HeadDim, Kind>::start(attention_backward<T, HeadDim, Kind>, p, device, stream);
 }
 
 }  // namespace
 
 cudaError_t run_backward_sm90(const Scheduled& p, const Device& device, cudaStream_t stream) {
-  return with_shape(p, [&](auto type, auto head_dim) {
+  return with_shape(p, [&](auto type, auto dim) {
     using T = decltype(type);
-    constexpr int kHeadDim = decltype(head_dim)::value;
-    return p.by_key() ? start<T, kHeadDim, Pass::kKeys>(p, device, stream)
-                      : start<T, kHeadDim, Pass::kQueries>(p, device, stream);
+    constexpr int kDim = decltype(dim)::value;
+    return with_backward_pass<kDim>(p.pass, [&](auto pass) {
+      constexpr Pass kPass = decltype(pass)::value;
+      const Scoring& s = p.scoring;
+      const auto kernel = s.is_plain() ? attention_backward<T, kDim, kPass, true>
+                          : s.cap != 0 || s.bias.data || s.seeds.data
+                              ? attention_backward<T, kDim, kPass, false>
+                              : attention_backward<T, kDim, kPass, true, true>;
+      return Pipeline<T, kDim, kPass>::start(kernel, p, device, stream);
+    });
   });
 }
 

@@ -1,39 +1,27 @@
 // Combines the splits of long lines in a fixed order. The block of each split takes a share of its line's
 // results.
-#include "attention/cuda_kernels.h"
-#include "common/elements.cuh"
+#include "attention/fragments.cuh"
 
 namespace jaxsparse::attention {
 namespace {
 
 constexpr int kThreads = 512;
 
-// Returns the log-sum-exp of one row from those of its splits, or -infinity if they are all empty.
-DEVICE float combined_lse(const float* lse, int splits) {
-  float top = -INFINITY, sum = 0;
-#pragma unroll 4
-  for (int i = 0; i < splits; ++i) top = fmaxf(top, lse[i * kTile]);
-  if (top == -INFINITY) top = 0;
-#pragma unroll 4
-  for (int i = 0; i < splits; ++i) sum += exp2f(lse[i * kTile] - top);
-  return top + log2f(sum);
-}
-
 template <typename T>
 __global__ void __launch_bounds__(kThreads) attention_combine(const Scheduled p) {
   using Four = Vector<float, 4>;
   if (blockIdx.x < p.first_task()) return;
   const Task task = p.tasks[blockIdx.x];
-  const int slot = task.slot - task.split, across = p.head_dim / 4, count = p.outputs() * kTile * across;
+  const int slot = task.slot - task.split, across = p.padded_dim() / 4, count = p.outputs() * kTile * across;
   const bool forward = p.pass == Pass::kForward;
   for (int i = count * task.split / task.splits + threadIdx.x; i < count * (task.split + 1) / task.splits;
        i += kThreads) {
-    const int row = i / across % kTile, column = i % across * 4;
+    const int row = i / across % kTile, column = i % across * 4, output = i >= kTile * across;
     const float* const lse = p.slot_lse + slot * kTile + row;
-    float row_lse = forward ? combined_lse(lse, task.splits) : 0;
+    float row_lse = forward ? combined_lse(lse, task.splits, kTile) : 0;
     if (row_lse == -INFINITY) row_lse = INFINITY;
     if (forward && column == 0) p.lse[p.statistic(task.item, task.head, task.line * kTile + row)] = row_lse;
-    if (task.line * kTile + row >= p.own_tokens()) continue;
+    if (task.line * kTile + row >= p.own_tokens() || column >= p.dim(p.summed(output))) continue;
     Four acc = {};
 #pragma unroll 4
     for (int split = 0; split < task.splits; ++split) {
@@ -42,8 +30,8 @@ __global__ void __launch_bounds__(kThreads) attention_combine(const Scheduled p)
 #pragma unroll
       for (int j = 0; j < 4; ++j) acc.at[j] += weight * more.at[j];
     }
-    T* const result = static_cast<T*>(i < kTile * across ? p.results[0] : p.results[1]);
-    *reinterpret_cast<Vector<uint32_t, 2>*>(result + p.own_offset(task, row) + column) = {
+    T* const result = static_cast<T*>(output ? p.results[1] : p.results[0]);
+    *reinterpret_cast<Vector<uint32_t, 2>*>(result + p.own_offset(task, row, output) + column) = {
         {round_pair<T>(acc.at[0], acc.at[1]), round_pair<T>(acc.at[2], acc.at[3])}};
   }
 }

@@ -4,20 +4,24 @@
 namespace jaxsparse::attention {
 namespace {
 
-template <typename T, int HeadDim>
+template <typename T, int Dim, bool Plain>
 __global__ void __launch_bounds__(kHopperThreads, 1) attention_forward(const __grid_constant__ Mapped p) {
-  Pipeline<T, HeadDim, Pass::kForward> pipe;
+  Pipeline<T, Dim, Pass::kForward> pipe;
+  constexpr int kRows = decltype(pipe)::kRows;
   pipe.run(p, [&](int count) {
-    float acc[HeadDim / 2] = {}, scores[kTile / 2];
-    uint32_t weights[kTile / 16][4];
+    float acc[Dim / 2] = {}, scores[kRows / 2];
+    uint32_t weights[kRows / 16][4];
     Softmax softmax;
     const auto finish_scores = [&](bool last) {
       ptx::pin(scores);
       if (last) pipe.hand_back(pipe.own);
-      const Step step = pipe.notes().step;
-      mask_keys(scores, p, step, pipe.notes().bits, 0);
+      const bool lost = pipe.notes().step.bits == kLost;
+      const auto scorer = pipe.scorer(p);
+      if constexpr (!Plain) scorer.modify(scores);
+      pipe.mask().apply(scores, pipe.column());
       pipe.hand_back(pipe.first), pipe.first.advance();
-      softmax.absorb(scores, step, p.scale_base_2());
+      softmax.absorb(scores, lost, Plain ? p.scoring.scale_base_2() : 1);
+      if constexpr (!Plain) scorer.template for_dropped<kRows / 2>([&](int i) { scores[i] = 0; });
       ptx::pin(scores);
       // Here, its branch also keeps the assembler from moving the next wait for a product above the softmax.
       if (!last) pipe.first.wait_until_full();
@@ -53,7 +57,7 @@ __global__ void __launch_bounds__(kHopperThreads, 1) attention_forward(const __g
       start_values();
       finish_values();
     }
-    softmax.finish<T>(p, Task(pipe.task()), acc);
+    softmax.finish<T>(p, Task(pipe.task()), acc, Plain ? 1 : p.scoring.kept_scale());
   });
 }
 
@@ -62,8 +66,10 @@ __global__ void __launch_bounds__(kHopperThreads, 1) attention_forward(const __g
 cudaError_t run_forward_sm90(const Scheduled& p, const Device& device, cudaStream_t stream) {
   return with_shape(p, [&](auto type, auto head_dim) {
     using T = decltype(type);
-    constexpr int kHeadDim = decltype(head_dim)::value;
-    return Pipeline<T, kHeadDim, Pass::kForward>::start(attention_forward<T, kHeadDim>, p, device, stream);
+    constexpr int kDim = decltype(head_dim)::value;
+    return Pipeline<T, kDim, Pass::kForward>::start(
+        p.scoring.is_plain() ? attention_forward<T, kDim, true> : attention_forward<T, kDim, false>, p,
+        device, stream);
   });
 }
 

@@ -1,181 +1,189 @@
 // Every pass of attention on mma.sync. A block takes one task, and copies part of a step ahead with cp.async.
-#include "attention/fragments.cuh"
-#include "common/copy.cuh"
+#include "attention/tokens_sm80.cuh"
 
 namespace jaxsparse::attention {
 namespace {
 
-// Tokens of one head in shared memory, in panels of 64 features whose rows are swizzled.
-template <typename T, int Rows, int HeadDim>
-struct Tokens {
-  static constexpr int kBytes = Rows * HeadDim * 2;
-
-  uint32_t start;
-
-  DEVICE uint32_t at(int row, int feature) const {
-    return start + feature / 64 * Rows * 128 + ptx::swizzle(row * 128 + feature % 64 * 2);
-  }
-
-  // Loads tokens from `first` on, from an array that has `count` of them, and zeros after those.
-  DEVICE void fill(const void* array, int item, int count, int heads, int head, int first) const {
-    constexpr int kAcross = HeadDim / 8;
-    const int feature = threadIdx.x % kAcross * 8;
-#pragma unroll
-    for (int i = 0; i < Rows * kAcross; i += kWorkers) {
-      const int row = i / kAcross + threadIdx.x / kAcross;
-      const int64_t token = int64_t{item} * count + min(first + row, count - 1);
-      ptx::copy_async(at(row, feature),
-                      static_cast<const T*>(array) + (token * heads + head) * HeadDim + feature,
-                      first + row < count ? 16 : 0);
-    }
-  }
-
-  // scores = own @ this.T
-  DEVICE void score(float (&scores)[Rows / 2], Tokens<T, kTile, HeadDim> own) const {
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (float& score : scores) score = 0;
-#pragma unroll
-    for (int feature = 0; feature < HeadDim; feature += 16) {
-      uint32_t a[4], b[4];
-      ptx::load_matrices(a, own.at(threadIdx.x / 32 * 16 + lane % 16, feature + lane / 16 * 8));
-#pragma unroll
-      for (int row = 0; row < Rows; row += 16) {
-        ptx::load_matrices(b, at(row + lane % 8 + lane / 16 * 8, feature + lane / 8 % 2 * 8));
-        multiply(scores + row / 2, a, b);
-      }
-    }
-  }
-
-  // sums += weights @ this
-  DEVICE void add_to(float (&acc)[HeadDim / 2], const float (&weights)[Rows / 2]) const {
-    const int lane = threadIdx.x % 32;
-    uint32_t a[Rows / 16][4], b[4];
-    to_operands<T>(a, weights);
-#pragma unroll
-    for (int row = 0; row < Rows; row += 16) {
-#pragma unroll
-      for (int feature = 0; feature < HeadDim; feature += 16) {
-        ptx::load_matrices_transposed(b, at(row + lane % 16, feature + lane / 16 * 8));
-        multiply(acc + feature / 2, a[row / 16], b);
-      }
-    }
-  }
-
- private:
-  DEVICE static void multiply(float* acc, const uint32_t (&a)[4], const uint32_t (&b)[4]) {
-    ptx::mma<T>(*reinterpret_cast<float (*)[4]>(acc), a, b[0], b[1]);
-    ptx::mma<T>(*reinterpret_cast<float (*)[4]>(acc + 4), a, b[2], b[3]);
-  }
-};
-
-template <typename T, int HeadDim, Pass Kind>
+// Two arrays of the widest heads do not fit in shared memory, so two blocks then share a task, each with half
+// of its warps.
+template <typename T, int Dim, Pass Kind>
 struct Memory {
-  static constexpr int kOwn = Kind == Pass::kForward ? 1 : 2, kStages = 2;
-  static constexpr int kPart = kOwn * HeadDim > 128 ? 32 : 64, kParts = kTile / kPart;  // of a step
-  using Own = Tokens<T, kTile, HeadDim>;
-  using Other = Tokens<T, kPart, HeadDim>;
+  static constexpr int kOwn = count_owned(Kind), kStages = 2, kBlocks = kOwn * Dim > 256 ? 2 : 1;
+  static constexpr int kPart = Dim > 128          ? 16
+                               : kOwn * Dim > 128 ? 32
+                                                  : 64,
+                       kParts = kTile / kPart;  // of a step
+  using Own = Tokens<T, kTile / kBlocks, Dim>;
+  using Other = Tokens<T, kPart, Dim>;
   static constexpr int kBytes = kOwn * Own::kBytes + kStages * 2 * Other::kBytes;
 
   const uint32_t start = ptx::shared_address(ptx::shared_memory());
 
+  DEVICE static bool works() { return threadIdx.x / (kWorkers / kBlocks) == blockIdx.x % kBlocks; }
   DEVICE Own own(int i) const { return {start + i * Own::kBytes}; }
   DEVICE Other other(int stage, int i) const { return {own(kOwn).start + (2 * stage + i) * Other::kBytes}; }
 
-  // Calls use(stage, step, first) on each part of each step, which starts at token `first` of its tile.
-  template <typename Use>
-  DEVICE void walk(const Scheduled& p, const Task& task, Use use) const {
-    if (task.count == 0) return;
+  DEVICE void fill_own(const Attention& p, int item, int head, int token) const {
 #pragma unroll
     for (int i = 0; i < kOwn; ++i)
-      own(i).fill(p.own(i), task.item, p.own_tokens(), p.own_heads(), task.head, task.line * kTile);
-    const auto fill = [&](int stage, int part) {
-      const Source from = p.source(task, task.steps[part / kParts]);
+      own(i).template fill<kWorkers>({p.own(i), item, p.own_tokens(), head, p.own_heads(), p.dim(i)},
+                                     token + blockIdx.x % kBlocks * kTile / kBlocks);
+  }
+
+  DEVICE void fill_other(const Attention& p, int stage, int item, int head, int token) const {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        other(stage, i).fill(p.other(i), task.item, p.other_tokens(), p.other_heads(), from.head,
-                             from.token + part % kParts * kPart);
-      }
-    };
-    pipelined<kStages>(task.count * kParts, fill, [&](int stage, int part) {
-      use(stage, task.steps[part / kParts], part % kParts * kPart);
-    });
+    for (int i = 0; i < 2; ++i)
+      other(stage, i).template fill<kWorkers>(
+          {p.other(i), item, p.other_tokens(), head, p.other_heads(), p.dim(i)}, token);
   }
 };
 
-DEVICE const uint32_t* bits_of(const Attention& p, Step step) {
-  return p.bits + int64_t{step.bits} * kTileWords;
-}
+// One part of a step, which starts at column `first` of the tile whose corner is at the tokens `own` and
+// `other`.
+template <typename T, bool ByKey>
+struct Part {
+  const Attention& p;
+  Step step;
+  int item, head, own, other, first;  // the head is that of the queries
 
-template <typename T, int HeadDim>
-DEVICE void forward(const Scheduled& p, const Task& task) {
-  using Shared = Memory<T, HeadDim, Pass::kForward>;
-  const Shared memory;
-  float acc[HeadDim / 2] = {};
-  Softmax softmax;
-  memory.walk(p, task, [&](int stage, Step step, int first) {
-    float scores[Shared::kPart / 2];
+  DEVICE Scorer<T, ByKey> scorer() const {
+    return Scorer<T, ByKey>::of_tile(p, item, head, own, other + first);
+  }
+
+  DEVICE TileMask<ByKey> mask() const {
+    TileMask<ByKey> mask = {step, p.mask.bits + int64_t{step.bits} * kTileWords};
+    if (step.labelled) {
+      const HeadMask whole(p, item, head);
+      mask.own_labels = (ByKey ? whole.key_labels(own) : whole.query_labels(own)).of;
+      mask.other_labels = (ByKey ? whole.query_labels(other) : whole.key_labels(other)).of;
+    }
+    return mask;
+  }
+
+  // Works out the weights, and the gradients of the scores.
+  template <bool Bias, typename Shared, int Count>
+  DEVICE void differentiate(float (&scores)[Count], float (&gradients)[Count], const Shared& memory,
+                            int stage) const {
+    const int64_t queries = p.statistic(item, head, ByKey ? other + first : own);
     memory.other(stage, 0).score(scores, memory.own(0));
-    mask_keys(scores, p, step, bits_of(p, step), first);
-    softmax.absorb(scores, step, p.scale_base_2());
-    softmax.rescale(acc);
-    memory.other(stage, 1).add_to(acc, scores);
-  });
-  softmax.finish<T>(p, task, acc);
-}
+    if constexpr (Shared::kOwn == 2) memory.other(stage, 1).score(gradients, memory.own(1));
+    through_scores<Bias>(scores, gradients, scorer(), mask(), first, PerQuery<ByKey>(p.lse + queries),
+                         PerQuery<ByKey>(p.deltas + queries));
+  }
+};
 
-template <typename T, int HeadDim, Pass Kind>
-DEVICE void backward(const Scheduled& p, const Task& task) {
-  constexpr bool kByKey = Kind == Pass::kKeys;
-  using Shared = Memory<T, HeadDim, Kind>;
-  const Shared memory;
-  float acc[1 + kByKey][HeadDim / 2] = {};
-  memory.walk(p, task, [&](int stage, Step step, int first) {
-    const Source from = p.source(task, step);
-    const int64_t queries = kByKey ? p.statistic(task.item, from.head, from.token + first)
-                                   : p.statistic(task.item, task.head, task.line * kTile);
-    const PerQuery<kByKey> lse(p.lse + queries), deltas(p.deltas + queries);
-    float scores[Shared::kPart / 2], gradients[Shared::kPart / 2];
-    memory.other(stage, 0).score(scores, memory.own(0));
-    memory.other(stage, 1).score(gradients, memory.own(1));
-    kByKey ? mask_queries(scores, step, bits_of(p, step), first)
-           : mask_keys(scores, p, step, bits_of(p, step), first);
-    to_weights(scores, p.scale_base_2(), lse);
-    through_softmax(gradients, scores, deltas);
-    memory.other(stage, 0).add_to(acc[0], gradients);
-    if constexpr (kByKey) memory.other(stage, 1).add_to(acc[1], scores);
-  });
-  store_acc<T>(p, task, 0, acc[0], {p.scale, p.scale});
-  if constexpr (kByKey) store_acc<T>(p, task, 1, acc[1], {1, 1});
-}
-
-template <typename T, int HeadDim, Pass Kind>
-__global__ void __launch_bounds__(kWorkers) attention_portable(const Scheduled p) {
-  if (blockIdx.x < p.first_task()) return;
-  const Task task = p.tasks[blockIdx.x];
+template <typename T, int Dim, Pass Kind>
+__global__ void __launch_bounds__(kWorkers) attention_portable(const __grid_constant__ Scheduled p) {
+  using Shared = Memory<T, Dim, Kind>;
+  constexpr bool kByKey = is_by_key(Kind);
+  constexpr int kParts = Shared::kParts, kPart = Shared::kPart;
+  if (int(blockIdx.x / Shared::kBlocks) < p.first_task()) return;
+  const Task task = p.tasks[blockIdx.x / Shared::kBlocks];
   if (task.count == Task::kNone) return;
+  const Shared memory;
+  float acc[count_outputs(Kind)][Dim / 2] = {};
+  Softmax softmax;
+  const auto fill = [&](int stage, int part) {
+    const Source from = p.source(task, task.steps[part / kParts]);
+    memory.fill_other(p, stage, task.item, from.head, from.token + part % kParts * kPart);
+  };
+  if (task.count > 0) memory.fill_own(p, task.item, task.head, task.line * kTile);
+  pipelined<Shared::kStages>(task.count * kParts, fill, [&](int stage, int index) {
+    if (!Shared::works()) return;
+    const Step step = task.steps[index / kParts];
+    const Source from = p.source(task, step);
+    const Part<T, kByKey> part = {p,
+                                  step,
+                                  task.item,
+                                  kByKey ? from.head : task.head,
+                                  task.line * kTile,
+                                  from.token,
+                                  index % kParts * kPart};
+    float scores[kPart / 2], gradients[kPart / 2] = {};
+    if constexpr (Kind == Pass::kForward) {
+      memory.other(stage, 0).score(scores, memory.own(0));
+      part.scorer().modify(scores), part.mask().apply(scores, part.first);
+      softmax.absorb(scores, step.bits == kLost, 1), softmax.rescale(acc[0]);
+      part.scorer().template for_dropped<kPart / 2>([&](int i) { scores[i] = 0; });
+    } else {
+      part.template differentiate<false>(scores, gradients, memory, stage);
+    }
+    if constexpr (Shared::kOwn == 2) memory.other(stage, 0).add_to(acc[0], gradients);
+    if constexpr (Shared::kOwn == count_outputs(Kind))
+      memory.other(stage, 1).add_to(acc[count_outputs(Kind) - 1], scores);
+  });
+  if (!Shared::works()) return;
   if constexpr (Kind == Pass::kForward) {
-    forward<T, HeadDim>(p, task);
+    softmax.finish<T>(p, task, acc[0], p.scoring.kept_scale());
   } else {
-    backward<T, HeadDim, Kind>(p, task);
+    store_gradients<T, Kind>(p, task, acc);
   }
 }
 
-template <typename T, int HeadDim, Pass Kind>
+template <typename T, int Dim, Pass Kind>
 cudaError_t start(const Scheduled& p, cudaStream_t stream) {
-  return launch(attention_portable<T, HeadDim, Kind>,
-                {stream, p.task_capacity(), kWorkers, Memory<T, HeadDim, Kind>::kBytes}, p);
+  using Shared = Memory<T, Dim, Kind>;
+  return launch(attention_portable<T, Dim, Kind>,
+                {stream, int64_t{p.task_capacity()} * Shared::kBlocks, kWorkers, Shared::kBytes}, p);
+}
+
+// A block has one part of a tile of one plane, and goes through the items and heads that share it.
+template <typename T, int Dim>
+__global__ void __launch_bounds__(kWorkers) attention_bias_gradient(const __grid_constant__ Attention p) {
+  using Shared = Memory<T, Dim, Pass::kQueries>;
+  constexpr int kPart = Shared::kPart;
+  const Shared memory;
+  const Planes<char>& bias = p.scoring.bias;
+  const int across = ceil_div(p.keys, kPart), index = blockIdx.x / Shared::kBlocks;
+  const int key = index % across * kPart, row = index / across % p.rows(), plane = index / across / p.rows();
+  const int heads = p.heads / bias.heads, sharers = p.batch / bias.batch * heads;
+  float acc[kPart / 2] = {};
+  for (int i = 0; i < sharers; ++i) {
+    const int item = plane / bias.heads + i / heads, head = plane % bias.heads + i % heads;
+    const Step step = HeadMask(p, item, head).step(0, row, key / kTile);
+    if (step.bits == kEmpty) continue;
+    __syncthreads();
+    memory.fill_own(p, item, head, row * kTile),
+        memory.fill_other(p, 0, item, head / (p.heads / p.kv_heads), key);
+    ptx::copy_commit(), ptx::copy_wait<0>();
+    __syncthreads();
+    if (!Shared::works()) continue;
+    float scores[kPart / 2], gradients[kPart / 2];
+    Part<T, false>{p, step, item, head, row * kTile, key / kTile * kTile, key % kTile}
+        .template differentiate<true>(scores, gradients, memory, 0);
+#pragma unroll
+    for (int j = 0; j < kPart / 2; ++j) acc[j] += gradients[j];
+  }
+#pragma unroll
+  for (int j = 0; j < kPart / 2; ++j) {
+    const int query = row * kTile + own_row(j / 2 % 2), column = key + j / 4 * 8 + own_column() + j % 2;
+    if (Shared::works() && query < p.queries && column < p.keys)
+      static_cast<float*>(p.results[0])[(int64_t{plane} * p.queries + query) * p.keys + column] = acc[j];
+  }
 }
 
 }  // namespace
 
 cudaError_t run_portable(const Scheduled& p, cudaStream_t stream) {
-  return with_shape(p, [&](auto type, auto head_dim) {
+  return with_shape(p, [&](auto type, auto dim) {
     using T = decltype(type);
-    constexpr int kHeadDim = decltype(head_dim)::value;
-    return p.pass == Pass::kForward ? start<T, kHeadDim, Pass::kForward>(p, stream)
-           : p.by_key()             ? start<T, kHeadDim, Pass::kKeys>(p, stream)
-                                    : start<T, kHeadDim, Pass::kQueries>(p, stream);
+    constexpr int kDim = decltype(dim)::value;
+    if (p.pass == Pass::kForward) return start<T, kDim, Pass::kForward>(p, stream);
+    return with_backward_pass<kDim>(
+        p.pass, [&](auto pass) { return start<T, kDim, decltype(pass)::value>(p, stream); });
+  });
+}
+
+cudaError_t bias_gradient(const Attention& job, cudaStream_t stream) {
+  Attention p = job;
+  p.pass = Pass::kQueries;
+  return with_shape(p, [&](auto type, auto dim) {
+    using Shared = Memory<decltype(type), decltype(dim)::value, Pass::kQueries>;
+    const int64_t planes = int64_t{p.scoring.bias.batch} * p.scoring.bias.heads;
+    return launch(attention_bias_gradient<decltype(type), decltype(dim)::value>,
+                  {stream, planes * p.rows() * ceil_div(p.keys, Shared::kPart) * Shared::kBlocks, kWorkers,
+                   Shared::kBytes},
+                  p);
   });
 }
 

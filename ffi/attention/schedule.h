@@ -8,9 +8,14 @@
 namespace jaxsparse::attention {
 
 // A tile that is not empty.
-struct alignas(8) Step {
+struct alignas(16) Step {
   int position;  // in its line, which for keys goes through each query head that shares them
   int bits;      // their number among those of all masks, or kFull or kLost
+  // If it is `cut`, its query i sees only those of its first `keys` for which low <= j - i <= high.
+  int16_t low, high;
+  uint8_t keys;
+  bool cut, labelled;
+  bool partial;  // it has bits, is cut, or has tokens of several labels
 };
 
 struct alignas(16) Task {
@@ -18,14 +23,15 @@ struct alignas(16) Task {
 
   int item, head, line;
   int count;  // of steps, or kNone
-  const Step* steps;
   Step first;
-  int slot, split, splits;  // a split leaves its accumulators in a slot, after those of earlier splits
-  int unused = 0;           // so that a copy reads nothing unwritten
+  const Step* steps;
+  int slot;
+  int16_t split, splits;  // a split leaves its accumulators in a slot, after those of earlier splits
 };
 
 struct Counters {
   int splits, taken;
+  int spoiled;  // some result is not finite
 };
 
 struct Splitting {
@@ -43,27 +49,27 @@ struct Source {
 
 // A job, and the places in its scratch.
 struct Scheduled : Attention {
-  int lines, width;  // of a matrix, and tiles in each
-  int list_heads;    // 1 if the heads have one mask, and so one list of steps for each line
-  int least, slots;  // in each matrix
-  int section;       // matrices that fit in L2, among whose lines the longest go first
+  int lines, width;            // of a matrix, and tiles in each
+  int list_batch, list_heads;  // each 1 if they have one mask, and so one list of steps for each line
+  int least, slots;            // in each matrix
+  int section;                 // matrices that fit in L2, among whose lines the longest go first
   Divisor group, row_count;
 
   Counters* counters;
-  int* lengths;           // [mask_batch, list_heads, lines]
-  Step* steps;            // [mask_batch, list_heads, lines, width]
+  int* lengths;           // [list_batch, list_heads, lines]
+  Step* steps;            // [list_batch, list_heads, lines, width]
   Task* tasks;            // has capacity for every split, filled from its end, and then holds the lines
-  float *acc, *slot_lse;  // [slot, outputs, kTile, head_dim] and [slot, kTile]
+  float *acc, *slot_lse;  // [slot, outputs, kTile, padded_dim] and [slot, kTile]
   int64_t scratch_bytes = 0;
 
   Scheduled(const Attention& job, Splitting splitting, void* scratch)
       : Attention(job), least(splitting.least), group(heads / kv_heads), row_count(rows()) {
     constexpr double kCachedBytes = 20e6;
     lines = by_key() ? columns() : rows(), width = by_key() ? group.value * rows() : columns();
-    list_heads = mask_heads > 1 ? own_heads() : 1;
+    list_batch = mask.batch(), list_heads = mask.heads() > 1 ? own_heads() : 1;
     slots = jaxsparse::least(splitting.slots / matrices(), lines * width / least);
     if (slots < 2 || width < 2 * least) slots = 0;
-    const double matrix_bytes = 4.0 * other_tokens() * other_heads() * head_dim / own_heads();
+    const double matrix_bytes = 4.0 * other_tokens() * other_heads() * padded_dim() / own_heads();
     section = jaxsparse::least<double>(matrices(), 1 + kCachedBytes / matrix_bytes);
 
     const auto allocate = [&](auto*& array, int64_t count) {
@@ -74,12 +80,12 @@ struct Scheduled : Attention {
     allocate(lengths, lists());
     allocate(steps, int64_t{lists()} * width);
     allocate(tasks, task_capacity());
-    allocate(acc, int64_t{split_capacity()} * outputs() * kTile * head_dim);
+    allocate(acc, int64_t{split_capacity()} * outputs() * kTile * padded_dim());
     allocate(slot_lse, int64_t{split_capacity()} * kTile);
   }
 
   HOST_DEVICE int matrices() const { return batch * own_heads(); }
-  HOST_DEVICE int lists() const { return mask_batch * list_heads * lines; }
+  HOST_DEVICE int lists() const { return list_batch * list_heads * lines; }
   HOST_DEVICE int split_capacity() const { return matrices() * slots; }
   HOST_DEVICE int task_capacity() const { return split_capacity() + matrices() * lines; }
   HOST_DEVICE int first_task() const { return split_capacity() - counters->splits; }
@@ -89,13 +95,12 @@ struct Scheduled : Attention {
     return {task.head * group.value + step.position / row_count, step.position % row_count * kTile};
   }
 
-  HOST_DEVICE int64_t own_offset(const Task& task, int row) const {
-    return ((int64_t{task.item} * own_tokens() + task.line * kTile + row) * own_heads() + task.head) *
-           head_dim;
+  HOST_DEVICE int64_t own_offset(const Task& task, int row, int output) const {
+    return own_row(task.item, task.line * kTile + row, task.head) * dim(summed(output));
   }
 
   HOST_DEVICE float* slot_acc(int slot, int output) const {
-    return acc + (int64_t{slot} * outputs() + output) * kTile * head_dim;
+    return acc + (int64_t{slot} * outputs() + output) * kTile * padded_dim();
   }
 };
 

@@ -1,5 +1,6 @@
 // Turns a mask's table of tiles into the steps and tasks of one pass.
 #include "attention/cuda_kernels.h"
+#include "attention/masks.cuh"
 
 namespace jaxsparse::attention {
 namespace {
@@ -7,7 +8,7 @@ namespace {
 constexpr int kThreads = 128, kWarps = kThreads / 32;
 
 // A warp lists the steps of each line.
-__global__ void __launch_bounds__(kThreads) attention_list_steps(const Scheduled p) {
+__global__ void __launch_bounds__(kThreads) attention_list_steps(const __grid_constant__ Scheduled p) {
   constexpr int kBatch = 4;
   const int list = blockIdx.x * kWarps + threadIdx.x / 32, lane = threadIdx.x % 32;
   if (list >= p.lists()) return;
@@ -16,11 +17,8 @@ __global__ void __launch_bounds__(kThreads) attention_list_steps(const Scheduled
   const auto step_at = [&](int position) -> Step {
     if (position >= p.width) return {position, kEmpty};
     const int query_head = p.by_key() ? head * p.group.value + position / p.row_count : head;
-    const int mask = item * p.mask_heads + (p.mask_heads > 1 ? query_head : 0);
     const int row = p.by_key() ? position % p.row_count : line, column = p.by_key() ? line : position;
-    const int code = p.tiles[(int64_t{mask} * p.rows() + row) * p.columns() + column];
-    if (code == kFull || code == kEmpty) return {position, code};
-    return {position, code >= 0 && code < p.capacity ? mask * p.capacity + code : kLost};
+    return HeadMask(p, item, query_head).step(position, row, column);
   };
   int length = 0;
   for (int first = 0; first < p.width; first += 32 * kBatch) {
@@ -45,7 +43,7 @@ __global__ void __launch_bounds__(kThreads) attention_list_tasks(const Scheduled
   const int matrix = index / p.lines, line = index % p.lines;
   if (matrix >= p.matrices()) return;
   const int item = matrix / p.own_heads(), head = matrix % p.own_heads();
-  const int lists = ((p.mask_batch > 1 ? item : 0) * p.list_heads + (p.list_heads > 1 ? head : 0)) * p.lines;
+  const int lists = ((p.list_batch > 1 ? item : 0) * p.list_heads + (p.list_heads > 1 ? head : 0)) * p.lines;
   const int length = p.lengths[lists + line];
   int start = 0, total = 0, rank = 0;
 #pragma unroll 4
@@ -62,7 +60,8 @@ __global__ void __launch_bounds__(kThreads) attention_list_tasks(const Scheduled
     const int begin = int64_t{length} * split / splits, end = int64_t{length} * (split + 1) / splits;
     const Step* const steps = p.steps + int64_t{lists + line} * p.width + begin;
     const int slot = matrix * p.slots + start / each + split;
-    return {item, head, line, end - begin, steps, length ? *steps : Step{}, slot, split, splits};
+    return {item,  head, line,           end - begin,    length ? *steps : Step{},
+            steps, slot, int16_t(split), int16_t(splits)};
   };
   for (int split = lane; splits > 1 && split < splits; split += 32)
     p.tasks[p.split_capacity() - 1 - atomicAdd(&p.counters->splits, 1)] = task(split);

@@ -108,7 +108,8 @@ cudaError_t make_map(CUtensorMap* map, const Stack& stack, int box_rows, int box
   const cuuint64_t shape[] = {cuuint64_t(stack.columns), cuuint64_t(stack.rows), cuuint64_t(stack.matrices)};
   const cuuint64_t pitch = cuuint64_t(stack.stored_columns) * stack.element_size,
                    strides[] = {pitch, pitch * stack.stored_rows};
-  const cuuint32_t box[] = {cuuint32_t(box_bytes / stack.element_size), cuuint32_t(box_rows), 1},
+  const cuuint32_t box[] = {cuuint32_t(box_bytes / stack.element_size),
+                            cuuint32_t(stack.across ? 1 : box_rows), cuuint32_t(stack.across ? box_rows : 1)},
                    steps[] = {1, 1, 1};
   const auto type = stack.element_size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   const auto swizzle = box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B

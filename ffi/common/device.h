@@ -61,6 +61,7 @@ cudaError_t launch(void (*kernel)(Argument), const Launch& config, const Argumen
 struct Stack {
   const void* data;
   int element_size, matrices, stored_rows, stored_columns, rows, columns;
+  bool across = false;  // a box has one row of each of its matrices, and not the rows of one
 };
 
 // Describes it to TMA in swizzled boxes, whose rows have 32, 64 or 128 bytes. Needs 16-byte aligned rows.

@@ -64,6 +64,12 @@ DEVICE float exp2(float x) {
   return x;
 }
 
+// To 11 bits.
+DEVICE float tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Starts to fill 16 bytes of shared memory: the first `bytes` from `from`, and the rest with zeros.

@@ -134,6 +134,7 @@ JAXSPARSE_WGMMA_DENSE(bf16, 256) JAXSPARSE_WGMMA_DENSE(f16, 256)
                  : "+l"(a), "+l"(b), "+r"(spare[0]), "+r"(spare[1]), "+r"(spare[2]), "+r"(spare[3]),        \
                    JAXSPARSE_SUMS_##N("=f"));                                                               \
   }
+JAXSPARSE_WGMMA_ANEW(bf16, 32) JAXSPARSE_WGMMA_ANEW(f16, 32)
 JAXSPARSE_WGMMA_ANEW(bf16, 64) JAXSPARSE_WGMMA_ANEW(f16, 64)
 JAXSPARSE_WGMMA_ANEW(bf16, 128) JAXSPARSE_WGMMA_ANEW(f16, 128)
 

@@ -1,24 +1,12 @@
 // A block's merge-path tile, and how its threads add up the rows in it.
 #pragma once
 
-#include "common/ptx_sm90.cuh"
+#include "common/early_launch.cuh"
 #include "csr/cuda_kernels.h"
 
 namespace jaxsparse::csr {
 
 constexpr int kWarps = kThreads / 32;
-
-// On Hopper a kernel and its fixup are launched `early` (programmatic dependent launch), which hides some of
-// the cost. Each calls this before it touches global memory. The first then lets the second start, which may
-// so read the pattern before its own call.
-DEVICE void wait_for_prior_kernel([[maybe_unused]] bool first) {
-#if __CUDA_ARCH__ >= 900
-  ptx::wait_for_prerequisite();
-  if (first) ptx::launch_dependents();
-#endif
-}
-
-inline Launch early(const Device& device, Launch config) { return config.early = device.hopper, config; }
 
 struct Task {
   int matrix, part, path_tile;

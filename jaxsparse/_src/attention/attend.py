@@ -1,25 +1,21 @@
-"""The public attention: its checks, and its two routes."""
+"""The public attention, and its two routes."""
 
 import math
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxsparse._src.attention import fused
-from jaxsparse._src.attention.mask import AttentionMask, broadcasts
+from jaxsparse._src.attention import checks, entries, fused
+from jaxsparse._src.attention.checks import Mask
+from jaxsparse._src.attention.operands import Operands, Options
 from jaxsparse._src.core.diagnostics import describe, eagerly
 from jaxsparse._src.core.dot import check_backend
-from jaxsparse._src.core.dtypes import acc_dtype, magnitudes
-from jaxsparse._src.core.matrix import DENSE, SparseMatrix
-from jaxsparse._src.core.sharding import if_explicit, replicate
+from jaxsparse._src.core.dtypes import acc_dtype
+from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.ops.convert import asarray
-from jaxsparse._src.ops.matmul import matmul, sampled_matmul
-from jaxsparse._src.ops.softmax import softmax
-
-Mask = AttentionMask | SparseMatrix
 
 
 def attention(
@@ -29,137 +25,143 @@ def attention(
     mask: Mask,
     *,
     scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
+    query_offset: ArrayLike | None = None,
+    key_lengths: ArrayLike | None = None,
+    return_residual: bool = False,
     precision: Any = None,
     backend: str | None = None,
-) -> jax.Array:
+) -> Any:
     """Computes `jax.nn.dot_product_attention` with this mask, at a cost that follows the entries that it allows.
 
-    A query that may see nothing gives zeros, and zero gradients.
+    Scores are scaled, then capped, then biased, then masked. A query that may see nothing gives zeros, and zero
+    gradients. Whatever a masked key or value holds, it reaches no result. Works under every transformation.
 
     Args:
         q: `[..., queries, heads, head_dim]`.
         k: `[..., keys, key_heads, head_dim]`. Each key head serves `heads // key_heads` consecutive heads.
         v: Shaped like `k`, but its `head_dim` may differ.
-        mask: `[..., queries, keys]`, whose other dimensions broadcast to `[..., heads]`. An `AttentionMask` runs fused,
-            under `jit`, `vmap` and `grad`. A sparse matrix allows its nonzeros, and takes every transform.
+        mask: `[..., queries, keys]`, whose other dimensions broadcast to `[..., heads]`. An `AttentionMask` runs fused.
+            A sparse matrix allows its nonzeros, none of which may be negative.
         scale: Multiplies the scores. The default is `1 / sqrt(head_dim)`.
+        bias: Is added to the scores, and broadcasts to `[..., heads, queries, keys]`. Minus infinity masks.
+        alibi_slopes: `[heads]`. Adds `-slope * abs(i - j)` to the score of query `i` and key `j`.
+        logits_soft_cap: Turns a score `s` into `cap * tanh(s / cap)`.
+        sinks: `[heads]`. One more logit in each softmax, which has no value.
+        dropout_rate: The share of the weights that are dropped. The others are scaled up to match.
+        dropout_key: A random key. The same one drops the same weights, on every device and backend.
+        query_offset: A scalar, or one for each batch item, which may be traced. Query `i` is then row `offset + i` of
+            a mask for the whole sequence, which may have more keys too.
+        key_lengths: A scalar, or one for each batch item. Keys from there on are masked.
+        return_residual: Whether to also return each row's log-sum-exp, sink included, as `[..., queries, heads]` in at
+            least float32. It is differentiable, and minus infinity for an empty row.
         precision: As in `matmul`, like `backend`.
+
+    Raises:
+        ValueError: Among others, `query_offset` puts a query outside the mask. If it is traced, that item gives NaN.
 
     Examples:
         >>> import jax.numpy as jnp, jaxsparse
         >>> q = k = jnp.zeros((3, 1, 1))
-        >>> v = jnp.array([2.0, 4.0, 9.0]).reshape(3, 1, 1)
-        >>> jaxsparse.attention(q, k, v, jaxsparse.AttentionMask.causal((3, 3))).ravel().tolist()
+        >>> v, mask = jnp.array([2.0, 4.0, 9.0]).reshape(3, 1, 1), jaxsparse.AttentionMask.causal((3, 3))
+        >>> jaxsparse.attention(q, k, v, mask).ravel().tolist()
         [2.0, 3.0, 5.0]
+        >>> jaxsparse.attention(q[:1], k, v, mask, query_offset=1).ravel().tolist()
+        [3.0]
     """
-    return attend(q, k, v, mask, None, scale, precision, backend)
-
-
-def attend(
-    q: Any,
-    k: Any,
-    v: Any,
-    mask: Mask,
-    also: jax.Array | None,
-    scale: Any,
-    precision: Any,
-    backend: str | None,
-) -> jax.Array:
-    """Computes attention. `also` is a second, dense mask, which broadcasts to `[..., heads, queries, keys]`."""
-    q, k, v = _checked(q, k, v, mask)
+    q, k, v = checks.dense_operands(q, k, v)
+    *batch, queries, heads, features = q.shape
+    planes, wide, keys = (*batch, heads), acc_dtype(q.dtype), k.shape[-3]
+    checks.check_mask(mask, (*planes, queries, keys), query_offset is not None)
     check_backend(backend)
     if scale is None:
-        scale = 1 / math.sqrt(max(1, q.shape[-1]))
+        scale = 1 / math.sqrt(max(1, features))
     elif jnp.shape(scale) != () or jnp.iscomplexobj(scale):
         raise TypeError(f"attention: scale must be one real number, not {describe(jnp.asarray(scale))}")
-    if 0 in (*q.shape[:-1], *v.shape):
-        return jnp.zeros((*q.shape[:-1], v.shape[-1]), q.dtype)
-    if q.shape[-1] == 0:
-        q, k = (jnp.zeros((*array.shape[:-1], 1), q.dtype) for array in (q, k))
     precision = tuple(precision) if isinstance(precision, list) else precision
     precision = jax.default_matmul_precision.value if precision is None else precision
+    dropped = checks.dropped_share(dropout_rate, dropout_key)
+    options = Options(1, checks.soft_cap(logits_soft_cap), dropped, mask.shape[-2], precision, backend)
+    if features == 0:
+        q, k = (jnp.zeros((*array.shape[:-1], 1), q.dtype) for array in (q, k))
+    x = Operands(
+        q,
+        k,
+        v if v.shape[-1] else jnp.zeros((*v.shape[:-1], 1), v.dtype),
+        offset=checks.places(query_offset, "query_offset", planes[:-1], options.length - queries),
+        key_lengths=checks.places(key_lengths, "key_lengths", planes[:-1], keys),
+        bias=checks.floats(bias, "bias", (*planes, queries, keys), (wide, q.dtype)),
+        slopes=checks.floats(alibi_slopes, "alibi_slopes", planes, (wide,)),
+        seeds=_seeds(dropout_key, planes) if dropped else None,
+    )
+    sinks = checks.floats(sinks, "sinks", planes, (wide,))
+    result, lse = _attend(x, mask, scale, options, return_residual or sinks is not None)
+    if sinks is not None:
+        result, lse = _with_sinks(result, lse, sinks)
+    result = result if v.shape[-1] else result[..., :0]
+    return (result, lse.mT) if return_residual else result
+
+
+class SharedKey(NamedTuple):
+    """A dropout key with which all batch items and heads drop the same weights, as Flax's layers do by default."""
+
+    key: jax.Array
+
+
+def _seeds(key: Any, planes: tuple[int, ...]) -> jax.Array:
+    if isinstance(key, SharedKey):
+        key, planes = key.key, (1,) * len(planes)
+    return jax.random.bits(key, planes, jnp.uint32)
+
+
+def _attend(x: Operands, mask: Mask, scale: Any, options: Options, with_lse: bool) -> tuple[jax.Array, Any]:
+    """Returns the result and, if asked, each row's log-sum-exp as `[..., heads, queries]`."""
+    (*batch, queries, heads, _), keys, wide = x.q.shape, x.k.shape[-3], acc_dtype(x.q.dtype)
+    if 0 in (*x.q.shape, *x.v.shape):
+        return jnp.zeros((*x.q.shape[:-1], x.v.shape[-1]), x.q.dtype), jnp.full(
+            (*batch, heads, queries), -jnp.inf, wide
+        )
     if isinstance(mask, SparseMatrix):
         with eagerly(mask):
             mask = asarray(mask._plain(), "csr")
-        return _by_entries(q, k, v, mask, also, scale, precision, backend)
-    if also is not None:
-        with eagerly(also):
-            mask &= AttentionMask.from_dense(jnp.broadcast_to(also, also.shape[:-2] + mask.sides))
-    if not (isinstance(scale, numbers.Real) and 1e-30 < float(scale) < 1e30):
-        wide = acc_dtype(q.dtype)
-        q, scale = (q.astype(wide) * jnp.asarray(scale, wide)).astype(q.dtype), 1
-    return _by_tiles(q, k, v, mask, fused.Options(float(scale), precision, backend))
-
-
-def _checked(q: Any, k: Any, v: Any, mask: Any) -> list[jax.Array]:
-    if not all(isinstance(array, DENSE) for array in (q, k, v)):
-        raise TypeError(
-            f"attention: q, k and v must be arrays, not {', '.join(type(x).__name__ for x in (q, k, v))}"
+        if x.offset is None:
+            return entries.attend(x, mask, scale, options, with_lse)
+        rows = entries.rows_as_bias(mask, x.offset, queries, keys).astype(wide)
+        x = x._replace(
+            bias=rows if x.bias is None else jnp.where(rows == -jnp.inf, rows, rows + x.bias.astype(wide))
         )
-    got = f"Got q {describe(q)}, k {describe(k)} and v {describe(v)}."
-    if not all(jnp.issubdtype(array.dtype, jnp.floating) for array in (q, k, v)):
-        raise TypeError(f"attention: q, k and v must be real floats. {got}")
-    if min(q.ndim, k.ndim) < 3 or (q.shape[:-3], q.shape[-1], k.shape[:-1]) != (
-        k.shape[:-3],
-        k.shape[-1],
-        v.shape[:-1],
-    ):
-        raise ValueError(
-            "attention: q, k and v must be [..., tokens, heads, head_dim] with one batch shape, q and k of one "
-            f"head_dim, and k and v of the same tokens and heads. {got}"
+    else:
+        x = x._replace(
+            **{
+                name: jnp.expand_dims(leaf, range(x.q.ndim - len(mask.shape)))
+                for name, leaf in mask.leaves().items()
+            }
         )
-    if q.shape[-2] and (k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]):
-        raise ValueError(f"attention: the heads of q must be a multiple of those of k. {got}")
-    if not isinstance(mask, Mask):
-        raise TypeError(
-            f"attention: the mask must be an AttentionMask or a sparse matrix, not {describe(mask)}. "
-            "AttentionMask.from_dense makes one of an array."
-        )
-    wanted = (*q.shape[:-3], q.shape[-2], q.shape[-3], k.shape[-3])
-    if mask.shape[-2:] != wanted[-2:] or not broadcasts(mask.shape, wanted):
-        raise ValueError(
-            f"attention: the mask has shape {mask.shape}, but must end in {wanted[-2:]} and broadcast to "
-            f"[..., heads, queries, keys] = {wanted}. {got}"
-        )
-    dtype = jnp.result_type(q, k, v)
-    return [jnp.asarray(array, dtype) for array in (q, k, v)]
+    if isinstance(scale, numbers.Real) and 1e-30 < float(scale) < 1e30:
+        options = options._replace(scale=float(scale))
+    else:
+        x = x._replace(q=(x.q.astype(wide) * jnp.asarray(scale, wide)).astype(x.q.dtype))
+    return _by_tiles(x, options, with_lse)
 
 
-@jax.jit(inline=True, static_argnums=4)
-def _by_tiles(
-    q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask, options: fused.Options
-) -> jax.Array:
-    new = range(q.ndim - len(mask.shape))
-    codes, bits = (jnp.expand_dims(leaf, new) for leaf in mask.leaves())
-    return fused.attend(q, k, v, codes, bits, options)
+@jax.jit(inline=True, static_argnums=(1, 2))
+def _by_tiles(x: Operands, options: Options, with_lse: bool) -> tuple[jax.Array, Any]:
+    result, lse = fused.attend(x, options)
+    lse = lse[..., : x.q.shape[-3]]
+    return result, jnp.where(lse == jnp.inf, -jnp.inf, lse * math.log(2)) if with_lse else None
 
 
-@jax.jit(inline=True, static_argnums=(6, 7))
-def _by_entries(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    mask: Any,
-    also: Any,
-    scale: Any,
-    precision: Any,
-    backend: str | None,
-) -> jax.Array:
-    dtype, wide = q.dtype, acc_dtype(q.dtype)
-    by_head = if_explicit(replicate(q, -3, -1))
-    q, k, v = (
-        jnp.repeat(array, q.shape[-2] // array.shape[-2], -2, out_sharding=by_head)
-        .swapaxes(-2, -3)
-        .astype(dtype if dtype.itemsize > 1 else wide)
-        for array in (q, k, v)
+@jax.jit(inline=True)
+def _with_sinks(result: jax.Array, lse: jax.Array, sinks: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A sink takes its share of each softmax from all other weights alike."""
+    is_empty, sinks = lse == -jnp.inf, sinks[..., None]
+    own = jnp.where(is_empty, 0, lse)
+    share = jax.nn.sigmoid(own - sinks).mT[..., None]
+    return (result.astype(lse.dtype) * share).astype(result.dtype), jnp.where(
+        is_empty, sinks, jnp.logaddexp(own, sinks)
     )
-    scores = sampled_matmul(q, k.mT, mask, precision=precision, preferred_element_type=wide, backend=backend)
-    values = jnp.broadcast_to(jax.lax.stop_gradient(mask.values), scores.values.shape)
-    allowed = magnitudes(values.astype(jnp.uint8) if values.dtype == bool else values) != 0
-    if also is not None:
-        allowed &= scores.pattern.gather(jnp.broadcast_to(also != 0, (*q.shape[:-2], *also.shape[-2:])))
-    scaled = jnp.where(allowed, scores.values * jnp.asarray(scale, wide), -jnp.inf)
-    # A traced matrix that did not fit holds NaN, and has lost entries.
-    scaled *= jnp.where(values != values, jnp.nan, 1).astype(wide)
-    weights = softmax(scores.with_values(scaled), backend=backend).astype(v.dtype)
-    return matmul(weights, v, precision=precision, backend=backend).swapaxes(-2, -3).astype(dtype)

@@ -1,6 +1,7 @@
 """The mask that the fused attention kernels take."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,18 +22,20 @@ from jaxsparse._src.core.sharding import replicate
 _MOST_TOKENS = 1 << 30
 _MOST_TILES = 1 << 28  # in all masks of a batch
 _TRACED_PARTIAL = 1 << 16  # the capacity for a function's partial tiles, when they cannot be counted
+_CORE_NDIM = {"tiles": 2, "bits": 3, "reach": 1, "labels": 2}
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class AttentionMask:
-    """Which keys each query may see, as tiles that are empty, full or partial, with bits for the partial ones.
+    """Which keys each query may see: those that a window, labels of documents and a table all allow.
 
     It is a pytree, and can be built under `jit` and `vmap`. Masks combine with `&`, `|` and `~`. The dimensions
     before `[queries, keys]` broadcast to `[batch, heads]`.
 
-    `max_partial` is each mask's capacity for partial tiles, at 2 KB each. If it is too small, building raises;
-    or if the mask is traced, attention gives NaN.
+    `causal`, `window`, `documents` and their intersections need no table. Any other mask has one, of tiles that are
+    empty, full or partial, with 2 KB of bits for each partial one. `max_partial` is its capacity for those. If that
+    is too small, building raises; or if the mask is traced, attention gives NaN.
 
     Examples:
         >>> from jaxsparse import AttentionMask
@@ -41,19 +44,27 @@ class AttentionMask:
         [[1, 1, 1, 1], [1, 1, 0, 0], [1, 1, 1, 0], [1, 0, 1, 1]]
     """
 
-    tiles: jax.Array
-    bits: jax.Array
     sides: Sides = dataclasses.field(metadata={"static": True})
+    # Each may be None. They have the same number of batch dimensions, any of which may be 1.
+    tiles: Any = None
+    bits: Any = None
+    reach: Any = None  # int32 [..., 2]: how many keys before and after its own index a query sees
+    labels: Any = None
+    # The capacity for the partial tiles of traced labels, if `|` or `~` needs a table of them.
+    spare: int = dataclasses.field(default=0, metadata={"static": True})
 
     __array_ufunc__ = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.tiles.shape[:-2], *self.sides)
+        batch = np.broadcast_shapes(
+            *(leaf.shape[: -_CORE_NDIM[name]] for name, leaf in self._given().items())
+        )
+        return (*batch, *self.sides)
 
     @property
     def max_partial(self) -> int:
-        return self.bits.shape[-3]
+        return 0 if self.bits is None else self.bits.shape[-3]
 
     @staticmethod
     def from_function(
@@ -109,75 +120,129 @@ class AttentionMask:
     @staticmethod
     def causal(shape: Sequence[int]) -> "AttentionMask":
         """Makes a mask in which query `i` sees the keys up to `i`. `shape` is `(queries, keys)`."""
-        return _ready_made(sources.band, shape, "causal", _MOST_TOKENS, 0)
+        return _window(shape, "causal", _MOST_TOKENS, 0)
 
     @staticmethod
     def window(shape: Sequence[int], left: int, right: int) -> "AttentionMask":
         """Makes a mask in which query `i` sees the keys from `i - left` to `i + right`, both included."""
-        reach = as_count(left, "left", "window"), as_count(right, "right", "window")
-        return _ready_made(sources.band, shape, "window", *reach)
+        return _window(shape, "window", as_count(left, "left", "window"), as_count(right, "right", "window"))
 
     @staticmethod
     def global_tokens(shape: Sequence[int], n: int) -> "AttentionMask":
         """Makes a mask in which the first `n` queries see every key, and every query sees the first `n` keys."""
-        return _ready_made(sources.border, shape, "global_tokens", as_count(n, "n", "global_tokens"))
+        sides, count = _read_sides(shape, "global_tokens"), as_count(n, "n", "global_tokens")
+        with eagerly():
+            return _build(lambda: sources.border(sides, count), (), sides, 0)
 
     @staticmethod
     def documents(segment_ids: ArrayLike, *, max_partial: int | None = None) -> "AttentionMask":
         """Makes a mask in which tokens see those with the same id. The ids are `[tokens]` or `[batch, tokens]`.
 
-        The default `max_partial` is enough for any ids up to 8192 tokens, and beyond that for documents that are each
-        contiguous.
+        Any ids will do, since it needs no table. `|` and `~` make one, and `max_partial` is its capacity if the ids are
+        traced. The default is enough for any ids up to 8192 tokens, and beyond that for contiguous documents.
         """
         ids = as_index(segment_ids, "segment_ids", "documents")
         if ids.ndim == 0:
             raise ValueError(f"documents: segment_ids must be [..., tokens], not {describe(ids)}")
         *items, count = ids.shape
         batch, sides = _read_shape((*items, *[1] * bool(items), count, count), "documents")
+        spare = (
+            max(4096, 8 * tiles.grid(sides)[0])
+            if max_partial is None
+            else as_count(max_partial, "max_partial", "documents")
+        )
+        if 0 in (*batch, count):
+            return _nothing(batch, sides)
         with eagerly(ids):
             ids = (
                 replicate(ids) if is_traced(ids) else np.unique(ids, return_inverse=True)[1].astype(np.int32)
             )
-            capacity = max(4096, 8 * tiles.grid(sides)[0])
-            return _build(
-                lambda: sources.documents(ids.reshape(-1, count)), batch, sides, capacity, max_partial
-            )
+            labels = sources.labels_of(ids.reshape(-1, count))
+            return AttentionMask(sides, labels=labels.reshape(*batch, *labels.shape[1:]), spare=spare)
 
     def __and__(self, other: "AttentionMask") -> "AttentionMask":
-        return self._combine(other, "&")
+        batch = self._batch_with(other, "&")
+        if 0 in (*batch, *self.sides):
+            return _nothing(batch, self.sides)
+        with eagerly(self, other):
+            mine, theirs = (
+                {
+                    name: jnp.expand_dims(leaf, range(len(batch) + 2 - len(mask.shape)))
+                    for name, leaf in mask.leaves().items()
+                }
+                for mask in (self, other)
+            )
+            leaves, both = mine | theirs, mine.keys() & theirs.keys()
+            if "tiles" in both:
+                a, b = (AttentionMask(self.sides, own["tiles"], own["bits"]) for own in (mine, theirs))
+                leaves |= _combined(a, b, union=False).leaves()
+            if "reach" in both:
+                leaves["reach"] = jnp.minimum(mine["reach"], theirs["reach"])
+            if "labels" in both:
+                pair = jnp.broadcast_arrays(*(replicate(own["labels"]) for own in (mine, theirs)))
+                ids = (labels[..., :TILE].reshape(-1, TILE * labels.shape[-2]) for labels in pair)
+                leaves["labels"] = sources.labels_of(*ids).reshape(pair[0].shape)
+            return AttentionMask(self.sides, **leaves, spare=self.spare + other.spare)
 
     def __or__(self, other: "AttentionMask") -> "AttentionMask":
-        return self._combine(other, "|")
+        self._batch_with(other, "|")
+        with eagerly(self, other):
+            return _combined(self.tabulated(), other.tabulated(), union=True)
 
     __rand__, __ror__ = __and__, __or__
 
     def __invert__(self) -> "AttentionMask":
         with eagerly(self):
-            leaves = self._flat(batch := self.shape[:-2])
-            return _build(lambda: sources.inverted(leaves), batch, self.sides, self.max_partial)
+            table = self.tabulated()
+            leaves = table._flat(batch := self.shape[:-2])
+            return _build(lambda: sources.inverted(leaves), batch, self.sides, table.max_partial)
 
     def __bool__(self) -> bool:
         raise TypeError("an AttentionMask is neither true nor false. Combine masks with &, | and ~.")
 
-    def _combine(self, other: "AttentionMask", sign: str) -> "AttentionMask":
+    def _batch_with(self, other: "AttentionMask", sign: str) -> tuple[int, ...]:
         if not isinstance(other, AttentionMask):
             raise TypeError(f"cannot compute {self} {sign} {describe(other)}. Use AttentionMask.from_dense.")
         pairs = zip(self.shape[-3::-1], other.shape[-3::-1], strict=False)
         if self.sides != other.sides or any(a != b and 1 not in (a, b) for a, b in pairs):
             raise ValueError(f"cannot compute {self} {sign} {other}: their shapes differ")
-        batch, sides = _read_shape(np.broadcast_shapes(self.shape, other.shape), sign)
-        with eagerly(self, other):
-            operands = self._flat(batch), other._flat(batch), sign == "|"
+        return _read_shape(np.broadcast_shapes(self.shape, other.shape), sign)[0]
+
+    def tabulated(self) -> "AttentionMask":
+        """Returns the same mask as a table alone."""
+        leaves, sides = self.leaves(), self.sides
+
+        def of_rule(
+            name: str, source: Callable[[jax.Array], sources.Source], if_traced: int
+        ) -> AttentionMask:
+            leaf, ndim = replicate(leaves[name]), _CORE_NDIM[name]
             return _build(
-                lambda: sources.combined(*operands), batch, sides, self.max_partial + other.max_partial
+                lambda: source(leaf.reshape(-1, *leaf.shape[-ndim:])),
+                leaf.shape[:-ndim],
+                sides,
+                0,
+                None,
+                if_traced,
             )
+
+        with eagerly(self):
+            parts = [AttentionMask(sides, self.tiles, self.bits)] * ("tiles" in leaves)
+            if "reach" in leaves:  # each of whose two edges crosses at most two tiles of a row
+                parts.append(
+                    of_rule("reach", functools.partial(sources.band, sides), 4 * tiles.grid(sides)[0])
+                )
+            if "labels" in leaves:
+                parts.append(of_rule("labels", sources.documents, self.spare))
+            return functools.reduce(functools.partial(_combined, union=False), parts)
 
     def validate(self) -> None:
         """Raises if the mask was traced when it was built, and turned out not to fit or not to be valid."""
-        if is_traced(*self.leaves()):
+        if is_traced(*self.leaves().values()):
             raise TypeError(
                 "a traced AttentionMask cannot be checked or expanded. Do this outside jit and vmap."
             )
+        if self.tiles is None:
+            return
         with eagerly():
             lost = tiles.is_lost(self.tiles, self.bits)
             if lost.any():
@@ -191,36 +256,46 @@ class AttentionMask:
         """Returns the mask as an array of bools. Works only outside `jit` and `vmap`."""
         self.validate()
         with eagerly():
-            return _expand(*self._flat(self.shape[:-2]), self.sides).reshape(self.shape)
+            return _expand(*self.tabulated()._flat(self.shape[:-2]), self.sides).reshape(self.shape)
 
-    def leaves(self) -> sources.Leaves:
-        batch = self.tiles.shape[:-2]
+    def _given(self) -> dict[str, Any]:
+        return {name: leaf for name in _CORE_NDIM if (leaf := getattr(self, name)) is not None}
+
+    def leaves(self) -> dict[str, jax.Array]:
+        """Returns those that it has, by name, after checking their types."""
+        given, grid = self._given(), tiles.grid(self.sides)
+        capacity = max(1, *given["bits"].shape[-3:-2]) if "bits" in given and given["bits"].ndim > 2 else 1
+        cores = {"tiles": grid, "bits": (capacity, TILE, WORDS), "reach": (2,), "labels": (grid[0], TILE + 4)}
+        batches = {name: leaf.shape[: -_CORE_NDIM[name]] for name, leaf in given.items()}
         if (
-            (self.tiles.dtype, self.tiles.shape[-2:]) != (jnp.int32, tiles.grid(self.sides))
-            or self.bits.dtype != jnp.uint32
-            or self.bits.ndim < 3
-            or self.bits.shape != (*batch, max(1, self.max_partial), TILE, WORDS)
+            any(
+                leaf.shape != batches[name] + cores[name]
+                or leaf.dtype != ("uint32" if name == "bits" else "int32")
+                for name, leaf in given.items()
+            )
+            or len(set(map(len, batches.values()))) != 1
+            or batches.get("tiles") != batches.get("bits")
         ):
             raise ValueError(
-                f"an AttentionMask of {self.sides} cannot have the leaves {describe(self.tiles)} and "
-                f"{describe(self.bits)}. Build it with one of its constructors."
+                f"an AttentionMask of {self.sides} cannot have the leaves {', '.join(map(describe, given.values()))}. "
+                "Build it with one of its constructors."
             )
-        return self.tiles, self.bits
+        return given
 
     def _flat(self, batch: tuple[int, ...]) -> sources.Leaves:
         codes, bits = (
             jnp.broadcast_to(replicate(leaf), batch + leaf.shape[-ndim:]).reshape(
                 math.prod(batch), *leaf.shape[-ndim:]
             )
-            for leaf, ndim in zip(self.leaves(), (2, 3), strict=True)
+            for leaf, ndim in ((self.tiles, 2), (self.bits, 3))
         )
         return codes, bits
 
     def __repr__(self) -> str:
         if not all(
-            len(getattr(leaf, "shape", ())) > ndim for leaf, ndim in ((self.tiles, 1), (self.bits, 2))
+            len(getattr(leaf, "shape", ())) >= _CORE_NDIM[name] for name, leaf in self._given().items()
         ):
-            return f"AttentionMask({self.tiles!r}, {self.bits!r}, {self.sides})"
+            return f"AttentionMask({self.sides}, {self._given()})"
         return f"AttentionMask([{','.join(map(str, self.shape))}], max_partial={self.max_partial})"
 
 
@@ -239,10 +314,34 @@ def _read_shape(shape: Any, caller: str) -> tuple[tuple[int, ...], Sides]:
     return tuple(batch), (queries, keys)
 
 
-def _ready_made(source: Callable[..., sources.Source], shape: Any, caller: str, *sizes: int) -> AttentionMask:
-    batch, sides = _read_shape(as_sizes(shape, "shape", caller, least=0), caller)
+def _read_sides(shape: Any, caller: str) -> Sides:
+    return _read_shape(as_sizes(shape, "shape", caller, least=0), caller)[1]
+
+
+def _window(shape: Any, caller: str, left: int, right: int) -> AttentionMask:
+    sides = _read_sides(shape, caller)
     with eagerly():
-        return _build(lambda: source(sides, *sizes), batch, sides, 0)
+        return AttentionMask(sides, reach=jnp.array([min(left, sides[0]), min(right, sides[1])], jnp.int32))
+
+
+def _nothing(batch: tuple[int, ...], sides: Sides) -> AttentionMask:
+    """Makes a mask that has no entries."""
+    return AttentionMask(
+        sides,
+        jnp.zeros(batch + tiles.grid(sides), jnp.int32),
+        jnp.zeros((*batch, 1, TILE, WORDS), jnp.uint32),
+    )
+
+
+def _combined(a: AttentionMask, b: AttentionMask, union: bool) -> AttentionMask:
+    """Takes two tables."""
+    batch = np.broadcast_shapes(a.shape, b.shape)[:-2]
+    return _build(
+        lambda: sources.combined(a._flat(batch), b._flat(batch), union),
+        batch,
+        a.sides,
+        a.max_partial + b.max_partial,
+    )
 
 
 def _build(
@@ -258,9 +357,7 @@ def _build(
     if max_partial is not None:
         capacity = as_count(max_partial, "max_partial", "AttentionMask")
     if 0 in (*batch, *sides):
-        return AttentionMask(
-            jnp.zeros(batch + grid, jnp.int32), jnp.zeros((*batch, 1, TILE, WORDS), jnp.uint32), sides
-        )
+        return _nothing(batch, sides)
     source = make()
     if not is_traced(source.kinds):
         needed = int((np.asarray(source.kinds) == tiles.PARTIAL).sum((1, 2)).max())
@@ -273,7 +370,7 @@ def _build(
     codes, bits = tiles.assemble(
         source.kinds, source.operands, source.shared, source.bits_of, sides, capacity, copies
     )
-    return AttentionMask(codes.reshape(batch + grid), bits.reshape(*batch, *bits.shape[1:]), sides)
+    return AttentionMask(sides, codes.reshape(batch + grid), bits.reshape(*batch, *bits.shape[1:]))
 
 
 @jax.jit(static_argnums=2)

@@ -25,18 +25,8 @@ class Source(NamedTuple):
     shared: tuple[Any, ...] = ()  # further arguments of `bits_of`, which are the same for every mask
 
 
-def _ends(count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the first and last token of each tile."""
-    first = np.arange(0, count, TILE)
-    return first, np.minimum(first + TILE, count) - 1
-
-
-def band(sides: Sides, left: int, right: int) -> Source:
-    (top, bottom), (first, last) = _ends(sides[0]), _ends(sides[1])
-    left, right = min(left, sides[0]), min(right, sides[1])
-    some = (last >= top[:, None] - left) & (first <= bottom[:, None] + right)
-    every = (first >= bottom[:, None] - left) & (last <= top[:, None] + right)
-    return Source(tiles.kinds(some, every)[None], np.array([[left, right]], np.int32), _band_bits)
+def band(sides: Sides, reach: jax.Array) -> Source:
+    return Source(tiles.band_kinds(sides, reach[:, :1, None], reach[:, 1:, None]), reach, _band_bits)
 
 
 def _band_bits(reach: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
@@ -45,7 +35,7 @@ def _band_bits(reach: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array
 
 
 def border(sides: Sides, n: int) -> Source:
-    (top, bottom), (first, last), n = _ends(sides[0]), _ends(sides[1]), min(n, max(sides))
+    (top, bottom), (first, last), n = tiles.ends(sides[0]), tiles.ends(sides[1]), min(n, max(sides))
     kinds = tiles.kinds((top[:, None] < n) | (first < n), (bottom[:, None] < n) | (last < n))
     return Source(kinds[None], np.array([n], np.int32), _border_bits)
 
@@ -54,26 +44,22 @@ def _border_bits(n: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
     return tiles.pack((tiles.tokens(row) < n)[:, None] | (tiles.tokens(column) < n)[None])
 
 
-def documents(ids: Any) -> Source:
-    kinds, labels = _documents(ids)
-    return Source(kinds, labels, _document_bits)
-
-
 @jax.jit
 @jax.vmap
-def _documents(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Labels each token with the place where its document starts, so that a tile's labels span a short range."""
-    places = jnp.arange(len(ids), dtype=jnp.int32)
-    ids, order = jax.lax.sort((ids, places), num_keys=1, is_stable=True)
-    starts = jax.lax.cummax(jnp.where(ids != jnp.roll(ids, 1), places, 0))
-    labels = jnp.zeros_like(places).at[order].set(order[starts], unique_indices=True)
-    labels = jnp.pad(labels, (0, -len(ids) % TILE), "edge").reshape(-1, TILE)
-    low, high = labels.min(1, keepdims=True), labels.max(1, keepdims=True)
-    return tiles.kinds((low <= high.T) & (high >= low.T), (low == high.T) & (high == low.T)), labels
+def labels_of(*ids: jax.Array) -> jax.Array:
+    """Labels each token with the first place that has all of its ids, so that a tile's labels span a short range."""
+    places = jnp.arange(len(ids[0]), dtype=jnp.int32)
+    *keys, order = jax.lax.sort((*ids, places), num_keys=len(ids), is_stable=True)
+    starts = jax.lax.cummax(jnp.where(jnp.stack([key != jnp.roll(key, 1) for key in keys]).any(0), places, 0))
+    return tiles.in_tiles(jnp.zeros_like(places).at[order].set(order[starts], unique_indices=True))
+
+
+def documents(labels: jax.Array) -> Source:
+    return Source(tiles.label_kinds(labels, labels), labels, _document_bits)
 
 
 def _document_bits(labels: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
-    return tiles.pack(labels[row][:, None] == labels[column][None])
+    return tiles.pack(labels[row][:TILE, None] == labels[column][None, :TILE])
 
 
 def function(program: Program, constants: list[jax.Array], batch: tuple[int, ...], sides: Sides) -> Source:
@@ -170,3 +156,23 @@ _inverse_bits = functools.partial(_joined_bits, jnp.invert)
 def inverted(mask: Leaves) -> Source:
     kinds = jnp.where(tiles.is_lost(*mask), LOST, tiles.kinds(mask[0] != FULL, mask[0] == EMPTY))
     return Source(kinds, (mask,), _inverse_bits)
+
+
+def shifted(mask: Any, offset: jax.Array, queries: int) -> Source:
+    """Takes so many rows of each mask, from its `offset` on."""
+    upper, lower = (
+        jnp.take_along_axis(mask[0], (offset[:, None] + end[None])[..., None] // TILE, 1, mode="clip")
+        for end in tiles.ends(queries)
+    )
+    kinds = jnp.where((upper == lower) & (upper < 0), upper, tiles.PARTIAL)
+    lost = tiles.is_lost(upper, mask[1]) | tiles.is_lost(lower, mask[1])
+    return Source(jnp.where(lost, LOST, kinds).astype(jnp.int32), (*mask, offset), _shifted_bits)
+
+
+def _shifted_bits(operands: tuple[jax.Array, ...], row: jax.Array, column: jax.Array) -> jax.Array:
+    codes, bits, offset = operands
+    both = [
+        tiles.bits_at(codes[jnp.clip(offset // TILE + row + i, 0, len(codes) - 1), column], bits)
+        for i in range(2)
+    ]
+    return jax.lax.dynamic_slice_in_dim(jnp.concatenate(both), offset % TILE, TILE)

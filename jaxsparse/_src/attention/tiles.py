@@ -2,6 +2,8 @@
 
 `tiles[rows, columns]` holds a code for each. A code from 0 up is the number of a partial tile's bits, and bit
 `j % 32` of `bits[code, i, j // 32]` says whether its query `i` may see its key `j`. Bits past the edge are 0.
+
+`labels[tiles, 132]` holds those of a tile's 128 tokens, and then the least and the most of them.
 """
 
 from collections.abc import Callable
@@ -9,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsparse._src.core.indexing import scatter, take_or_fill
 
@@ -58,6 +61,37 @@ def kinds(some: Any, every: Any) -> Any:
     """Classifies tiles by whether some or all entries may be allowed. NumPy input stays NumPy, even under `jit`."""
     xp = every.__array_namespace__()
     return xp.where(every, FULL, xp.where(some, PARTIAL, EMPTY)).astype("int32")
+
+
+def ends(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the first and last token of each tile."""
+    first = np.arange(0, count, TILE, dtype=np.int32)
+    return first, np.minimum(first + TILE, count) - 1
+
+
+def band_kinds(sides: Sides, left: Any, right: Any) -> Any:
+    """Classifies tiles for queries that see so many keys before and after their own index, each `[..., 1, 1]`."""
+    (top, bottom), (first, last) = (
+        tuple(end.reshape(*[1] * (left.ndim - 1), -1) for end in ends(size)) for size in sides
+    )
+    top, bottom = top.mT, bottom.mT
+    return kinds(
+        (top - left <= last) & (first - right <= bottom), (bottom - left <= first) & (last - right <= top)
+    )
+
+
+def in_tiles(labels: jax.Array) -> jax.Array:
+    """Lays out `labels[..., tokens]`. The last token's fills the last tile."""
+    padded = jnp.pad(labels, [*[(0, 0)] * (labels.ndim - 1), (0, -labels.shape[-1] % TILE)], "edge")
+    own = padded.reshape(*labels.shape[:-1], -1, TILE)
+    return jnp.concatenate([own, *[own.min(-1, keepdims=True), own.max(-1, keepdims=True)] * 2], -1)
+
+
+def label_kinds(of_queries: jax.Array, of_keys: jax.Array) -> jax.Array:
+    (low, high), (first, last) = (
+        (labels[..., TILE, None], labels[..., TILE + 1, None]) for labels in (of_queries, of_keys)
+    )
+    return kinds((low <= last.mT) & (high >= first.mT), (low == last.mT) & (high == first.mT))
 
 
 def is_lost(codes: jax.Array, bits: jax.Array) -> jax.Array:

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsparse._src.attention.attend import Mask, attend
+from jaxsparse._src.attention.attend import SharedKey, attention
+from jaxsparse._src.attention.checks import Mask
 from jaxsparse._src.attention.mask import AttentionMask, broadcasts
 from jaxsparse._src.core.diagnostics import describe, eagerly
 
@@ -15,7 +16,8 @@ def attention_fn(mask: Mask | None = None, *, backend: str | None = None) -> Cal
     """Returns the `attention_fn` of a Linen or NNX `MultiHeadAttention` that attends under this mask.
 
     The `mask` that the layer is called with applies too. That may be an `AttentionMask`, which is the way to pass one
-    that changes at every step. Dropout, a bias and `sow_weights` raise.
+    that changes at every step. A layer with `decode=True` takes the mask that it trained with. Dropout and a bias
+    work, but `sow_weights` raises.
 
     Examples:
         >>> import jax.numpy as jnp, jaxsparse
@@ -50,8 +52,6 @@ def attention_fn(mask: Mask | None = None, *, backend: str | None = None) -> Cal
         attn_weights_value_einsum: Any = None,
     ) -> jax.Array:
         asked = {
-            "dropout": dropout_rate > 0 and not deterministic,
-            "a bias": bias is not None,
             "sow_weights": module is not None,
             "another einsum": qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None,
         }
@@ -62,25 +62,46 @@ def attention_fn(mask: Mask | None = None, *, backend: str | None = None) -> Cal
         if dtype is not None:
             query, key, value = (array.astype(dtype) for array in (query, key, value))
         shape = (*query.shape[:-3], query.shape[-2], query.shape[-3], key.shape[-3])
-        masks = [fixed, mask, AttentionMask.causal(shape[-2:]) if is_causal else None]
-        return attend(query, key, value, *_joined(masks, shape), None, precision, backend)
+        own, options = _joined(fixed, mask, is_causal, bias, shape)
+        if dropout_rate > 0 and not deterministic:
+            options |= {
+                "dropout_rate": dropout_rate,
+                "dropout_key": SharedKey(dropout_rng) if broadcast_dropout else dropout_rng,
+            }
+        return attention(query, key, value, own, **options, precision=precision, backend=backend)
 
     return sparse_attention
 
 
-def _joined(masks: list[Any], shape: tuple[int, ...]) -> tuple[Mask, jax.Array | None]:
-    """Combines a layer's masks into one sparse mask and at most one dense array."""
-    ours, dense = [mask for mask in masks if isinstance(mask, Mask)], None
-    if masks[1] is not None and not isinstance(masks[1], Mask):
-        with eagerly(masks[1]):
-            dense = jnp.atleast_2d(jnp.asarray(masks[1]))
+def _joined(
+    fixed: Mask | None, given: Any, is_causal: bool, bias: Any, shape: tuple[int, ...]
+) -> tuple[Mask, dict[str, Any]]:
+    """Combines a layer's masks into one of ours, and keywords for `attention`."""
+    sides, dense, options = shape[-2:], None, {"bias": bias}
+    if given is not None and not isinstance(given, Mask):
+        with eagerly(given):
+            dense = jnp.atleast_2d(jnp.asarray(given))
         if not broadcasts(dense.shape, shape):
             raise ValueError(
                 f"the layer's mask {describe(dense)} must broadcast to [..., heads, queries, keys] = {shape}"
             )
-    if not ours:
-        return AttentionMask.window(shape[-2:], *shape[-2:]), dense
-    first, *others = ours
+        if sides[0] == 1 < sides[1]:
+            return _decoding(fixed, jnp.broadcast_to(dense != 0, (*dense.shape[:-1], sides[1])), bias)
+    if fixed is not None and not isinstance(given, Mask) and 1 < sides[0] == sides[1] < min(fixed.shape[-2:]):
+        # These are the first tokens of the mask's sequence, as a cache's are.
+        options |= {"query_offset": 0, "bias": bias if dense is None else _masked(bias, dense != 0)}
+        sides, dense = fixed.shape[-2:], None
+    ours = [
+        mask
+        for mask in (fixed, given, AttentionMask.causal(sides) if is_causal else None)
+        if isinstance(mask, Mask)
+    ]
+    first, *others = ours or [AttentionMask.window(sides, *sides)]
+    if dense is not None and not isinstance(first, AttentionMask):
+        options["bias"] = _masked(bias, dense != 0)
+    elif dense is not None and first.shape[-2:] == sides:  # or else `attention` says what is wrong
+        with eagerly(dense):
+            others.append(AttentionMask.from_dense(jnp.broadcast_to(dense, dense.shape[:-2] + sides)))
     for other in others:
         if not (isinstance(first, AttentionMask) and isinstance(other, AttentionMask)):
             raise TypeError(
@@ -88,4 +109,28 @@ def _joined(masks: list[Any], shape: tuple[int, ...]) -> tuple[Mask, jax.Array |
                 "Use an AttentionMask for each."
             )
         first &= other
-    return first, dense
+    return first, options
+
+
+def _decoding(fixed: Mask | None, allowed: jax.Array, bias: Any) -> tuple[Mask, dict[str, Any]]:
+    """A layer that decodes masks the cache past its one query, so the last key that it allows is the query's own.
+
+    That mask is causal already.
+    """
+    keys = allowed.shape[-1]
+    if fixed is not None and fixed.shape[-2] == 1:
+        raise ValueError(
+            f"attention_fn has the mask {fixed} of one query, which cannot tell where a decoded token lies. "
+            "Give it the mask of the whole sequence. If the layer does not decode, call it with an "
+            "AttentionMask, not an array."
+        )
+    position = jnp.where(allowed.any(range(allowed.ndim - 1)), jnp.arange(keys, dtype=jnp.int32), 0).max()
+    mask = AttentionMask.causal((keys, keys)) if fixed is None else fixed
+    return mask, {"bias": _masked(bias, allowed), "query_offset": position, "key_lengths": position + 1}
+
+
+def _masked(bias: Any, allowed: jax.Array) -> jax.Array:
+    bias = jnp.zeros((), jnp.float32) if bias is None else jnp.asarray(bias)
+    rank = max(bias.ndim, allowed.ndim)
+    allowed, bias = (jnp.expand_dims(array, range(rank - array.ndim)) for array in (allowed, bias))
+    return jnp.where(allowed, bias, -jnp.inf)

@@ -21,7 +21,7 @@ def occupancy(matrix: np.ndarray | SparseMatrix | AttentionMask, most: int) -> n
                 counts.shape
             )
     elif isinstance(matrix, AttentionMask):
-        codes, bits = map(np.asarray, matrix.leaves())
+        codes, bits = map(np.asarray, matrix.tabulated().leaves().values())
         counts += _overlaps(m, h).T @ (codes == FULL) @ _overlaps(k, w)
         for row, column in np.argwhere(codes >= 0):
             flags = np.unpackbits(

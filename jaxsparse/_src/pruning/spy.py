@@ -3,6 +3,7 @@
 from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse._src.attention.mask import AttentionMask
@@ -56,7 +57,7 @@ def spy(w: Any, *, index: int | tuple[int, ...] | None = None, cells: int = 256,
     pattern = w if isinstance(w, Pattern) else getattr(w, "pattern", None)
     kind = "dense" if pattern is None else format_name(pattern)
     if isinstance(w, AttentionMask):
-        one: Any = jax.tree.map(lambda leaf: leaf[at], w)
+        one: Any = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, batch + leaf.shape[len(batch) :])[at], w)
         kind = "attention mask"
         one.validate()
     elif pattern is None:

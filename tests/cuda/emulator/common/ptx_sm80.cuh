@@ -47,6 +47,7 @@ inline uint32_t transpose_matrix(uint32_t pair) {
   return at(2 * t) | at(2 * t + 1) << 16;
 }
 
+inline float tanh(float x) { return std::tanh(x); }
 inline float exp2(float x) { return std::exp2(x); }
 inline void prefetch(const void*) {}
 

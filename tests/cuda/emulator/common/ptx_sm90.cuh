@@ -30,11 +30,12 @@ int for_each_in_box(const CUtensorMap& encoded, jaxsparse::ptx::Corner at, uint3
   const int size = stack.element_size;
   if (box % 128 || at.column * size % 16) fail("a misaligned box");
   for (int i = 0; i < rows * bytes; i += size) {
-    const int64_t row = int64_t{at.row} + i / bytes, column = int64_t{at.column} + i % bytes / size;
-    const bool inside = std::min<int64_t>({at.matrix, row, column}) >= 0 && at.matrix < stack.matrices &&
+    const int64_t matrix = int64_t{at.matrix} + stack.across * (i / bytes),
+                  row = int64_t{at.row} + !stack.across * (i / bytes),
+                  column = int64_t{at.column} + i % bytes / size;
+    const bool inside = std::min<int64_t>({matrix, row, column}) >= 0 && matrix < stack.matrices &&
                         row < stack.rows && column < stack.columns;
-    const int64_t offset =
-        ((int64_t{at.matrix} * stack.stored_rows + row) * stack.stored_columns + column) * size;
+    const int64_t offset = ((matrix * stack.stored_rows + row) * stack.stored_columns + column) * size;
     fn(shared(jaxsparse::ptx::swizzle(box + i, bytes)),
        inside ? const_cast<char*>(static_cast<const char*>(stack.data)) + offset : nullptr, size);
   }

@@ -1,0 +1,170 @@
+// What a mask allows: of a tile, of one query's keys, and among the scores that a thread holds.
+#pragma once
+
+#include "attention/schedule.h"
+#include "common/elements.cuh"
+
+namespace jaxsparse::attention {
+
+// Eight warps each hold 16 rows of a tile, as tensor cores lay out sums: number 4j + 2h + e of lane 4q + t is
+// at row q + 8h and column 8j + 2t + e.
+DEVICE int own_row(int half) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half; }
+DEVICE int own_column() { return threadIdx.x % 4 * 2; }
+
+// Returns the bits of a word from `begin` on and before `end`.
+DEVICE uint32_t bits_between(int begin, int end) {
+  const auto below = [](int count) { return uint32_t((uint64_t{1} << min(max(count, 0), 32)) - 1); };
+  return below(end) & ~below(begin);
+}
+
+// The mask of one head of one batch item.
+struct HeadMask {
+  const Attention& p;
+  int item, head, offset = 0, keys;
+  int low, high;  // a query sees the keys for which low <= key - query <= high
+  bool lost;      // the queries lie outside the sequence
+
+  DEVICE HeadMask(const Attention& p, int item, int head) : p(p), item(item), head(head), keys(p.keys) {
+    const Mask& mask = p.mask;
+    if (mask.offset.data) offset = mask.offset.at(item, head);
+    if (mask.key_lengths.data) keys = min(max(mask.key_lengths.at(item, head), 0), keys);
+    if ((lost = offset < 0 || offset > mask.length - p.queries)) offset = 0;
+    low = -p.queries, high = p.keys;
+    if (!mask.reach.data) return;
+    const Reach reach = mask.reach.at(item, head);
+    low = max(low, offset - max(reach.left, 0)),
+    high = least<int64_t>(high, int64_t{offset} + max(reach.right, 0));
+  }
+
+  // Returns the code of the table's tile that has this query and key, with bits numbered among those of all
+  // masks.
+  DEVICE int code(int query, int key) const {
+    const Mask& mask = p.mask;
+    if (lost || !mask.tiles.data) return lost ? kLost : kFull;
+    const int64_t plane = mask.tiles.plane(item, head),
+                  rows = ceil_div(mask.whole ? mask.length : p.queries, kTile);
+    const int code = mask.tiles.data[(plane * rows + in_table(query) / kTile) * p.columns() + key / kTile];
+    return code == kFull || code == kEmpty     ? code
+           : code >= 0 && code < mask.capacity ? plane * mask.capacity + code
+                                               : kLost;
+  }
+
+  DEVICE const Labels& query_labels(int query) const {
+    return p.mask.query_labels.data[p.mask.query_labels.plane(item, head) * p.rows() + query / kTile];
+  }
+  DEVICE const Labels& key_labels(int key) const {
+    return p.mask.key_labels.data[p.mask.key_labels.plane(item, head) * p.columns() + key / kTile];
+  }
+
+  // Whether the tiles of this query and key may have a label in common.
+  DEVICE bool labels_overlap(int query, int key) const {
+    return !p.mask.key_labels.data || (query_labels(query).least <= key_labels(key).most &&
+                                       key_labels(key).least <= query_labels(query).most);
+  }
+
+  DEVICE bool labels_agree(int query, int key) const {
+    return !p.mask.key_labels.data ||
+           query_labels(query).of[query % kTile] == key_labels(key).of[key % kTile];
+  }
+
+  // Returns a bit for each key from `key` on that all but the labels allow, up to a multiple of 32 keys.
+  DEVICE uint32_t allowed(int query, int key, int code) const {
+    const int first = key / 32 * 32;
+    uint32_t bits =
+        code == kEmpty ? 0 : bits_between(query + low - first, min(query + high + 1, keys) - first);
+    if (code >= 0 && bits)
+      bits &=
+          p.mask.bits[int64_t{code} * kTileWords + in_table(query) % kTile * (kTile / 32) + key % kTile / 32];
+    return (code == kLost ? bits_between(0, p.keys - first) : bits) >> key % 32;
+  }
+
+  // Returns the step of a tile, whose bits are kEmpty if it allows nothing.
+  DEVICE Step step(int position, int row, int column) const {
+    const int query = row * kTile, key = column * kTile, last = min(kTile, p.queries - query) - 1;
+    const auto within = [&](int bound) { return int16_t(min(max(bound - (key - query), -kTile), kTile)); };
+    Step step = {position, code(query, key), within(low), within(high),
+                 uint8_t(min(max(keys - key, 0), kTile))};
+    if (!lost &&
+        (step.keys == 0 || step.low >= step.keys || step.high < -last || !labels_overlap(query, key)))
+      step.bits = kEmpty;
+    step.cut = step.keys < kTile || step.low > -last || step.high < kTile - 1;
+    if (p.mask.key_labels.data)
+      step.labelled = query_labels(query).least != key_labels(key).most ||
+                      query_labels(query).most != key_labels(key).least;
+    step.partial = step.bits >= 0 || step.cut || step.labelled;
+    return step;
+  }
+
+ private:
+  DEVICE int in_table(int query) const { return p.mask.whole ? query + offset : query; }
+};
+
+// A step's mask, in any memory. Rows are the pass's own tokens. Only what the step has is read.
+template <bool ByKey>
+struct TileMask {
+  const Step& step;
+  const uint32_t* bits;
+  const int32_t *own_labels, *other_labels;
+
+  // Makes -infinity the scores that it does not allow. Their columns are the tile's from `first` on.
+  template <int Count>
+  DEVICE void apply(float (&scores)[Count], int first) const {
+    if (!step.partial) return;
+    if (step.cut || (!ByKey && step.bits >= 0)) apply_words(scores, first);
+    if (ByKey && step.bits >= 0) apply_columns(scores, first);
+    if (step.labelled) apply_labels(scores, first);
+  }
+
+ private:
+  template <int Count>
+  DEVICE void apply_words(float (&scores)[Count], int first) const {
+    constexpr int kWords = ceil_div(Count, 16);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = own_row(half), begin = (ByKey ? row - step.high : row + step.low) - first;
+      const int end =
+          (ByKey ? (row < step.keys ? row - step.low + 1 : 0) : min(row + step.high + 1, int{step.keys})) -
+          first;
+      Vector<uint32_t, kWords> words;
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) words.at[i] = bits_between(begin - 32 * i, end - 32 * i);
+      if (!ByKey && step.bits >= 0) {
+        const auto stored = *reinterpret_cast<const decltype(words)*>(bits + row * (kTile / 32) + first / 32);
+#pragma unroll
+        for (int i = 0; i < kWords; ++i) words.at[i] &= stored.at[i] >> (Count < 16 ? first % 32 : 0);
+      }
+#pragma unroll
+      for (int i = 0; i < Count / 2; ++i) {
+        if (!(words.at[i / 8] >> own_column() & 1u << (i / 2 % 4 * 8 + i % 2)))
+          scores[i / 2 * 4 + 2 * half + i % 2] = -INFINITY;
+      }
+    }
+  }
+
+  template <int Count>
+  DEVICE void apply_columns(float (&scores)[Count], int first) const {
+    const uint32_t* const column = bits + (first + own_column()) * (kTile / 32) + own_row(0) / 32;
+#pragma unroll
+    for (int i = 0; i < Count / 2; ++i) {
+      const uint32_t word = column[(i / 2 * 8 + i % 2) * (kTile / 32)] >> own_row(0) % 32;
+      if (!(word & 1)) scores[i / 2 * 4 + i % 2] = -INFINITY;
+      if (!(word & 256)) scores[i / 2 * 4 + 2 + i % 2] = -INFINITY;
+    }
+  }
+
+  template <int Count>
+  DEVICE void apply_labels(float (&scores)[Count], int first) const {
+    const int32_t own[2] = {own_labels[own_row(0)], own_labels[own_row(1)]};
+#pragma unroll
+    for (int j = 0; j < Count / 4; ++j) {
+      const auto pair =
+          *reinterpret_cast<const Vector<int32_t, 2>*>(other_labels + first + 8 * j + own_column());
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (own[i / 2] != pair.at[i % 2]) scores[4 * j + i] = -INFINITY;
+      }
+    }
+  }
+};
+
+}  // namespace jaxsparse::attention
