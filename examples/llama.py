@@ -1,4 +1,4 @@
-"""Runs a Llama-family checkpoint in Flax NNX with a KV cache. Pruned weights run on jaxsparse's kernels.
+"""Runs a Llama, Mistral, Qwen or Gemma checkpoint in Flax NNX with a KV cache, and pruned weights on our kernels.
 
     python examples/llama.py HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
 
@@ -26,9 +26,10 @@ from tokenizing import Tokenizer
 
 import jaxsparse
 
-Cache = list[tuple[jax.Array, jax.Array]]  # each layer's keys and values, [batch, kv_heads, length, head_dim]
+Cache = list[tuple[jax.Array, jax.Array]]  # each layer's keys and values, as `Block.empty_cache` has them
 Linear = Callable[..., nnx.Module]
 
+FAMILIES, GEMMAS = ("llama", "mistral", "qwen2", "qwen3"), ("gemma2", "gemma3_text")
 # Projections of one input run as one wider product.
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
@@ -45,22 +46,41 @@ class Config:
     epsilon: float = 1e-5
     tied: bool = False
     biased: tuple[str, ...] = ()  # the projections that have a bias
+    windows: tuple[int | None, ...] = ()  # how many keys a query sees in each layer, if not all
+    local_frequencies: tuple[float, ...] = ()  # in the layers that have a window, if they differ
+    query_scale: float | None = None
+    attention_cap: float | None = None
+    logits_cap: float | None = None
+    normed_heads: bool = False  # queries and keys have a norm of their own
+    gemma: bool = (
+        False  # it has GELU, scaled embeddings, norms after each half of a layer, and their scales less one
+    )
     fused: bool = True  # which is faster, but would have pruning rank weights of different scales together
     mesh: jax.sharding.Mesh | None = None  # for tensor parallelism, with one Auto axis called "model"
 
     @classmethod
     def read(cls, hub: Mapping[str, Any]) -> "Config":
         """From the contents of a Hugging Face config.json."""
-        family, activation = hub.get("model_type"), hub.get("hidden_act", "silu")
-        if family not in ("llama", "mistral", "qwen2") or activation != "silu":
+        family, activation = hub.get("model_type"), hub.get("hidden_activation") or hub.get("hidden_act")
+        gemma = family in GEMMAS
+        if family not in (*FAMILIES, *GEMMAS) or activation not in (
+            None,
+            "gelu_pytorch_tanh" if gemma else "silu",
+        ):
             raise ValueError(
-                f"this example runs llama, mistral and qwen2 with silu, not {family} with {activation}"
+                f"this example runs {', '.join((*FAMILIES, *GEMMAS))} with their usual activations, "
+                f"not {family} with {activation}"
             )
-        if hub.get("sliding_window") and hub.get("use_sliding_window", True):
-            raise ValueError("this example has no sliding-window attention")
+        if hub.get("use_bidirectional_attention"):
+            raise ValueError("this example has only causal attention")
         heads = hub["num_attention_heads"]
-        rope = {"rope_theta": hub.get("rope_theta", 1e4)} | (
-            hub.get("rope_parameters") or hub.get("rope_scaling") or {}
+        head_dim = hub.get("head_dim") or hub["hidden_size"] // heads
+        given = hub.get("rope_parameters") or hub.get("rope_scaling") or {}
+        rope = {"rope_theta": hub.get("rope_theta", 1e4)} | given.get("full_attention", given)
+        local = (
+            given.get("sliding_attention", {"rope_theta": hub.get("rope_local_base_freq", 1e4)})
+            if family == "gemma3_text"
+            else rope
         )
         biased = (
             ("qkv_proj", "o_proj")
@@ -76,10 +96,17 @@ class Config:
             layers=hub["num_hidden_layers"],
             heads=heads,
             kv_heads=hub.get("num_key_value_heads") or heads,
-            frequencies=rotary_frequencies(hub.get("head_dim") or hub["hidden_size"] // heads, rope),
+            frequencies=rotary_frequencies(head_dim, rope),
             epsilon=hub["rms_norm_eps"],
-            tied=hub.get("tie_word_embeddings", False),
+            tied=hub.get("tie_word_embeddings", gemma),
             biased=biased + (("gate_up_proj", "down_proj") if hub.get("mlp_bias") else ()),
+            windows=windows_of(hub),
+            local_frequencies=rotary_frequencies(head_dim, local),
+            query_scale=hub["query_pre_attn_scalar"] ** -0.5 if gemma else None,
+            attention_cap=hub.get("attn_logit_softcapping"),
+            logits_cap=hub.get("final_logit_softcapping"),
+            normed_heads=family in ("qwen3", "gemma3_text"),
+            gemma=gemma,
         )
 
     def __post_init__(self) -> None:
@@ -98,6 +125,23 @@ class Config:
             return {}
         spec = (None, "model") if name in FUSED else ("model", None)
         return {"kernel_metadata": {"out_sharding": spec}, "bias_metadata": {"out_sharding": spec[1:]}}
+
+
+def windows_of(hub: Mapping[str, Any]) -> tuple[int | None, ...]:
+    """Older files have no `layer_types`, and each family then has a rule of its own."""
+    family, layers = hub["model_type"], range(hub["num_hidden_layers"])
+    if hub.get("layer_types"):
+        slides = [kind == "sliding_attention" for kind in hub["layer_types"]]
+    elif family in GEMMAS:
+        slides = [
+            (i + 1) % hub.get("sliding_window_pattern", 2 if family == "gemma2" else 6) > 0 for i in layers
+        ]
+    else:
+        slides = [
+            family == "mistral" or (hub.get("use_sliding_window") and i >= hub["max_window_layers"])
+            for i in layers
+        ]
+    return tuple(hub.get("sliding_window") if flag else None for flag in slides)
 
 
 def rotary_frequencies(head_dim: int, rope: Mapping[str, Any]) -> tuple[float, ...]:
@@ -143,6 +187,21 @@ def attend_to_cache(q: jax.Array, keys: jax.Array, values: jax.Array, positions:
     return jnp.einsum("bhtgs,bhsd->bthgd", weights, values)
 
 
+class ShiftedNorm(nnx.RMSNorm):
+    """Gemma's, whose stored scale is one less than the one that it applies."""
+
+    def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        normed = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
+        return (normed * (1 + self.scale[...].astype(jnp.float32))).astype(x.dtype)  # type: ignore[index]
+
+
+def norm(config: Config, features: int, dtype: Any, rngs: nnx.Rngs) -> nnx.RMSNorm:
+    return (ShiftedNorm if config.gemma else nnx.RMSNorm)(
+        features, epsilon=config.epsilon, param_dtype=dtype, rngs=rngs
+    )
+
+
 class Separate(nnx.Module):
     """Projections of one input, side by side."""
 
@@ -160,7 +219,9 @@ def project(layer: Any, x: jax.Array, ends: Sequence[int]) -> list[jax.Array]:
 
 
 class Block(nnx.Module):
-    def __init__(self, config: Config, dtype: Any, linear: Linear, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, config: Config, dtype: Any, linear: Linear, rngs: nnx.Rngs, window: int | None = None
+    ) -> None:
         def projection(name: str, inputs: int, *outputs: int) -> nnx.Module:
             make = functools.partial(
                 linear,
@@ -174,66 +235,112 @@ class Block(nnx.Module):
                 return make(sum(outputs))
             return Separate(dict(zip(FUSED[name], map(make, outputs), strict=True)))
 
-        norm = functools.partial(
-            nnx.RMSNorm, config.width, epsilon=config.epsilon, param_dtype=dtype, rngs=rngs
-        )
-        self.config = config
-        self.input_layernorm, self.post_attention_layernorm = norm(), norm()
+        self.config, self.window = config, window
+        for name in "input", "post_attention", *("pre_feedforward", "post_feedforward") * config.gemma:
+            setattr(self, f"{name}_layernorm", norm(config, config.width, dtype, rngs))
+        if config.normed_heads:
+            self.q_norm, self.k_norm = (norm(config, config.head_dim, dtype, rngs) for _ in range(2))
+        # Plain attention is left to cuDNN and XLA, so that a dense and a pruned model differ only in their weights.
+        self.is_plain = not (window or config.attention_cap or config.query_scale)
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
         self.qkv_proj = projection("qkv_proj", config.width, queries, keys, keys)
         self.o_proj = projection("o_proj", queries, config.width)
         self.gate_up_proj = projection("gate_up_proj", config.width, config.hidden, config.hidden)
         self.down_proj = projection("down_proj", config.hidden, config.width)
 
+    def empty_cache(self, batch: int, length: int, dtype: Any) -> tuple[jax.Array, jax.Array]:
+        """Heads come before tokens for XLA's attention, and after them for ours."""
+        config, shape, spec = self.config, [batch, length, self.config.head_dim], [None, None]
+        shape.insert(2 - self.is_plain, config.kv_heads)
+        by_head = config.mesh and jax.NamedSharding(config.mesh, jax.P(*spec[self.is_plain :], "model"))
+        return jnp.zeros(shape, dtype, device=by_head), jnp.zeros(shape, dtype, device=by_head)
+
+    def attend(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, cache: Any, start: jax.Array | None
+    ) -> tuple[jax.Array, Any]:
+        """Writes the new keys and values into the cache, and attends to all so far."""
+        config, first = self.config, 0 if start is None else start
+        if self.is_plain:
+            cache = tuple(
+                jax.lax.dynamic_update_slice_in_dim(old, new.swapaxes(1, 2), first, 2)
+                for old, new in zip(cache, (k, v), strict=True)
+            )
+            return attend_causally(q, k, v) if start is None else attend_to_cache(
+                q, *cache, start + jnp.arange(q.shape[1])
+            ), cache
+        cache = tuple(
+            jax.lax.dynamic_update_slice_in_dim(old, new, first, 1)
+            for old, new in zip(cache, (k, v), strict=True)
+        )
+        k, v = (k, v) if start is None else cache
+        length = k.shape[1]
+        mask = jaxsparse.AttentionMask.window((length, length), (self.window or length) - 1, 0)
+        options = {
+            "scale": config.query_scale,
+            "logits_soft_cap": config.attention_cap,
+            "query_offset": start,
+        }
+        return jaxsparse.attention(q, k, v, mask, **options), cache
+
     def __call__(
         self, x: jax.Array, cache: tuple[jax.Array, jax.Array], start: jax.Array | None
     ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         config, (batch, tokens, _) = self.config, x.shape
         positions = jnp.arange(tokens) + (0 if start is None else start)
-        angles = positions[:, None] * jnp.array(config.frequencies)
+        angles = positions[:, None] * jnp.array(
+            config.local_frequencies if self.window else config.frequencies
+        )
         ends = [config.heads * config.head_dim, (config.heads + config.kv_heads) * config.head_dim]
         qkv = project(self.qkv_proj, self.input_layernorm(x), ends)
         q, k, v = (part.reshape(batch, tokens, -1, config.head_dim) for part in qkv)
-        q, k = rotate(q, angles), rotate(k, angles)
-        keys, values = (
-            jax.lax.dynamic_update_slice_in_dim(old, new.swapaxes(1, 2), positions[0], 2)
-            for old, new in zip(cache, (k, v), strict=True)
-        )
-        attended = attend_causally(q, k, v) if start is None else attend_to_cache(q, keys, values, positions)
-        x += self.o_proj(attended.reshape(batch, tokens, -1))
-        gate, up = project(self.gate_up_proj, self.post_attention_layernorm(x), [config.hidden])
-        return x + self.down_proj(jax.nn.silu(gate) * up), (keys, values)
+        if config.normed_heads:
+            q, k = self.q_norm(q), self.k_norm(k)
+        attended, cache = self.attend(rotate(q, angles), rotate(k, angles), v, cache, start)
+        y = self.o_proj(attended.reshape(batch, tokens, -1))
+        if config.gemma:
+            x += self.post_attention_layernorm(y)
+            return x + self.post_feedforward_layernorm(
+                self.feed_forward(self.pre_feedforward_layernorm(x))
+            ), cache
+        x += y
+        return x + self.feed_forward(self.post_attention_layernorm(x)), cache
+
+    def feed_forward(self, x: jax.Array) -> jax.Array:
+        gate, up = project(self.gate_up_proj, x, [self.config.hidden])
+        return self.down_proj((jax.nn.gelu if self.config.gemma else jax.nn.silu)(gate) * up)
 
 
 class Llama(nnx.Module):
     def __init__(self, config: Config, dtype: Any, linear: Linear = nnx.Linear, *, rngs: nnx.Rngs) -> None:
         self.config, self.dtype = config, dtype
         self.embed_tokens = nnx.Embed(config.vocabulary, config.width, param_dtype=dtype, rngs=rngs)
-        self.layers = nnx.List(Block(config, dtype, linear, rngs) for _ in range(config.layers))
-        self.norm = nnx.RMSNorm(config.width, epsilon=config.epsilon, param_dtype=dtype, rngs=rngs)
+        self.layers = nnx.List(
+            Block(config, dtype, linear, rngs, window) for window in config.windows or [None] * config.layers
+        )
+        self.norm = norm(config, config.width, dtype, rngs)
         if not config.tied:
             self.lm_head = nnx.Linear(
                 config.width, config.vocabulary, use_bias=False, param_dtype=dtype, rngs=rngs
             )
 
     def empty_cache(self, batch: int, length: int) -> Cache:
-        shape = (batch, self.config.kv_heads, length, self.config.head_dim)
-        by_head = self.config.mesh and jax.NamedSharding(self.config.mesh, jax.P(None, "model"))
-        zeros = functools.partial(jnp.zeros, shape, self.dtype, device=by_head)
-        return [(zeros(), zeros()) for _ in self.layers]
+        return [layer.empty_cache(batch, length, self.dtype) for layer in self.layers]
 
     def __call__(
         self, tokens: jax.Array, cache: Cache, start: jax.Array | None = None
     ) -> tuple[jax.Array, Cache]:
         """The last layer's output for `tokens[batch, count]`, which follow `start` cached ones (None: a new text)."""
         x, updated = self.embed_tokens(tokens), []
+        if self.config.gemma:
+            x *= self.config.width**0.5
         for layer, old in zip(self.layers, cache, strict=True):
             x, new = layer(x, old, start)
             updated.append(new)
         return x, updated
 
     def logits(self, x: jax.Array) -> jax.Array:
-        return self.embed_tokens.attend(self.norm(x)) if self.config.tied else self.lm_head(self.norm(x))
+        logits = self.embed_tokens.attend(self.norm(x)) if self.config.tied else self.lm_head(self.norm(x))
+        return cap * jnp.tanh(logits / cap) if (cap := self.config.logits_cap) else logits
 
 
 @functools.partial(jax.jit, donate_argnames="cache")

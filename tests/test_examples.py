@@ -117,12 +117,21 @@ LLAMA3 = {
         (
             "mistral",
             {
-                "sliding_window": None,
+                "sliding_window": 5,
                 "head_dim": 24,
                 "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0},
             },
         ),
         ("qwen2", {"tie_word_embeddings": True}),
+        ("qwen3", {"head_dim": 24, "use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}),
+        (
+            "gemma2",
+            {"head_dim": 24, "sliding_window": 5, "query_pre_attn_scalar": 9, "attn_logit_softcapping": 3.0},
+        ),
+        (
+            "gemma3_text",
+            {"head_dim": 24, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+        ),
     ],
 )
 @pytest.mark.parametrize(("devices", "group"), [(1, 4), (2, 4), (1, 8), (2, 8)])
@@ -202,7 +211,7 @@ def test_llama_answers_a_question(real_model, monkeypatch, capsys):
     ("change", "message"),
     [
         ({"model_type": "gemma"}, "not gemma"),
-        ({"sliding_window": 8}, "sliding-window"),
+        ({"use_bidirectional_attention": True}, "only causal"),
         ({"rope_scaling": {"type": "yarn"}}, "'yarn'"),
     ],
 )
