@@ -1,6 +1,6 @@
-"""Times attention on a GPU beside compiled FlexAttention and cuDNN, after checking every answer against theirs.
+"""Times attention on a GPU beside cuDNN and FlexAttention's Triton backend, after checking every answer.
 
-python benchmarks/attention.py peers drawn lengths    the first two need torch with CUDA
+python benchmarks/attention.py peers scoring decoding drawn lengths    all but the last need torch with CUDA
 """
 
 import argparse
@@ -24,6 +24,8 @@ from jaxsparse._src.attention.tiles import TILE
 
 BATCH, HEADS, DEPTH = 2, 16, 128
 REACH, GLOBAL = 256, 64
+SCORED = [*((name, depth) for name in ("soft cap", "ALiBi", "sinks") for depth in (64, 128)), ("window", 256)]
+DECODED = [(1, 32768, 1), (16, 8192, 1), (5, 11003, 1), (5, 11003, 16)]  # batch, keys, queries
 
 
 class Case(NamedTuple):
@@ -33,10 +35,10 @@ class Case(NamedTuple):
     cudnn: bool = False
 
 
-def operands(tokens: int, batch: int = BATCH, heads: int = HEADS) -> list[jax.Array]:
+def operands(tokens: int, batch: int = BATCH, heads: int = HEADS, depth: int = DEPTH) -> list[jax.Array]:
     """q, k, v and a cotangent."""
     return [
-        jax.random.normal(jax.random.key(i), (batch, tokens, heads, DEPTH), jnp.bfloat16) for i in range(4)
+        jax.random.normal(jax.random.key(i), (batch, tokens, heads, depth), jnp.bfloat16) for i in range(4)
     ]
 
 
@@ -110,6 +112,67 @@ def beside_peers() -> Iterator[dict[str, Any]]:
             yield {"case": case.name, "op": work, "m": tokens, **times}
 
 
+def scored(name: str, depth: int, tokens: int = 8192) -> Iterator[dict[str, Any]]:
+    """A causal mask with one change to the scores, or a causal window of 1024 with none."""
+    from torch_attention import flex
+
+    reach = 1024 if name == "window" else tokens
+    x, mask = operands(tokens, depth=depth), AttentionMask.window((tokens, tokens), reach, 0)
+    options: dict[str, Any] = {
+        "soft cap": {"logits_soft_cap": 50.0},
+        "ALiBi": {"alibi_slopes": 2 ** (-8 * jnp.arange(1, HEADS + 1) / HEADS)},
+        "sinks": {"sinks": jnp.linspace(0.0, 6.0, HEADS)},
+    }.get(name, {})
+
+    def rule(item: Any, head: Any, query: Any, key: Any) -> Any:
+        return (key <= query) & (query - key <= reach) if reach < tokens else key <= query
+
+    for work, fn in WORKS.items():
+        rounds = 4 if fn is forward else 1
+        programs = {
+            "ours": JitLoop(functools.partial(fn, **options), x, [mask], rounds),
+            "flex": flex(x, mask, rule, fn is with_backward, rounds, **options),
+        }
+        times = measure(programs, rest=0.02)
+        for result, answer in zip(programs["ours"].result(), programs["flex"].result(), strict=True):
+            check(f"{name} on heads of {depth}", result, answer, 1e-2)
+        yield {"case": f"{name}, heads of {depth}", "op": work, "m": tokens, **times}
+
+
+def decoding() -> Iterator[dict[str, Any]]:
+    """The last queries of a sequence, with 32 heads that share 8 of 128. cuDNN always reads all keys."""
+    from torch_attention import cudnn_decoding
+
+    def step(x: list[Any], cache: list[jax.Array], backend: str | None = None) -> jax.Array:
+        return jaxsparse.attention(x[0], *cache, x[1], query_offset=x[2], backend=backend)
+
+    for batch, keys, queries in DECODED:
+        shape, q = (keys, keys), operands(queries, batch, 32)[0]
+        masks = {"ours": AttentionMask.causal(shape)}
+        masks["ours, window"] = (
+            AttentionMask.window(shape, 1024, 0) | AttentionMask.global_tokens(shape, GLOBAL) & masks["ours"]
+        )
+        # The windows of all caches together overflow L2.
+        first = operands(keys, batch, 8)[1:3]
+        caches = [[jnp.roll(array, i, 2) for array in first] for i in range(max(4, 24 // batch))]
+        given = {name: [q, mask, jnp.int32(keys - queries)] for name, mask in masks.items()}
+        programs: dict[str, Any] = {name: JitLoop(step, x, caches, 4) for name, x in given.items()}
+        programs["cudnn"] = cudnn_decoding(q, caches, 4)
+        times = measure(programs)
+        for name, x in given.items():
+            check(
+                f"{name} at {keys}",
+                programs[name].result(),
+                jax.jit(step, static_argnums=2)(x, first, "xla"),
+                1e-2,
+            )
+        if queries == 1:
+            check(
+                f"cudnn at {keys}", programs["cudnn"].result().swapaxes(1, 2), programs["ours"].result(), 1e-2
+            )
+        yield {"case": f"batch of {batch}, {queries} to decode", "op": "decoding", "m": keys, **times}
+
+
 def drawn(seed: int) -> Iterator[dict[str, Any]]:
     """Times causal attention at drawn lengths, beside cuDNN and beside the same tokens padded to whole tiles."""
     from torch_attention import cudnn
@@ -151,7 +214,13 @@ def by_length() -> Iterator[dict[str, Any]]:
 
 
 def main() -> None:
-    sections = {"peers": beside_peers, "drawn": lambda: drawn(args.seed), "lengths": by_length}
+    sections = {
+        "peers": beside_peers,
+        "scoring": lambda: (row for case in SCORED for row in scored(*case)),
+        "decoding": decoding,
+        "drawn": lambda: drawn(args.seed),
+        "lengths": by_length,
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="+", choices=sections)
     parser.add_argument("--seed", type=int, default=2, help="of the lengths that are drawn")

@@ -33,13 +33,44 @@ class Attention(Graph):
         return [jnp.from_dlpack(array.transpose(1, 2).contiguous()) for array in self.results[0]]
 
 
-def flex(x: list[jax.Array], mask: AttentionMask, rule: Any, backward: bool, rounds: int) -> Attention:
-    """With the same empty, full and partial tiles as ours."""
-    codes, lists = tensor(mask.tiles).reshape(-1, 1, *mask.tiles.shape[-2:]), []
+@torch.compile(dynamic=False)
+def _flex_with_sinks(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, blocks: BlockMask, sinks: torch.Tensor
+) -> torch.Tensor:
+    result, lse = flex_attention(q, k, v, block_mask=blocks, return_lse=True)
+    return (result * torch.sigmoid(lse - sinks[:, None])[..., None]).to(result.dtype)
+
+
+def flex(
+    x: list[jax.Array], mask: AttentionMask, rule: Any, backward: bool, rounds: int, **options: Any
+) -> Attention:
+    """With the same empty, full and partial tiles as ours, and at most one of our options for the scores."""
+    table = mask.tabulated().tiles
+    codes, lists = tensor(table).reshape(-1, 1, *table.shape[-2:]), []
     for chosen in codes >= 0, codes == FULL:
         lists += [chosen.sum(-1).int(), chosen.int().argsort(dim=-1, descending=True, stable=True).int()]
     blocks = BlockMask.from_kv_blocks(*lists, mask_mod=rule)
-    return Attention(lambda *qkv: _flex(*qkv, block_mask=blocks), x, backward, rounds)
+    name, number = next(iter(options.items()), (None, None))
+    number = tensor(number) if isinstance(number, jax.Array) else number
+    if name == "sinks":
+        return Attention(lambda *qkv: _flex_with_sinks(*qkv, blocks, number), x, backward, rounds)
+    modify = {
+        "logits_soft_cap": lambda score, item, head, query, key: number * torch.tanh(score / number),
+        "alibi_slopes": lambda score, item, head, query, key: score - number[head] * (query - key).abs(),
+    }.get(name)
+    return Attention(lambda *qkv: _flex(*qkv, score_mod=modify, block_mask=blocks), x, backward, rounds)
+
+
+def cudnn_decoding(q: jax.Array, caches: list[list[jax.Array]], rounds: int) -> Graph:
+    """On all keys, with no mask."""
+
+    def fn(q: torch.Tensor, cache: list[torch.Tensor]) -> torch.Tensor:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return torch.nn.functional.scaled_dot_product_attention(q, *cache, enable_gqa=True)
+
+    return Graph(
+        fn, *jax.tree.map(lambda array: tensor(array).transpose(1, 2).contiguous(), (q, caches)), rounds
+    )
 
 
 def cudnn(x: list[jax.Array], mask: AttentionMask | None, backward: bool, rounds: int) -> Attention:
