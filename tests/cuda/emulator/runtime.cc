@@ -10,6 +10,7 @@ cudaError_t cudaMalloc(void** data, size_t bytes) {
 }
 
 cudaError_t cudaFree(void* data) { return std::free(data), cudaSuccess; }
+cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
 cudaError_t cudaMemset(void* data, int byte, size_t bytes) {
   return std::memset(data, byte, bytes), cudaSuccess;
 }
