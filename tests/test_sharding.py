@@ -237,7 +237,7 @@ def test_attention_splits_by_batch_and_head(kind, mask, kv_heads):
     made = {
         "causal": lambda: AttentionMask.causal((40, 40)),
         "documents": lambda: AttentionMask.documents(np.arange(80).reshape(2, 40) // 7),
-        "csr": lambda: csr((40, 40))[0],
+        "csr": lambda: csr((40, 40))[0].map(abs),
     }[mask]()
     made, heads = jax.device_get(made), P("data", None, "model")
     specs = heads, *[heads if kv_heads > 1 else P("data")] * 2
