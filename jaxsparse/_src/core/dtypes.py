@@ -27,6 +27,11 @@ def weight_only(x: jnp.dtype, values: jnp.dtype) -> bool:
     return values in EIGHT_BIT and x in FLOATS[:3]
 
 
+def decoded_to(platform: str | None) -> tuple[jnp.dtype, ...]:
+    """Returns the dtypes of x for which kernels decode a matrix's codes on chip."""
+    return HALVES if platform == "cuda" else FLOATS[:3]
+
+
 def written(x: jnp.dtype, wanted: jnp.dtype) -> jnp.dtype:
     """Returns the dtype in which a kernel writes a product of `x` that is wanted in another. Sums need no rounding."""
     return wanted if (wanted in FLOATS[:3] if x in EIGHT_BIT else wanted == x) else acc_dtype(x)

@@ -22,9 +22,7 @@ class BitmapRaggedKernels:
 
     def matmul(self, x: jax.Array, values: jax.Array, transposed: bool) -> jax.Array | None:
         pattern, on_cpu = self.pattern, self.platform == "cpu"
-        widens = values.dtype in dtypes.EIGHT_BIT and x.dtype in (
-            dtypes.FLOATS[:3] if on_cpu else dtypes.HALVES
-        )
+        widens = values.dtype in dtypes.EIGHT_BIT and x.dtype in dtypes.decoded_to(self.platform)
         if transposed or not (widens or (x.dtype == values.dtype and x.dtype in dtypes.FLOATS)):
             return None
         # A loop waits for the host at each tile, which costs tensor cores more than it could save them.

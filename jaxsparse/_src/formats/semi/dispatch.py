@@ -87,7 +87,7 @@ class SemiKernels:
         """Returns the codes that the values were dequantised from, if there are any and a kernel takes them."""
         if not isinstance(self.pattern, SemiCoded):
             return values
-        if x.dtype in (dtypes.HALVES if self.platform == "cuda" else dtypes.FLOATS[:3]):
+        if x.dtype in dtypes.decoded_to(self.platform):
             return self.pattern.codes
         self._warn(f"this product dequantises its matrix to meet {x.dtype}. Cast x to bfloat16 or float16.")
         return values

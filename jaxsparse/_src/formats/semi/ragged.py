@@ -23,7 +23,7 @@ class SemiRaggedKernels:
         pattern, (k, n), on_cpu = self.pattern, self.pattern.stored_shape, self.platform == "cpu"
         if transposed:
             return self._backward("transposed", x, values, (len(x), k))
-        decodes = x.dtype in (dtypes.FLOATS[:3] if on_cpu else dtypes.HALVES)
+        decodes = x.dtype in dtypes.decoded_to(self.platform)
         scale, group_size = None, 0
         if isinstance(pattern, SemiCoded) and decodes:
             values, scale, group_size = pattern.codes, pattern.scale, pattern.group_size
