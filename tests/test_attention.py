@@ -348,6 +348,22 @@ def test_a_layer_decodes_with_the_mask_that_it_trained_with(decoded, kind, padde
     assert_trees_close(jnp.concatenate(steps, 1), whole)
 
 
+@pytest.mark.parametrize("decoded", [decoded_in_linen, decoded_in_nnx])
+def test_a_decoded_token_keeps_its_place_when_the_mask_hides_it(decoded):
+    fn, hidden = attention_fn(AttentionMask.window((12, 12), 3, 0)), np.isin(np.arange(12), [4, 5, 9])
+    whole, steps = decoded(
+        lambda q, k, v, mask, **_: fn(q, k, v, mask=mask), normal((2, 12, 16)), ~hidden[None, None, None]
+    )
+    assert_trees_close(jnp.concatenate(steps, 1), whole)
+
+
+@pytest.mark.parametrize("decoded", [decoded_in_linen, decoded_in_nnx])
+def test_a_jitted_attention_fn_does_not_keep_the_place_of_its_first_token(decoded):
+    fn = jax.jit(attention_fn(AttentionMask.window((12, 12), 3, 0)))
+    whole, steps = decoded(lambda q, k, v, mask, **_: fn(q, k, v, mask=mask), normal((2, 12, 16)), None)
+    assert_trees_close(jnp.concatenate(steps, 1), whole)
+
+
 @pytest.mark.parametrize("mask", [None, AttentionMask.window((12, 12), 3, 3)])
 def test_a_causal_layer_decodes(mask):
     whole, steps = decoded_in_nnx(attention_fn(mask), normal((2, 12, 16)), None, is_causal=True)

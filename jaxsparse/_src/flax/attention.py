@@ -10,6 +10,7 @@ from jaxsparse._src.attention.attend import SharedKey, attention
 from jaxsparse._src.attention.checks import Mask
 from jaxsparse._src.attention.mask import AttentionMask, broadcasts
 from jaxsparse._src.core.diagnostics import describe, eagerly
+from jaxsparse._src.flax.compat import cache_index
 
 
 def attention_fn(mask: Mask | None = None, *, backend: str | None = None) -> Callable[..., jax.Array]:
@@ -113,9 +114,9 @@ def _joined(
 
 
 def _decoding(fixed: Mask | None, allowed: jax.Array, bias: Any) -> tuple[Mask, dict[str, Any]]:
-    """A layer that decodes masks the cache past its one query, so the last key that it allows is the query's own.
+    """A layer that decodes masks the cache past its one query, so that mask is causal already.
 
-    That mask is causal already.
+    Where the cache's index is not known, the last key that the mask allows is taken as the query's own.
     """
     keys = allowed.shape[-1]
     if fixed is not None and fixed.shape[-2] == 1:
@@ -124,7 +125,9 @@ def _decoding(fixed: Mask | None, allowed: jax.Array, bias: Any) -> tuple[Mask, 
             "Give it the mask of the whole sequence. If the layer does not decode, call it with an "
             "AttentionMask, not an array."
         )
-    position = jnp.where(allowed.any(range(allowed.ndim - 1)), jnp.arange(keys, dtype=jnp.int32), 0).max()
+    position = cache_index()
+    if position is None:
+        position = jnp.where(allowed.any(range(allowed.ndim - 1)), jnp.arange(keys, dtype=jnp.int32), 0).max()
     mask = AttentionMask.causal((keys, keys)) if fixed is None else fixed
     return mask, {"bias": _masked(bias, allowed), "query_offset": position, "key_lengths": position + 1}
 

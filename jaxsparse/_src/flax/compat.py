@@ -1,10 +1,13 @@
 """Workarounds for Flax: for what differs between its versions, and for what it does not make public."""
 
 import functools
+import inspect
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 from flax import linen as nn
+from flax import nnx
 from flax.core import Scope
 from flax.errors import ScopeParamShapeError
 
@@ -15,6 +18,20 @@ SHARDING_KEYS = SHARDING_KEY, "sharding", "sharding_names"  # Flax still accepts
 def calling_modules() -> list[nn.Module | None]:
     """Returns the Linen modules whose calls are under way, outermost first."""
     return nn.module._context.module_stack
+
+
+def cache_index() -> Any:
+    """Returns where in its cache the calling attention layer has put the token that it decodes, or None.
+
+    Flax does not pass this to an `attention_fn`, so it is read from the layer's frame. The search ends at any of JAX's
+    transformations, which could reuse their trace for another token.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__", "").startswith("jax."):
+            break
+        if isinstance(frame.f_locals.get("self"), nn.MultiHeadDotProductAttention | nnx.MultiHeadAttention):
+            return frame.f_locals.get("cur_index")
+    return None
 
 
 def before_construction(cls: type, check: Callable[[Any, Any], None]) -> None:
