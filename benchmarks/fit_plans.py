@@ -78,6 +78,8 @@ def print_cases(seed: int) -> None:
         for m in [m for m in token_counts(seed, (k, n), 13) if m <= 1024]:
             dtypes = random.choice([*DTYPES[:2], "f32 f32"], p=[0.7, 0.1, 0.2] if m <= 16 else [0.9, 0.1, 0])
             print("bitmap", dtypes, m, k, n, 0, random.choice([0.7, 0.5, 0.5, 0.5, 0.2]))
+        for density in 0.7, 0.5, 0.3:  # one token is what bitmaps are mostly for
+            print("bitmap bf16 bf16 1", k, n, 0, density)
 
 
 def read(paths: Sequence[Path]) -> list[Case]:

@@ -13,6 +13,7 @@ import re
 import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ import numpy as np
 import safetensors.numpy
 
 import jaxsparse
+from jaxsparse._src.core.survey import Survey
+from jaxsparse._src.ops.choose import choose
 
 SHAPES = [(4096, 4096), (1024, 4096), (1024, 4096), (4096, 4096), (14336, 4096), (14336, 4096), (4096, 14336)]
 LAYERS, REPEATS = 2, 5
@@ -89,8 +92,25 @@ def once(path: Path, kind: str, pattern: str) -> tuple[float, float]:
     return seconds, (peak - sum(weight.nbytes for weight in loaded.values())) / expected.nbytes
 
 
+def packing() -> None:
+    """Times the host's packers alone, on a weight that is in memory and whose entries have been counted."""
+    for pattern in "2:4", "50% zeros":
+        dense = weights(pattern)["0.4.weight"]
+        survey = Survey.of([dense], -1)
+        packer: Any = choose(survey, for_speed=False)[0]
+        assert np.array_equal(packer.pack(dense, survey.masks[0]).to_dense(), dense)
+        seconds = timeit.repeat(
+            functools.partial(packer.pack, dense, survey.masks[0]), number=1, repeat=3 * REPEATS
+        )
+        print(
+            f"packing in memory, {pattern}: {dense.nbytes / 1e6 / statistics.median(seconds):.0f} MB/s",
+            flush=True,
+        )
+
+
 def main() -> None:
     argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter).parse_args()
+    packing()
     cases: list[tuple[str, str, Callable[..., None]]] = [
         *(("safetensors", pattern, safetensors.numpy.save_file) for pattern in (*PATTERNS, "dense")),
         ("bitmask", "2:4", write_bitmask),

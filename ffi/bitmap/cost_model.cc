@@ -5,8 +5,10 @@ namespace jaxsparse::bitmap {
 Terms cost_terms(const Matmul& p, const Plan& plan, const Device& device) {
   const TileShape& tile = plan.tile;
   const int per_step = tile.features * tile.block_k / kTileEntries, down = ceil_div(p.m, tile.tokens);
+  constexpr int kMostClustered = 8;  // blocks on a multiprocessor, however small they are
+  const int streaming = most_stream_blocks(per_step, size_of(p.values_dtype));
   const int fitting = plan.kernel == Kernel::kStream
-                          ? most_stream_blocks(per_step, size_of(p.values_dtype))
+                          ? (plan.split_k > 1 ? std::min(streaming, kMostClustered) : streaming)
                           : 1 + (plan.stages <= tiled_stages(p, tile, 2)) * (most_tiled_blocks(tile) - 1);
   // The blocks of each multiprocessor. Clusters of blocks that share one leave fewer multiprocessors idle.
   const double blocks = double(Grid(p, tile.features, tile.tokens).count()) * plan.split_k;
