@@ -156,19 +156,23 @@ TileShape holding(const std::vector<TileShape>& tiles, int features, int tokens)
 // A tile should hold most groups whole. Empty rows cost little while memory is the limit, as it is for longer
 // with 16-bit values. benchmarks/time_ragged_plans.cu times the other plans.
 Plan ragged_plan(const Matmul& p, const Device& device) {
-  constexpr int kMostSplitK = 96, kMostNarrow = 224, kMostDecodedSplitK = 44;  // tokens
+  constexpr int kMostSplitK = 96, kMostNarrow = 224, kFew = 48;  // tokens
   const HopperKernels kernels = hopper_kernels(p);
   const std::vector<TileShape>& tiles = kernels.persistent_tiles;
   const bool decodes = size_of(p.values_dtype) == 1;
   Matmul even = evened(p);
-  const int roomy = least<int64_t>(p.m, int64_t{even.m} * 7 / 4);
+  const int64_t mean = even.m, snug = mean + (mean <= kFew ? least<int64_t>(mean, 16) : mean / 2);
+  const int roomy = least<int64_t>(p.m, decodes ? snug : mean * 7 / 4);
   const TileShape tile =
       holding(tiles, (roomy <= kMostNarrow ? tiles.front() : tiles.back()).features, roomy);
-  if (count_tiles(even, tile) >= device.multiprocessors && (!decodes || even.m > kMostDecodedSplitK))
-    return {Kernel::kPersistent, tile, 1, 0, p.n > tile.features && device.clusters[2] > 0};
+  if (count_tiles(even, tile) >= device.multiprocessors &&
+      (!decodes || (mean > 32 && tile.tokens < 2 * mean))) {
+    const bool shares_x = !decodes || tile.tokens > 128;
+    return {Kernel::kPersistent, tile, 1, 0, shares_x && p.n > tile.features && device.clusters[2] > 0};
+  }
   int tokens = INT_MAX;
   for (const TileShape& each : kernels.split_k_tiles) {
-    if (each.tokens >= least<int64_t>(std::min(kMostSplitK, p.m), int64_t{even.m} * 4 / 3))
+    if (each.tokens >= least<int64_t>(std::min(kMostSplitK, p.m), decodes ? snug : mean * 4 / 3))
       tokens = std::min(tokens, each.tokens);
   }
   even.m = std::min(tokens, 127);  // below which any number of blocks has a split-k plan
@@ -177,9 +181,14 @@ Plan ragged_plan(const Matmul& p, const Device& device) {
     if (plan.kernel == Kernel::kSplitK && plan.tile.tokens == tokens) plans.push_back(plan);
   }
   Plan plan = cheapest(plans, even, device, kCostWeights);
-  // A fourth stage pays where two blocks still share a multiprocessor.
-  if (decodes && 4 * stage_bytes(p, plan.tile) + kSharedPerBlock <= kSharedPerMultiprocessor / 2)
-    plan.stages = std::max(plan.stages, 4);
+  // A fourth stage pays, and for taller tiles a fifth, as long as they take no block from a multiprocessor
+  // that has two.
+  const auto fitting = [&](int blocks) {
+    return (kSharedPerMultiprocessor / blocks - kSharedPerBlock) / stage_bytes(p, plan.tile);
+  };
+  if (decodes)
+    plan.stages =
+        std::max(plan.stages, least<int>(4 + (tokens > 32), fitting(plan.tile.features > 128 ? 1 : 2)));
   return plan;
 }
 

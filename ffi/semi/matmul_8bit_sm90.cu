@@ -6,11 +6,11 @@ namespace jaxsparse::semi {
 
 HopperKernels hopper_kernels_8bit() {
   using SplitKTiles = TileList<HopperTile<2, 1, 8, 2>, HopperTile<2, 1, 16, 2>, HopperTile<2, 1, 32, 2>,
-                               HopperTile<2, 1, 64, 2>, HopperTile<2, 1, 96, 2>, HopperTile<2, 1, 128, 2>,
-                               HopperTile<2, 1, 144, 2>, HopperTile<2, 1, 192, 2>>;
+                               HopperTile<2, 1, 48, 2>, HopperTile<2, 1, 64, 2>, HopperTile<2, 1, 96, 2>,
+                               HopperTile<2, 1, 128, 2>, HopperTile<2, 1, 144, 2>, HopperTile<2, 1, 192, 2>>;
   using PersistentTiles =
-      TileList<HopperTile<2, 2, 96, 1>, HopperTile<2, 2, 128, 1>, HopperTile<2, 2, 144, 1>,
-               HopperTile<2, 2, 176, 1>, HopperTile<2, 2, 192, 1>>;
+      TileList<HopperTile<2, 2, 64, 1>, HopperTile<2, 2, 96, 1>, HopperTile<2, 2, 128, 1>,
+               HopperTile<2, 2, 144, 1>, HopperTile<2, 2, 176, 1>, HopperTile<2, 2, 192, 1>>;
   return compile_for_hopper<8, /*Grouped=*/false, SplitKTiles, PersistentTiles>();
 }
 
