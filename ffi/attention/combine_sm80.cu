@@ -1,6 +1,7 @@
 // Combines the splits of long lines in a fixed order. The block of each split takes a share of its line's
 // results.
 #include "attention/fragments.cuh"
+#include "common/early_launch.cuh"
 
 namespace jaxsparse::attention {
 namespace {
@@ -10,6 +11,7 @@ constexpr int kThreads = 512;
 template <typename T>
 __global__ void __launch_bounds__(kThreads) attention_combine(const Scheduled p) {
   using Four = Vector<float, 4>;
+  wait_for_prior_kernel(/*first=*/true);
   if (blockIdx.x < p.first_task()) return;
   const Task task = p.tasks[blockIdx.x];
   const int slot = task.slot - task.split, across = p.padded_dim() / 4, count = p.outputs() * kTile * across;
@@ -38,9 +40,10 @@ __global__ void __launch_bounds__(kThreads) attention_combine(const Scheduled p)
 
 }  // namespace
 
-cudaError_t combine(const Scheduled& p, cudaStream_t stream) {
+cudaError_t combine(const Scheduled& p, const Device& device, cudaStream_t stream) {
   return with_half(p.dtype, [&](auto type) {
-    return launch(attention_combine<decltype(type)>, {stream, p.split_capacity(), kThreads}, p);
+    return launch(attention_combine<decltype(type)>, early(device, {stream, p.split_capacity(), kThreads}),
+                  p);
   });
 }
 

@@ -1,5 +1,7 @@
 // Attention for a few queries, which memory limits. decoding.h says how the work is divided. A second kernel
 // combines the splits in a fixed order.
+#include <climits>
+
 #include "attention/repair.cuh"
 #include "attention/tokens_sm80.cuh"
 #include "common/early_launch.cuh"
@@ -7,9 +9,12 @@
 namespace jaxsparse::attention {
 namespace {
 
-constexpr int kWarps = Decoding::kWarps, kThreads = 32 * kWarps, kStages = 3,
+constexpr int kWarps = Decoding::kWarps, kThreads = 32 * kWarps, kStages = 2,
               kStageBytes = 4 * Decoding::kPartEntries;
-constexpr int kLive = kStages * kStageBytes, kSharedBytes = kLive + Decoding::kMostParts / 8;
+constexpr int kLive = kStages * kStageBytes;
+// The stages and the marks of the parts, and later each warp's sums, whose rows are 8 longer than a head.
+constexpr int kSharedBytes =
+    std::max(kLive + Decoding::kMostParts / 8, 4 * 16 * kWarps * (kMostHeadDim + 8 + 1));
 using Four = Vector<float, 4>;
 
 // Goes through the set bits of an array, from the one with this number on.
@@ -91,6 +96,34 @@ DEVICE Vector<uint32_t, 2> apply_mask(float (&scores)[8], const HeadMask (&masks
   return {{halves(seen), halves(seen >> 2)}};
 }
 
+// The keys that the reach and the length leave to all of a warp's rows, if nothing but a table can hide them.
+struct OpenKeys {
+  int first = 0, end = INT_MAX;
+
+  DEVICE OpenKeys(const HeadMask (&masks)[2], const int (&queries)[2]) {
+    const Attention& p = masks[0].p;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const HeadMask& mask = masks[half];
+      if (queries[half] >= p.queries) continue;
+      first = max(first, queries[half] + mask.low);
+      end = min(end, mask.lost ? 0 : min(queries[half] + mask.high + 1, mask.keys));
+    }
+    first = __reduce_max_sync(~0u, first);
+    end = p.mask.key_labels.data || p.scoring.bias.data ? 0 : __reduce_min_sync(~0u, end);
+  }
+
+  // Whether every row sees all 16 keys from this one on.
+  DEVICE bool cover(const HeadMask (&masks)[2], const int (&queries)[2], int key) const {
+    const Attention& p = masks[0].p;
+    if (key < first || key + 16 > end) return false;
+    const auto is_cut = [&](int half) {
+      return queries[half] < p.queries && masks[half].code(queries[half], key) != kFull;
+    };
+    return !p.mask.tiles.data || !__ballot_sync(~0u, is_cut(0) || is_cut(1));
+  }
+};
+
 // The whole block calls this. It joins the sums of the warps that share rows, and leaves them for the second
 // kernel.
 template <int Dim>
@@ -151,6 +184,7 @@ __global__ void __launch_bounds__(kThreads, 1) attention_decode(const __grid_con
                                        : 0;
   }
   const HeadMask masks[2] = {{p, item, heads[0]}, {p, item, heads[1]}};
+  const OpenKeys open(masks, queries);
   uint32_t* const live = reinterpret_cast<uint32_t*>(ptx::shared_memory() + kLive);
   const int total = mark_parts<kPart>(p, item, kv_head, masks[0], live), first = total * split / p.splits;
   Cursor filled(live, first), used = filled;
@@ -178,7 +212,8 @@ __global__ void __launch_bounds__(kThreads, 1) attention_decode(const __grid_con
       });
       Scorer<T, false>{p, item, {heads[0], heads[1]}, {queries[0], queries[1]}, key + row + own_column()}
           .modify(scores);
-      const Vector<uint32_t, 2> kept = apply_mask(scores, masks, queries, key + row);
+      Vector<uint32_t, 2> kept = {{~0u, ~0u}};
+      if (!open.cover(masks, queries, key + row)) kept = apply_mask(scores, masks, queries, key + row);
       softmax.absorb(scores, false, 1), softmax.rescale(acc);
       tokens(stage, 1).add_to(acc, scores, row, kept);
     }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/fragments.cuh"
+#include "common/early_launch.cuh"
 #include "common/wgmma.cuh"
 #include "gemm/pipeline_state.cuh"
 
@@ -91,6 +92,7 @@ class Pipeline {
       own.initialize(kWorkers), first.initialize(kWorkers), second.initialize(kWorkers);
     }
     __syncthreads();
+    wait_for_prior_kernel(/*first=*/true);
     if (warpgroup_ == 2) {
       ptx::shrink_registers<kLoaderRegisters>();
       if (threadIdx.x / 32 == kWorkers / 32 && ptx::elect_one()) load_all(p);
@@ -161,7 +163,7 @@ class Pipeline {
           p.other_maps[i].describe(p.other(i), p.batch, p.other_tokens(), p.other_heads(), p.dim(i), kRows));
     }
     const int blocks = std::min(device.clusters[1], p.task_capacity());
-    return launch(kernel, {stream, blocks, kHopperThreads, kBytes, kHopperShared}, p);
+    return launch(kernel, early(device, {stream, blocks, kHopperThreads, kBytes, kHopperShared}), p);
   }
 
  private:

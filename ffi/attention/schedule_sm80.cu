@@ -1,6 +1,7 @@
 // Turns a mask's table of tiles into the steps and tasks of one pass.
 #include "attention/cuda_kernels.h"
 #include "attention/masks.cuh"
+#include "common/early_launch.cuh"
 
 namespace jaxsparse::attention {
 namespace {
@@ -10,6 +11,7 @@ constexpr int kThreads = 128, kWarps = kThreads / 32;
 // A warp lists the steps of each line.
 __global__ void __launch_bounds__(kThreads) attention_list_steps(const __grid_constant__ Scheduled p) {
   constexpr int kBatch = 4;
+  wait_for_prior_kernel(/*first=*/true);
   const int list = blockIdx.x * kWarps + threadIdx.x / 32, lane = threadIdx.x % 32;
   if (list >= p.lists()) return;
   if (list == 0 && lane == 0) *p.counters = {};
@@ -39,6 +41,7 @@ __global__ void __launch_bounds__(kThreads) attention_list_steps(const __grid_co
 // A warp writes the tasks of each line of each matrix. A matrix's steps, end to end, are divided evenly among
 // its slots, and a long line takes the slots that end in it.
 __global__ void __launch_bounds__(kThreads) attention_list_tasks(const Scheduled p) {
+  wait_for_prior_kernel(/*first=*/true);
   const int index = blockIdx.x * kWarps + threadIdx.x / 32, lane = threadIdx.x % 32;
   const int matrix = index / p.lines, line = index % p.lines;
   if (matrix >= p.matrices()) return;
@@ -73,9 +76,11 @@ __global__ void __launch_bounds__(kThreads) attention_list_tasks(const Scheduled
 
 }  // namespace
 
-cudaError_t schedule(const Scheduled& p, cudaStream_t stream) {
-  JAXSPARSE_TRY(launch(attention_list_steps, {stream, ceil_div(p.lists(), kWarps), kThreads}, p));
-  return launch(attention_list_tasks, {stream, ceil_div(p.matrices() * p.lines, kWarps), kThreads}, p);
+cudaError_t schedule(const Scheduled& p, const Device& device, cudaStream_t stream) {
+  JAXSPARSE_TRY(
+      launch(attention_list_steps, early(device, {stream, ceil_div(p.lists(), kWarps), kThreads}), p));
+  return launch(attention_list_tasks,
+                early(device, {stream, ceil_div(p.matrices() * p.lines, kWarps), kThreads}), p);
 }
 
 }  // namespace jaxsparse::attention

@@ -8,7 +8,7 @@ namespace jaxsparse {
 
 // On Hopper a kernel and its fixup are launched `early` (programmatic dependent launch), which hides some of
 // the cost. Each calls this before it touches global memory. The first then lets the second start, which may
-// so read operands before its own call.
+// so read operands before its own call. In a longer chain, all but the last count as first.
 DEVICE void wait_for_prior_kernel([[maybe_unused]] bool first) {
 #if __CUDA_ARCH__ >= 900
   ptx::wait_for_prerequisite();
