@@ -86,7 +86,7 @@ sanitize: $(if $(DRIVER),sanitize-cuda)
 	    SETTINGS=-Ccmake.define.JAXSPARSE_SANITIZE=ON
 	LD_PRELOAD="$(foreach name,asan stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))" ASAN_OPTIONS=detect_leaks=0 \
 	    .venv-sanitize/bin/python -m pytest -q -n auto --maxprocesses=8 --capture=sys \
-	    $(addprefix tests/test_,properties.py handlers.py softmax.py) -k 'not xla' $(ARGS)
+	    $(addprefix tests/test_,properties.py handlers.py softmax.py aggregate.py algebra.py) -k 'not xla' $(ARGS)
 
 # Each buffer is an allocation, so that the sanitizer sees its ends. XLA's copies stay out of CUDA graphs and on one
 # stream, or initcheck misses some of them.
@@ -105,6 +105,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/bitmap.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/groups.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/csr.py cpu --out $(RESULTS)
+	JAX_PLATFORMS=cpu $(BIN)/python benchmarks/algebra.py eager growth --out $(RESULTS) $(if $(wildcard $(MATRICES)),--matrices $(MATRICES))
 	$(BIN)/python benchmarks/runtime.py cpu --out $(RESULTS)
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/any_model.py trace depth
@@ -118,6 +119,7 @@ ifneq ($(DRIVER),)
 	$(BIN)/python benchmarks/experts.py few many training --out $(RESULTS)
 	$(BIN)/python benchmarks/csr.py --out $(RESULTS) graph balance pruned routes training \
 	    $(if $(wildcard $(MATRICES)),real --matrices $(MATRICES))
+	$(BIN)/python benchmarks/algebra.py aggregate sum growth --out $(RESULTS)
 	$(BIN)/python benchmarks/runtime.py sparsify training activations --out $(RESULTS)
 	$(BIN)/python benchmarks/attention.py peers scoring decoding drawn lengths --out $(RESULTS)
 	$(BIN)/python benchmarks/sweep.py drawn --out $(RESULTS)

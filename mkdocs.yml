@@ -22,6 +22,6 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - Guides: [matrices.md, quantized.md, pruning.md, models.md, experts.md, training.md, attention.md, flax.md, sharding.md, torch.md, files.md, migrating.md]
+  - Guides: [matrices.md, algebra.md, quantized.md, pruning.md, models.md, experts.md, training.md, attention.md, flax.md, sharding.md, torch.md, files.md, migrating.md]
   - Reference: [api.md, reference.md, support.md, formats.md, performance.md]
   - Contributing: [development.md, architecture.md]

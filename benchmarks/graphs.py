@@ -23,22 +23,23 @@ def _with_random_values(rows: np.ndarray, columns: np.ndarray, shape: tuple[int,
 
 
 @functools.cache
-def graph(kind: str) -> Matrix:
-    """Nodes are numbered at random, so neighbours are not near each other in memory.
+def graph(kind: str, share: int = 1) -> Matrix:
+    """Nodes are numbered at random, so neighbours are not near each other in memory. `share` divides both sizes.
 
     "power law": degrees in and out follow one with exponent 2.5. "even": edges fall anywhere.
     "wide": the same on a million columns. "wide, long row": one row then holds a million entries.
     """
+    nodes, edges = NODES // share, EDGES // share
     rng = np.random.default_rng(1)
-    ends = rng.random((2, 2 * EDGES)) ** (3 if kind == "power law" else 1)
-    width = 1_000_000 if kind.startswith("wide") else NODES
-    rows, columns = (ends * [[NODES], [width]]).astype(np.int64)
+    ends = rng.random((2, 2 * edges)) ** (3 if kind == "power law" else 1)
+    width = 1_000_000 if kind.startswith("wide") else nodes
+    rows, columns = (ends * [[nodes], [width]]).astype(np.int64)
     if kind.endswith("long row"):
         rows[:width], columns[:width] = 0, np.arange(width)
-    first = np.sort(np.unique(rows * width + columns, return_index=True)[1])[:EDGES]
-    names = rng.permutation(NODES)
+    first = np.sort(np.unique(rows * width + columns, return_index=True)[1])[:edges]
+    names = rng.permutation(nodes)
     return _with_random_values(
-        names[rows[first]], columns[first] if width > NODES else names[columns[first]], (NODES, width)
+        names[rows[first]], columns[first] if width > nodes else names[columns[first]], (nodes, width)
     )
 
 

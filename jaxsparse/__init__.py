@@ -20,7 +20,10 @@ from jaxsparse._src.formats.csr.matrix import CSC, CSR
 from jaxsparse._src.formats.semi.matrix import SemiSparse
 from jaxsparse._src.formats.semi.sparsify import sparsify
 from jaxsparse._src.io.store import load, save
+from jaxsparse._src.ops.aggregate import aggregate
+from jaxsparse._src.ops.algebra import add, block_diag, concatenate, take, tril, triu
 from jaxsparse._src.ops.convert import asarray
+from jaxsparse._src.ops.diagonals import diags, eye
 from jaxsparse._src.ops.matmul import matmul, sampled_matmul
 from jaxsparse._src.ops.panels import Panels
 from jaxsparse._src.ops.ragged_dot import ragged_dot
@@ -66,11 +69,17 @@ __all__ = [
     "SparseEfficiencyWarning",
     "SparseMatrix",
     "TrainState",
+    "add",
+    "aggregate",
     "asarray",
     "attention",
     "attention_fn",
+    "block_diag",
+    "concatenate",
+    "diags",
     "dot_general",
     "einsum",
+    "eye",
     "from_flax",
     "from_torch",
     "intercept",
@@ -99,7 +108,10 @@ __all__ = [
     "split",
     "spy",
     "stack",
+    "take",
     "to_dense_model",
     "to_flax",
     "to_torch",
+    "tril",
+    "triu",
 ]

@@ -1,5 +1,6 @@
 """Random operands, and float64 answers worked out without jaxsparse."""
 
+import contextlib
 import itertools
 
 import jax
@@ -150,9 +151,31 @@ def csc(shape, *args, **kwargs):
     return w.mT, dense.mT
 
 
+def multigraph(cls, shape, edges, seed=0):
+    """A CSR or CSC whose edges may repeat, with NaN in its three places of padding."""
+    rng, size = np.random.default_rng(seed), (*shape[:-2], edges + 3)
+    rows, columns = (rng.integers(0, side, size) for side in shape[-2:])
+    made = cls.from_coo(rows, columns, normal(size, seed=seed), shape, count=edges, sum_duplicates=False)
+    return made.with_values(np.where(np.arange(edges + 3) < edges, made.values, np.float32("nan")))
+
+
+@contextlib.contextmanager
+def compilations():
+    """Lists the programs that XLA is asked for."""
+    asked = []
+    listener = lambda event, seconds, **about: (
+        event.endswith("backend_compile_duration") and asked.append(about)
+    )
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield asked
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+
+
 def wide(array):
     with np.errstate(invalid="ignore"):  # signalling NaNs
-        return np.asarray(array).astype(np.float64)
+        return np.asarray(array).astype(np.complex128 if np.iscomplexobj(array) else np.float64)
 
 
 def assert_product(result, a, b, bias=0.0, activation=None):

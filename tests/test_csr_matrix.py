@@ -176,8 +176,8 @@ def test_a_bad_count(count):
     with pytest.raises(ValueError, match=f"count is {count}, but there are 3 edges"):
         build(count)
     assert np.isnan(jax.vmap(build)(np.array([2, count])).sum((1, 2))).tolist() == [False, True]
-    with pytest.raises(TypeError, match="no NaN"):
-        jax.jit(build)(count, ONES.astype(int))
+    with pytest.raises(ValueError, match="did not fit"):
+        jax.jit(build)(count, ONES.astype(int)).validate()
 
 
 @each_class
@@ -201,7 +201,7 @@ def test_too_little_room(cls):
         (lambda: CSR.from_coo(*[np.broadcast_to(0, 2**31)] * 3, (2, 2)), ValueError, "2\\^31"),
         (lambda: CSR.from_coo([0.0], [0], [1.0], (2, 2)), TypeError, "rows must be integers"),
         (lambda: CSR.from_coo([0, 1], [0], [1.0], (2, 2)), ValueError, "one index for each value"),
-        (lambda: CSR.from_coo([0], [0], 1.0, (2, 2)), ValueError, "one index for each value"),
+        (lambda: CSR.from_coo(0, 0, 1.0, (2, 2)), ValueError, "one index for each value"),
         (lambda: CSR.from_coo([0], [0], [1.0], 2), TypeError, "shape must be two integers"),
         (lambda: CSC.from_arrays([1.0], [0], [0, 1, 1], (2, 3)), ValueError, r"indptr of shape \(4,\)"),
         (lambda: CSR.from_dense(np.eye(2), mask=np.ones(2)), ValueError, "the mask"),
@@ -235,7 +235,7 @@ def test_the_cached_transpose():
 def test_patterns_that_differ_or_are_corrupt():
     a, b = CSC.from_dense(np.eye(2, 3)), CSC.from_dense(np.array([[1.0, 0, 0], [0, 0, 1]]))
     with pytest.raises(ValueError, match=r"differ at entry \(1, 1\)"):
-        a + b
+        a / b
     unsorted = dataclasses.replace(a.pattern, indices=np.int32([1, 0]), indptr=np.int32([0, 2, 2, 2]))
     with pytest.raises(
         ValueError, match=r"indices\[1\], in column 0, is 0, but the indices of a column must never fall"

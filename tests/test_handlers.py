@@ -205,12 +205,17 @@ ROWS = {
     "planes": zeros(1, 1, 4),
     "indptr": zeros(1, 4, dtype="int32"),
     "indices": zeros(1, 4, dtype="int32"),
+    "order": zeros(1, 4, dtype="int32"),
+    "of_left": zeros(1, 3, 2, dtype="int32"),
+    "of_right": zeros(1, 5, 2, dtype="int32"),
     "scratch": zeros(1 << 16, dtype="uint8"),
 }
 SIGNATURES = {
     "spmm": (["right", "values", "indptr", "indices"], "left"),
     "sddmm": (["left", "right", "indptr", "indices"], "planes"),
     "softmax": (["values", "indptr"], "values"),
+    "winners_spmm": (["right", "values", "indptr", "indices", "order", "of_right"], "left"),
+    "winners_sddmm": (["left", "right", "indptr", "indices", "of_left"], "planes"),
 }
 
 
@@ -223,7 +228,7 @@ def call_on_rows(name, change):
         "portable": False,
     }
     call = jax.ffi.ffi_call(f"jaxsparse_csr_{name}", [given[result], given["scratch"]])
-    flags = {"spmm": {"relu": False}, "sddmm": {}, "softmax": {"totals": False}}[name]
+    flags = {"spmm": {"relu": False}, "softmax": {"totals": False}}.get(name, {})
     return call(*(given[key] for key in operands), plan=plan, **flags)[0]
 
 
@@ -238,6 +243,9 @@ def call_on_rows(name, change):
         ("spmm", {"scratch": zeros(1, dtype="uint8")}, "bytes of scratch"),
         ("sddmm", {"left": zeros(1, 3, 3)}, r"a\[matrices, rows, m\]"),
         ("sddmm", {"indptr": zeros(1, 4)}, "int32 indptr"),
+        ("winners_spmm", {"order": zeros(1, 3, dtype="int32")}, "number of an entry"),
+        ("winners_spmm", {"of_right": zeros(1, 3, 2, dtype="int32")}, "number of an entry"),
+        ("winners_sddmm", {"of_left": zeros(1, 3, 2)}, "number of an entry"),
         ("softmax", {"indptr": zeros(2, 4, dtype="int32")}, "must divide the matrices"),
         ("softmax", {"values": zeros(1, 4, dtype="int32")}, "must be floats"),
         ("softmax", {"scratch": zeros(1, dtype="uint8")}, "bytes of scratch"),

@@ -68,7 +68,7 @@ def test_patterns_that_differ_raise_or_give_nan():
         (lambda w: jnp.ones((8, 8)) - w, TypeError, "to_dense"),
         (lambda w: 1 + w, TypeError, "to_dense"),
         (lambda w: 1 / w, TypeError, "to_dense"),
-        (lambda w: w @ w, TypeError, "to_dense"),
+        (lambda w: w @ w, TypeError, "asarray"),
         (lambda w: w + w.T, ValueError, "orientation"),
         (lambda w: w * np.ones(3), ValueError, "does not broadcast"),
         (lambda w: w * "2", TypeError, "a str"),

@@ -8,7 +8,10 @@
 
 namespace jaxsparse::csr {
 
+void bind_host(nanobind::module_& module);
+
 inline void bind_cpu(nanobind::module_& module) {
+  bind_host(module);
   add_handlers(module, cpu_handlers());
   module.attr("csr_path_tile") = kCpuPathTile;
   module.def("csr_scratch_bytes", [](int matrices, int rows, int columns, int nse, int m, int element_size,

@@ -8,12 +8,12 @@ namespace jaxsparse::csr {
 namespace {
 
 // Each matrix has `count` results, which become NaN if its pattern is broken.
-template <typename Kernels, typename Work>
-ffi::Error run_on(ffi::ThreadPool pool, const Work& p, Choice choice, In scratch, int64_t needed,
-                  int64_t count) {
+template <typename Kernels, typename Kernel, typename Work>
+ffi::Error run_on(ffi::ThreadPool pool, Kernel Kernels::* kernel, const Work& p, Choice choice, In scratch,
+                  int64_t needed, int64_t count) {
   JAXSPARSE_CHECK(check_scratch(scratch, needed));
   XlaWorkers workers(pool);
-  best_kernels<Kernels>(choice.portable).run(p, scratch.untyped_data(), workers);
+  (best_kernels<Kernels>(choice.portable).*kernel)(p, scratch.untyped_data(), workers);
   for (int matrix = 0; matrix < p.matrices; ++matrix) {
     const Rows rows = p.pattern(matrix);
     const int32_t* const indices = std::is_same_v<Work, Softmax> ? nullptr : rows.indices;
@@ -25,16 +25,19 @@ ffi::Error run_on(ffi::ThreadPool pool, const Work& p, Choice choice, In scratch
 
 struct Cpu {
   static ffi::Error run(ffi::ThreadPool pool, const Spmm& p, Choice choice, In scratch) {
-    return run_on<CpuSpmm>(pool, p, choice, scratch, cpu_scratch_bytes(p), int64_t{p.first.rows} * p.m);
+    const int64_t count = int64_t{p.first.rows} * p.m;
+    if (p.winners) return run_on(pool, &CpuExtremes::spmm, p, choice, scratch, 0, count);
+    return run_on(pool, &CpuSpmm::run, p, choice, scratch, cpu_scratch_bytes(p), count);
   }
 
   static ffi::Error run(ffi::ThreadPool pool, const Sddmm& p, Choice choice, In scratch) {
     if (p.planes > 1) return ffi::Error::InvalidArgument("jaxsparse: a CPU samples a product in one plane");
-    return run_on<CpuSddmm>(pool, p, choice, scratch, cpu_scratch_bytes(p), p.first.nse);
+    if (p.winners) return run_on(pool, &CpuExtremes::sddmm, p, choice, scratch, 0, p.first.nse);
+    return run_on(pool, &CpuSddmm::run, p, choice, scratch, cpu_scratch_bytes(p), p.first.nse);
   }
 
   static ffi::Error run(ffi::ThreadPool pool, const Softmax& p, Choice choice, In scratch) {
-    return run_on<CpuSoftmax>(pool, p, choice, scratch, scratch_bytes(p, kCpuPathTile), p.first.nse);
+    return run_on(pool, &CpuSoftmax::run, p, choice, scratch, scratch_bytes(p, kCpuPathTile), p.first.nse);
   }
 };
 
@@ -57,6 +60,9 @@ auto sort_binding() { return operands<ffi::ThreadPool, 2>().Ret<In>().Ret<In>();
 
 XLA_FFI_DEFINE_HANDLER(kSpmm, Own::spmm, Own::spmm_binding());
 XLA_FFI_DEFINE_HANDLER(kSddmm, Own::sddmm, Own::binding<4>());
+XLA_FFI_DEFINE_HANDLER(kExtremes, Own::extremes, Own::extremes_binding());
+XLA_FFI_DEFINE_HANDLER(kWinnersSpmm, Own::winners_spmm, Own::binding<6>());
+XLA_FFI_DEFINE_HANDLER(kWinnersSddmm, Own::winners_sddmm, Own::binding<5>());
 XLA_FFI_DEFINE_HANDLER(kSoftmax, Own::softmax, Own::softmax_binding());
 XLA_FFI_DEFINE_HANDLER(kSort, sort, sort_binding());
 
@@ -65,6 +71,9 @@ XLA_FFI_DEFINE_HANDLER(kSort, sort, sort_binding());
 Handlers cpu_handlers() {
   return {{"jaxsparse_csr_spmm", kSpmm},
           {"jaxsparse_csr_sddmm", kSddmm},
+          {"jaxsparse_csr_extremes", kExtremes},
+          {"jaxsparse_csr_winners_spmm", kWinnersSpmm},
+          {"jaxsparse_csr_winners_sddmm", kWinnersSddmm},
           {"jaxsparse_csr_softmax", kSoftmax},
           {"jaxsparse_csr_sort", kSort}};
 }

@@ -69,6 +69,12 @@ struct CpuSddmm {
   void (*run)(const Sddmm& p, void* scratch, Workers& workers);
 };
 
+// The jobs that have winners. They need no scratch.
+struct CpuExtremes {
+  void (*spmm)(const Spmm& p, void* scratch, Workers& workers);
+  void (*sddmm)(const Sddmm& p, void* scratch, Workers& workers);
+};
+
 struct CpuSoftmax {
   void (*run)(const Softmax& p, void* scratch, Workers& workers);
 };

@@ -24,8 +24,8 @@ ffi::Error run_on(cudaStream_t stream, Kernel kernel, const Work& p, Plan plan, 
 
 struct Cuda {
   static ffi::Error run(cudaStream_t stream, const Spmm& p, Choice choice, In scratch) {
-    return run_on(stream, spmm, p, {choice.lanes, choice.items_per_thread, choice.subwarp}, p.m == 1,
-                  scratch);
+    const Plan plan = {choice.lanes, choice.items_per_thread, p.winners ? 0 : choice.subwarp};
+    return run_on(stream, spmm, p, plan, p.m == 1, scratch);
   }
 
   static ffi::Error run(cudaStream_t stream, const Sddmm& p, Choice choice, In) {
@@ -52,6 +52,9 @@ auto conversion_binding() { return operands<Stream, 3>().Ret<In>(); }
 
 XLA_FFI_DEFINE_HANDLER(kSpmm, Own::spmm, Own::spmm_binding(), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kSddmm, Own::sddmm, Own::binding<4>(), {kRecordable});
+XLA_FFI_DEFINE_HANDLER(kExtremes, Own::extremes, Own::extremes_binding(), {kRecordable});
+XLA_FFI_DEFINE_HANDLER(kWinnersSpmm, Own::winners_spmm, Own::binding<6>(), {kRecordable});
+XLA_FFI_DEFINE_HANDLER(kWinnersSddmm, Own::winners_sddmm, Own::binding<5>(), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kSoftmax, Own::softmax, Own::softmax_binding(), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kExpand, convert<true>, conversion_binding(), {kRecordable});
 XLA_FFI_DEFINE_HANDLER(kPick, convert<false>, conversion_binding(), {kRecordable});
@@ -61,6 +64,9 @@ XLA_FFI_DEFINE_HANDLER(kPick, convert<false>, conversion_binding(), {kRecordable
 Handlers cuda_handlers() {
   return {{"jaxsparse_csr_spmm", kSpmm},
           {"jaxsparse_csr_sddmm", kSddmm},
+          {"jaxsparse_csr_extremes", kExtremes},
+          {"jaxsparse_csr_winners_spmm", kWinnersSpmm},
+          {"jaxsparse_csr_winners_sddmm", kWinnersSddmm},
           {"jaxsparse_csr_softmax", kSoftmax},
           {"jaxsparse_csr_expand", kExpand},
           {"jaxsparse_csr_pick", kPick}};

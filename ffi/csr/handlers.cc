@@ -99,6 +99,16 @@ ffi::Error read_conversion(In values, In dense, In indptr, In indices, bool expa
   return read_job(values, indptr, &indices, columns, nse, expands ? dense : values, p);
 }
 
+ffi::Error check_numbers(In numbers, In like, const Job& p) {
+  const auto shape = numbers.dimensions(), wanted = like.dimensions();
+  if (size_of(p.dtype) >= 4 && numbers.element_type() == ffi::S32 &&
+      std::equal(shape.begin(), shape.end(), wanted.begin(), wanted.end()))
+    return ffi::Error::Success();
+  return invalid(
+      "extremes need float32 or float64, and the int32 number of an entry for each element of another array",
+      {{"numbers", numbers}, {"the other", like}});
+}
+
 ffi::Error check_sort(In rows, In columns, In order, In indptr) {
   const int64_t matrices = last_dimension(rows, 1), nse = last_dimension(rows);
   bool good = indptr.element_type() == ffi::S32 && has_shape(indptr, {matrices, last_dimension(indptr)});

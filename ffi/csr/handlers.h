@@ -3,6 +3,9 @@
 //   jaxsparse_csr_spmm(x, values, indptr, indices; plan, relu) -> y, scratch
 //   jaxsparse_csr_sddmm(a, b, indptr, indices; plan) -> values, scratch
 //   jaxsparse_csr_softmax(values, indptr; plan, totals) -> values, scratch
+//   jaxsparse_csr_extremes(x, values, indptr, indices; plan, smallest) -> y, scratch, winners
+//   jaxsparse_csr_winners_spmm(x, values, indptr, indices, order, winners; plan) -> y, scratch
+//   jaxsparse_csr_winners_sddmm(a, b, indptr, indices, winners; plan) -> values, scratch
 // On a GPU:
 //   jaxsparse_csr_expand(values, indptr, indices) -> dense
 //   jaxsparse_csr_pick(dense, indptr, indices) -> values
@@ -39,6 +42,7 @@ ffi::Error read_spmm(In x, In values, In indptr, In indices, In y, bool relu, Sp
 ffi::Error read_sddmm(In a, In b, In indptr, In indices, In values, Sddmm* p);
 ffi::Error read_softmax(In values, In indptr, In result, bool totals, Softmax* p);
 ffi::Error read_conversion(In values, In dense, In indptr, In indices, bool expands, Conversion* p);
+ffi::Error check_numbers(In numbers, In like, const Job& p);
 ffi::Error check_sort(In rows, In columns, In order, In indptr);
 
 // The signatures that both platforms have, around Platform::run(context, job, choice, scratch).
@@ -65,12 +69,42 @@ struct Calls {
     return Platform::run(context, p, choice, *scratch);
   }
 
+  static ffi::Error extremes(Value context, In x, In values, In indptr, In indices, Choice choice, Out y,
+                             Out scratch, Out winners, bool smallest) {
+    Spmm p;
+    JAXSPARSE_CHECK(read_spmm(x, values, indptr, indices, *y, false, &p));
+    JAXSPARSE_CHECK(check_numbers(*winners, *y, p));
+    p.reduce = smallest ? Reduce::kMin : Reduce::kMax, p.winners = winners->typed_data<int32_t>();
+    return Platform::run(context, p, choice, *scratch);
+  }
+
+  static ffi::Error winners_spmm(Value context, In x, In values, In indptr, In indices, In order, In winners,
+                                 Choice choice, Out y, Out scratch) {
+    Spmm p;
+    JAXSPARSE_CHECK(read_spmm(x, values, indptr, indices, *y, false, &p));
+    JAXSPARSE_CHECK(check_numbers(order, indices, p));
+    JAXSPARSE_CHECK(check_numbers(winners, x, p));
+    p.reduce = Reduce::kWinners, p.winners = winners.typed_data<int32_t>(),
+    p.order = order.typed_data<int32_t>();
+    return Platform::run(context, p, choice, *scratch);
+  }
+
+  static ffi::Error winners_sddmm(Value context, In a, In b, In indptr, In indices, In winners, Choice choice,
+                                  Out values, Out scratch) {
+    Sddmm p;
+    JAXSPARSE_CHECK(read_sddmm(a, b, indptr, indices, *values, &p));
+    JAXSPARSE_CHECK(check_numbers(winners, a, p));
+    p.winners = winners.typed_data<int32_t>();
+    return Platform::run(context, p, choice, *scratch);
+  }
+
   template <int Operands>
   static auto binding() {
     return operands<Context, Operands>().template Attr<Choice>("plan").template Ret<In>().template Ret<In>();
   }
 
   static auto spmm_binding() { return binding<4>().template Attr<bool>("relu"); }
+  static auto extremes_binding() { return binding<4>().template Ret<In>().template Attr<bool>("smallest"); }
   static auto softmax_binding() { return binding<2>().template Attr<bool>("totals"); }
 };
 

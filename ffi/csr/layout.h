@@ -44,13 +44,31 @@ struct Job {
   }
 };
 
+// What an SpMM makes of the terms of a row. All but the first take float32 or float64, and give the same.
+enum class Reduce {
+  kSum,
+  // These also write the entry that won each result, or -1 for an empty row, whose results are zero. NaN
+  // beats every number, and the first of equals wins.
+  kMax,
+  kMin,
+  kWinners,  // their gradient: a sum through the transpose, in which x counts only for the entry that won it
+};
+
 // result[matrices, rows, m] = matrix @ x[matrices, columns, m]
 struct Spmm : Job {
   int m;
   const void *x, *values;
   Divisor value_sharers;  // consecutive matrices that have the same values too
   bool relu = false;      // of the sums, before they are rounded
+  Reduce reduce = Reduce::kSum;
+  int32_t* winners = nullptr;  // like the result, or for kWinners like x
+  const int32_t* order =
+      nullptr;  // for kWinners, the place of each entry in `values`, shaped like the indices
 
+  HOST_DEVICE bool finds_extremes() const { return reduce == Reduce::kMax || reduce == Reduce::kMin; }
+  HOST_DEVICE int original(int matrix, int entry) const {
+    return least<uint32_t>(order[int64_t{matrix / sharers} * first.nse + entry], first.nse - 1);
+  }
   HOST_DEVICE int64_t values_offset(int matrix) const { return int64_t{matrix / value_sharers} * first.nse; }
 };
 
@@ -59,6 +77,9 @@ struct Spmm : Job {
 struct Sddmm : Job {
   int m, planes;
   const void *a, *b;
+  // With these, which are shaped like a, an element of a counts only for the entry that won it. They need
+  // float32 or float64.
+  const int32_t* winners = nullptr;
 };
 
 // result[matrices, nse] is the softmax of each row of values, or gives each entry the total of its row.
@@ -99,7 +120,7 @@ struct Partials {
 
 HOST_DEVICE int64_t scratch_bytes(const Spmm& p, int path_tile) {
   return p.matrices * p.path_tiles(path_tile) *
-         (2 * int64_t{p.m} * size_of(acc_dtype(p.dtype)) + sizeof(CarryOut));
+         (2 * int64_t{p.m} * (1 + p.finds_extremes()) * size_of(acc_dtype(p.dtype)) + sizeof(CarryOut));
 }
 
 // A split is the part of a row that lies in one tile. Each tile of a softmax leaves two, for the first row

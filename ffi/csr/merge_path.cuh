@@ -8,6 +8,15 @@ namespace jaxsparse::csr {
 
 constexpr int kWarps = kThreads / 32;
 
+// Moves anything between lanes, given a function that moves one word.
+template <typename E, typename Move>
+DEVICE E shuffled(const E& own, Move move) {
+  auto words = bit_cast<Vector<uint32_t, sizeof(E) / 4>>(own);
+#pragma unroll
+  for (uint32_t& word : words.at) word = move(word);
+  return bit_cast<E>(words);
+}
+
 struct Task {
   int matrix, part, path_tile;
 };
@@ -115,10 +124,13 @@ class MergePathTile {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, own = lane & (lanes - 1);
     const unsigned ends = __ballot_sync(~0u, ended), earlier = ends & ~0u >> (31 - lane);
     const int reach = lane - (earlier ? (31 - __clz(earlier)) & -lanes : 0);
+    const auto from_below = [](S item, int distance) {
+      return shuffled(item, [&](uint32_t word) { return __shfl_up_sync(~0u, word, distance); });
+    };
     for (int distance = lanes; distance < 32; distance *= 2) {
 #pragma unroll
       for (int i = 0; i < Count; ++i) {
-        const S other = __shfl_up_sync(~0u, tail.at[i], distance);
+        const S other = from_below(tail.at[i], distance);
         if (distance <= reach) tail.at[i] = op(other, tail.at[i]);
       }
     }
@@ -137,7 +149,7 @@ class MergePathTile {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       if (!earlier) tail.at[i] = op(carried.at[i], tail.at[i]);
-      const S neighbour = __shfl_up_sync(~0u, tail.at[i], lanes & 31);
+      const S neighbour = from_below(tail.at[i], lanes & 31);
       if (lane >= lanes) carried.at[i] = neighbour;
     }
     return carried;

@@ -16,7 +16,7 @@ struct alignas(8) Position {
   int row, column;
 };
 
-template <typename T, typename Slice>
+template <typename T, typename Slice, bool Winners>
 __global__ void __launch_bounds__(kThreads, 2) csr_sddmm(const Dots p) {
   constexpr int kBatch = 4;
   const Task task = p.task(blockIdx.x);
@@ -38,10 +38,12 @@ __global__ void __launch_bounds__(kThreads, 2) csr_sddmm(const Dots p) {
   __syncthreads();
 
   const int first_panel = task.part * p.plane_panels, panels = min(p.panels - first_panel, p.plane_panels);
-  const auto slice = [&](const void* array, int64_t rows) {
-    return Slice::in(static_cast<const T*>(array) + task.matrix * rows * p.m, p.m, p.lanes, first_panel);
+  const auto slice = [&](auto* array, int64_t rows) {
+    return Slice::in(array + task.matrix * rows * p.m, p.m, p.lanes, first_panel);
   };
-  const auto first_a = slice(p.a, p.first.rows), first_b = slice(p.b, p.first.columns);
+  const auto first_a = slice(static_cast<const T*>(p.a), p.first.rows),
+             first_b = slice(static_cast<const T*>(p.b), p.first.columns);
+  const auto first_winners = slice(Winners ? p.winners : p.first.indptr, Winners * p.first.rows);
   const int own = threadIdx.x / p.lanes * kBatch, round = kThreads / p.lanes * kBatch;
 #pragma unroll 1
   for (int first = own; first < p.length + own; first += round) {
@@ -50,14 +52,19 @@ __global__ void __launch_bounds__(kThreads, 2) csr_sddmm(const Dots p) {
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) at[j] = first + j < p.length ? positions[first + j] : Position{-1, -1};
     auto a = first_a, b = first_b;
+    auto winners = first_winners;
 #pragma unroll 1
-    for (int panel = 0; panel < panels; ++panel, a.next_panel(), b.next_panel()) {
+    for (int panel = 0; panel < panels; ++panel, a.next_panel(), b.next_panel(), winners.next_panel()) {
       Vector<T, Slice::kCount> left[kBatch], right[kBatch];
+      Vector<int32_t, Slice::kCount> won[kBatch];
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) right[j] = b.load(at[j].column), left[j] = a.load(at[j].row);
 #pragma unroll
+      for (int j = 0; j < kBatch * Winners; ++j) won[j] = winners.load(at[j].row);
+#pragma unroll
       for (int i = 0; i < kBatch * Slice::kCount; ++i) {
         const int j = i / Slice::kCount;
+        if (Winners && won[j].at[i % Slice::kCount] != path_tile.first_step + first + j - at[j].row) continue;
         acc[j] += widened(left[j], i % Slice::kCount) * widened(right[j], i % Slice::kCount);
       }
     }
@@ -87,11 +94,12 @@ __global__ void __launch_bounds__(kThreads, 2) csr_sddmm(const Dots p) {
 
 cudaError_t sddmm(const Sddmm& job, Plan plan, cudaStream_t stream) {
   return with_float(job.dtype, [&](auto type) {
-    return with_slice<decltype(type)>(job.m, job.a, job.b, [&](auto slice) {
+    return with_slice<decltype(type)>(job.m, {job.a, job.b, job.winners}, [&](auto slice) {
       using Chosen = decltype(slice);
       const int panels = Chosen::panels(job.m, plan.lanes);
       const Dots p = {{job, plan, job.planes}, panels, ceil_div(panels, job.planes)};
-      return launch(csr_sddmm<decltype(type), Chosen>,
+      return launch(job.winners ? csr_sddmm<decltype(type), Chosen, (sizeof type > 2)>
+                                : csr_sddmm<decltype(type), Chosen, false>,
                     {stream, p.tasks, kThreads, MergePathTile::kBytes + p.length * int(sizeof(Position))}, p);
     });
   });

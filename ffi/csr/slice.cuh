@@ -84,11 +84,13 @@ DEVICE Vector<Y, Count> rounded(const Vector<S, Count>& acc) {
   }
 }
 
-// Calls fn with the slice that suits rows of m tokens in these two arrays.
+// Calls fn with the slice that suits rows of m tokens in these arrays.
 template <typename T, typename Fn>
-auto with_slice(int m, const void* first, const void* second, Fn fn) {
+auto with_slice(int m, std::initializer_list<const void*> arrays, Fn fn) {
   constexpr int kCount = 16 / sizeof(T);
-  if (m % kCount == 0 && is_aligned(first, 16) && is_aligned(second, 16)) return fn(Slice<kCount, true>());
+  const bool aligned =
+      std::all_of(arrays.begin(), arrays.end(), [](auto array) { return is_aligned(array, 16); });
+  if (m % kCount == 0 && aligned) return fn(Slice<kCount, true>());
   return fn(Slice<least(4, kCount), false>());
 }
 

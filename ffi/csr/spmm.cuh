@@ -27,7 +27,7 @@ cudaError_t with_spmm(const Spmm& p, Fn fn) {
     using T = decltype(type);
     const auto into = [&](auto result_type) {
       if (p.m == 1) return fn(type, result_type, Slice<1, false>());
-      return with_slice<T>(p.m, p.x, p.result, [&](auto slice) { return fn(type, result_type, slice); });
+      return with_slice<T>(p.m, {p.x, p.result}, [&](auto slice) { return fn(type, result_type, slice); });
     };
     return p.result_dtype == p.dtype ? into(T{}) : into(AccType<T>{});
   });

@@ -49,29 +49,52 @@ struct Checker {
     return random_numbers(dtype, s.matrices * rows * columns);
   }
 
-  void product(int m, Plan plan, bool relu) const {
+  // So many numbers of entries for each matrix. They are few, so that they often agree.
+  Buffer numbers(int64_t count) const {
+    const Buffer buffer = allocate(4 * s.matrices * count);
+    for_each(s.matrices * count, [to = static_cast<int32_t*>(buffer.get()), seed = new_seed(),
+                                  most = std::min(5 + s.entries / 500, s.entries)] __device__(int64_t i) {
+      to[i] = scramble(seed + i) % std::max(1, most);
+    });
+    return buffer;
+  }
+
+  void product(int m, Plan plan, bool relu, Reduce reduce = Reduce::kSum) const {
     const int sharers = m % 2 ? 1 : s.sharers;
     const Buffer x = dense(s.columns, m), values = random_values(pattern.job, dtype, sharers);
+    const bool sums = reduce == Reduce::kSum, follows = reduce == Reduce::kWinners;
+    const Buffer winners = sums ? nullptr : numbers(int64_t{follows ? s.columns : s.rows} * m),
+                 order = follows ? numbers(pattern.job.first.nse) : nullptr;
     const Spmm p = {pattern.in(dtype, plan.items_per_thread % 3 ? dtype : acc_dtype(dtype), {}),
                     m,
                     x.get(),
                     values.get(),
                     Divisor(sharers),
-                    relu};
+                    relu,
+                    reduce,
+                    static_cast<int32_t*>(winners.get()),
+                    static_cast<int32_t*>(order.get())};
     const Buffer scratch = allocate(scratch_bytes(p, plan.path_tile()));
     check(
-        p, int64_t{s.rows} * m, format("%d tokens, ReLU %d, ", m, relu) + describe(plan),
+        p, int64_t{s.rows} * m,
+        format("%d tokens, ReLU %d, reduction %d, ", m, relu, int(reduce)) + describe(plan),
         [&](const Spmm& job) { return spmm(job, plan, device, scratch.get(), nullptr); },
         [](const Spmm& job) { return wrong_results(job); });
   }
 
-  void sampled_product(int m, Plan plan) const {
+  void sampled_product(int m, Plan plan, bool of_winners = false) const {
     const int planes = 1 + plan.items_per_thread % 3;
     const Buffer a = dense(s.rows, m), b = dense(s.columns, m);
-    const Sddmm p = {pattern.in(dtype, planes == 1 ? dtype : acc_dtype(dtype), {}), m, planes, a.get(),
-                     b.get()};
+    const Buffer winners = of_winners ? numbers(int64_t{s.rows} * m) : nullptr;
+    const Sddmm p = {pattern.in(dtype, planes == 1 ? dtype : acc_dtype(dtype), {}),
+                     m,
+                     planes,
+                     a.get(),
+                     b.get(),
+                     static_cast<int32_t*>(winners.get())};
     check(
-        p, int64_t{planes} * p.first.nse, format("sampled, %d tokens, ", m) + describe(plan),
+        p, int64_t{planes} * p.first.nse,
+        format("sampled, %d tokens, winners %d, ", m, of_winners) + describe(plan),
         [&](const Sddmm& job) { return sddmm(job, plan, nullptr); },
         [](const Sddmm& job) { return wrong_results(job); });
   }
@@ -142,6 +165,10 @@ int main(int argc, char** argv) {
           if (tally.wants_next()) checker.product(m, plan, relu);
         }
         if (tally.wants_next()) checker.sampled_product(m, plan);
+        for (const Reduce reduce : {Reduce::kMax, Reduce::kMin, Reduce::kWinners}) {
+          if (size_of(dtype) > 2 && tally.wants_next()) checker.product(m, plan, false, reduce);
+        }
+        if (size_of(dtype) > 2 && tally.wants_next()) checker.sampled_product(m, plan, true);
         for (const bool totals : {false, true}) {
           if (m == 1 && tally.wants_next()) checker.rowwise(totals, plan);
         }

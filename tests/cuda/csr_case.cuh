@@ -106,10 +106,20 @@ inline unsigned wrong_results(const Spmm& p, int64_t stride = 1) {
     const int matrix = i / p.m / p.first.rows, row = i / p.m % p.first.rows;
     const Rows rows = p.pattern(matrix);
     Exact exact;
+    int winner = -1;
     for (int e = rows.start(row); e < rows.start(row + 1); ++e) {
-      exact.add(read(p.values, p.dtype, p.values_offset(matrix) + e) *
-                read(p.x, p.dtype, (int64_t{matrix} * rows.columns + rows.column(e)) * p.m + i % p.m));
+      const int own = p.order ? p.original(matrix, e) : e;
+      const int64_t at = (int64_t{matrix} * rows.columns + rows.column(e)) * p.m + i % p.m;
+      double term = read(p.values, p.dtype, p.values_offset(matrix) + own) * read(p.x, p.dtype, at);
+      if (!p.finds_extremes()) {
+        if (!p.winners || p.winners[at] == own) exact.add(term);
+        continue;
+      }
+      if (p.dtype == DType::kF32) term = float(term);
+      if (winner < 0 || (p.reduce == Reduce::kMax ? term > exact.sum : term < exact.sum))
+        exact.sum = term, winner = e;
     }
+    if (p.finds_extremes()) return p.winners[i] != winner || read(p.result, p.dtype, i) != exact.sum;
     if (p.relu) exact.sum = fmax(exact.sum, 0.0);
     return differs(exact, p, i);
   });
@@ -123,6 +133,7 @@ inline unsigned wrong_results(const Sddmm& p, int64_t stride = 1) {
     const int row = row_of(rows, entry);
     Exact exact;
     for (int t = 0; t < p.m && row < rows.rows; ++t) {
+      if (p.winners && p.winners[(matrix * rows.rows + row) * p.m + t] != entry) continue;
       exact.add(read(p.a, p.dtype, (matrix * rows.rows + row) * p.m + t) *
                 read(p.b, p.dtype, (matrix * rows.columns + rows.column(entry)) * p.m + t));
     }

@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxsparse._src.core.diagnostics import describe, first_true, is_traced
+from jaxsparse._src.core.residence import fetched, namespace
 from jaxsparse._src.core.sharding import replicate
 
 
@@ -29,12 +30,16 @@ def as_shape(shape: Any, batch: tuple[int, ...], caller: str) -> tuple[int, int]
     return as_sizes(shape, "shape", caller, least=0)
 
 
+def as_integer(number: Any, name: str, caller: str) -> int:
+    if is_traced(number) or not hasattr(number, "__index__"):
+        raise TypeError(f"{caller}: {name} must be a static integer, not {number!r}")
+    return operator.index(number)
+
+
 def as_count(count: Any, name: str, caller: str) -> int:
-    if is_traced(count) or not hasattr(count, "__index__"):
-        raise TypeError(f"{caller}: {name} must be a static integer, not {count!r}")
-    if count < 0:
+    if (count := as_integer(count, name, caller)) < 0:
         raise ValueError(f"{caller}: {name} cannot be {count}")
-    return operator.index(count)
+    return count
 
 
 def as_index(index: Any, name: str, caller: str) -> Any:
@@ -46,7 +51,23 @@ def as_index(index: Any, name: str, caller: str) -> Any:
 
 
 def as_values(values: Any, caller: str) -> jax.Array:
-    """Converts values to a JAX array, and raises where JAX would silently wrap NumPy's 64-bit integers round."""
+    return jnp.asarray(_unwrapped(values, caller))
+
+
+def as_host_values(values: Any, caller: str) -> Any:
+    """Reads values into NumPy, in the dtype that JAX would give them, unless they are traced or sharded."""
+    if is_traced(*jax.tree.leaves(values)):
+        return jnp.asarray(values)
+    if isinstance(values := _unwrapped(fetched(values), caller), jax.Array):
+        return values
+    if not jnp.issubdtype(values.dtype, jnp.number) and values.dtype != bool:
+        raise TypeError(f"{caller}: values must be numbers, not {describe(values)}")
+    with np.errstate(over="ignore"):
+        return values.astype(jax.dtypes.canonicalize_dtype(values.dtype.newbyteorder("=")), copy=False)
+
+
+def _unwrapped(values: Any, caller: str) -> Any:
+    """Raises where JAX would silently wrap NumPy's 64-bit integers round."""
     if isinstance(values, np.ndarray) and values.dtype.kind in "iu":
         dtype = jax.dtypes.canonicalize_dtype(values.dtype.newbyteorder("="))
         if dtype.itemsize < values.dtype.itemsize and (lost := values.astype(dtype) != values).any():
@@ -55,14 +76,14 @@ def as_values(values: Any, caller: str) -> jax.Array:
                 f"{caller}: the value at {list(at)} is {values[at]}, which {dtype} cannot hold. "
                 "Set jax_enable_x64, or cast the values to a float."
             )
-    return jnp.asarray(values)
+    return values
 
 
 def as_mask(mask: ArrayLike, w: jax.Array, caller: str) -> jax.Array:
-    mask = jnp.asarray(mask)
+    mask = (xp := namespace(mask, w)).asarray(mask)
     if mask.ndim < 2 or mask.shape != w.shape[-mask.ndim :]:
         raise ValueError(f"{caller}: the mask {describe(mask)} must have the shape of {describe(w)}")
-    return jnp.broadcast_to(mask.astype(bool), w.shape)
+    return xp.broadcast_to(mask.astype(bool), w.shape)
 
 
 def is_transposed(axis: int, w: Any, caller: str) -> bool:

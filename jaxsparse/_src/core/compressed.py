@@ -1,4 +1,7 @@
-"""Lists of indices that an `indptr` divides into lines (rows or columns), as the block and CSR formats keep them."""
+"""Lists of indices that an `indptr` divides into lines (rows or columns), as the block and CSR formats keep them.
+
+Where a function takes `Any`, it gives NumPy's arrays for NumPy's, and JAX's for JAX's.
+"""
 
 import dataclasses
 import math
@@ -11,6 +14,7 @@ import numpy as np
 from jaxsparse._src.core.diagnostics import describe, first_true, in_matrix
 from jaxsparse._src.core.grid import grid_of
 from jaxsparse._src.core.indexing import clipped, scatter, unfolded
+from jaxsparse._src.core.residence import mapped, namespace, on_host
 
 Lists = tuple[Any, Any, Any]  # NumPy's values, indices and indptr
 
@@ -20,28 +24,36 @@ CHUNK_ELEMENTS = 1 << 20
 _MARK = -1  # at the start of an indptr, says that the matrix was built from bad traced input
 
 
-def lines_of(indptr: jax.Array, count: int) -> jax.Array:
+def lines_of(indptr: Any, count: int) -> Any:
     """Returns the line of each of `count` entries. Padding gets the line after the last."""
     if indptr.ndim > 1:
-        return jax.vmap(lambda indptr: lines_of(indptr, count))(indptr)
+        return mapped(lambda indptr: lines_of(indptr, count), indptr)
+    if on_host(indptr):
+        return np.bincount(indptr[1:].clip(0, count), minlength=count)[:count].cumsum(dtype=np.int32)
     ends = scatter(jnp.zeros(count, jnp.int32), jnp.maximum(unfolded(indptr)[1:], 0), 1, "add")
     return ends.cumsum(dtype=jnp.int32)
 
 
-def spread_over(index: jax.Array, ndim: int) -> jax.Array:
+def spread_over(index: Any, ndim: int) -> Any:
     """Lets a list `[..., size]` broadcast with one of `ndim` dimensions, whose batch dimensions its own start."""
-    return jnp.expand_dims(index, range(index.ndim - 1, ndim - 1))
+    return index[(..., *[None] * (ndim - index.ndim), slice(None))]
 
 
-def is_live(indptr: jax.Array, count: int, ndim: int) -> jax.Array:
+def is_live(indptr: Any, count: int, ndim: int) -> Any:
     """Returns a mask that is False at the padding of a list of `count` entries with `ndim` dimensions."""
+    if on_host(indptr):
+        return np.arange(count, dtype=np.int32) < spread_over(indptr[..., -1:], ndim)
     position = jax.lax.broadcasted_iota(jnp.int32, (*[1] * (ndim - 1), count), ndim - 1)
     return position < spread_over(unfolded(indptr)[..., -1:], ndim)
 
 
-def take(entries: jax.Array, at: jax.Array) -> jax.Array:
+def take(entries: Any, at: Any) -> Any:
     if not entries.shape[-1]:
-        return jnp.zeros((*entries.shape[:-1], at.shape[-1]), entries.dtype)
+        return namespace(entries, at).zeros((*entries.shape[:-1], at.shape[-1]), entries.dtype)
+    if on_host(entries, at):
+        if at.ndim == 1:
+            return entries.take(at, -1, mode="clip")
+        return np.take_along_axis(entries, spread_over(at.clip(0, entries.shape[-1] - 1), entries.ndim), -1)
     at = clipped(unfolded(at), entries.shape[-1])
     return jnp.take_along_axis(entries, spread_over(at, entries.ndim), axis=-1, mode="clip")
 
@@ -58,9 +70,9 @@ def inverse(order: jax.Array) -> jax.Array:
 
 def resized(entries: jax.Array, count: int) -> jax.Array:
     """Truncates each list to `count` entries, or fills it up with zeros."""
-    return jnp.pad(
-        entries[..., :count], [*[(0, 0)] * (entries.ndim - 1), (0, max(0, count - entries.shape[-1]))]
-    )
+    if count <= entries.shape[-1]:
+        return entries[..., :count]
+    return namespace(entries).pad(entries, [*[(0, 0)] * (entries.ndim - 1), (0, count - entries.shape[-1])])
 
 
 def add_at(acc: jax.Array, at: Any, terms: jax.Array) -> jax.Array:
@@ -86,7 +98,7 @@ def narrow(index: Any) -> jax.Array:
     """Converts indices to int32. An index that does not fit stays out of range."""
     if index.dtype.itemsize > 4 or index.dtype == np.uint32:
         index = index.clip(-1 if jnp.issubdtype(index.dtype, jnp.signedinteger) else 0, 2**31 - 1)
-    return jnp.asarray(index.astype(np.int32))
+    return index.astype(np.int32)
 
 
 def listed(indptr: np.ndarray, indices: np.ndarray) -> list[tuple[int, ...]]:
@@ -97,14 +109,18 @@ def listed(indptr: np.ndarray, indices: np.ndarray) -> list[tuple[int, ...]]:
 
 def is_broken(indptr: jax.Array, indices: jax.Array, bound: int) -> jax.Array:
     """Whether `check_lines` would raise for each matrix, order aside."""
-    count, indptr, indices = indices.shape[-1], unfolded(indptr), unfolded(indices)
+    count = indices.shape[-1]
+    if not on_host(indptr, indices):
+        indptr, indices = unfolded(indptr), unfolded(indices)
     outside = is_live(indptr, count, indices.ndim) & ((indices < 0) | (indices >= bound))
     falls = indptr[..., 1:] < indptr[..., :-1]
     return (indptr[..., 0] != 0) | falls.any(-1) | (indptr[..., -1] > count) | outside.any(-1)
 
 
-def marked_indptr(indptr: jax.Array, bad: jax.Array) -> jax.Array:
+def marked_indptr(indptr: Any, bad: Any) -> Any:
     """Starts with the mark in each list that is `bad`."""
+    if on_host(indptr, bad):
+        return np.where((np.arange(indptr.shape[-1]) == 0) & bad[..., None], _MARK, indptr)
     first = jax.lax.broadcasted_iota(jnp.int32, (*[1] * bad.ndim, indptr.shape[-1]), bad.ndim) == 0
     return jnp.where(first & bad[..., None], _MARK, indptr)
 
@@ -227,11 +243,9 @@ def check_lines(
             )
 
 
-def find(values: jax.Array, lists: Any, rows: jax.Array, columns: jax.Array) -> jax.Array:
-    """Looks up the values at these rows and columns, by bisecting each row's rising indices. Missing ones are zero."""
-
-    def take(array: jax.Array, at: jax.Array) -> jax.Array:
-        return jnp.take(array, clipped(at, len(array)), 0, mode="clip")
+@jax.jit
+def search(lists: Any, rows: jax.Array, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Bisects one matrix's rows. Returns the first entry at each of these positions, and whether there is one."""
 
     def halve(_: jax.Array, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         low, high = bounds
@@ -240,12 +254,16 @@ def find(values: jax.Array, lists: Any, rows: jax.Array, columns: jax.Array) -> 
         return jnp.where(beyond, middle + 1, low), jnp.where(beyond, high, middle)
 
     ends = take(lists.indptr, rows + 1)
-    steps = math.ceil(math.log2(1 + min(len(values), lists.stored_shape[1])))
-    place, _ = jax.lax.fori_loop(0, steps, halve, (take(lists.indptr, rows), ends))
-    found = (place < ends) & (take(lists.indices, place) == columns)
-    return jnp.where(
-        jnp.expand_dims(found, range(1, values.ndim)), take(values, place), jnp.zeros((), values.dtype)
-    )
+    steps = 32 - jax.lax.clz(jnp.diff(unfolded(lists.indptr)).max(initial=0))
+    place, _ = jax.lax.fori_loop(jnp.int32(0), steps, halve, (take(lists.indptr, rows), ends))
+    return place, (place < ends) & (take(lists.indices, place) == columns)
+
+
+def find(values: jax.Array, lists: Any, rows: jax.Array, columns: jax.Array) -> jax.Array:
+    """Looks up the values at these rows and columns. Missing ones are zero."""
+    place, found = search(lists, rows, columns)
+    picked = jnp.take(values, clipped(place, len(values)), 0, mode="clip")
+    return jnp.where(jnp.expand_dims(found, range(1, values.ndim)), picked, jnp.zeros((), values.dtype))
 
 
 def split_lists(

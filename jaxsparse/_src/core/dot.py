@@ -10,7 +10,7 @@ import numpy as np
 from jaxsparse._src.core import dtypes, epilogue, products
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.epilogue import EpilogueArgs
-from jaxsparse._src.core.format import matrix_class
+from jaxsparse._src.core.format import unchecked
 from jaxsparse._src.core.kernels import Product
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.core.sharding import broadcast
@@ -46,7 +46,7 @@ def dot(
     These are shaped like the matrix and like x, but for a 1 along the axis that is summed over. The derivative
     with respect to such an x goes straight through to `unrounded`, the floats that it was rounded from.
     """
-    operands = name_product(matrix_class(pattern)._unflatten(None, (values, pattern)), x, sparse_first)
+    operands = name_product(unchecked(values, pattern), x, sparse_first)
     axis = feature_axis(x, sparse_first)
     shape = result_shape(values, pattern, x, sparse_first, operands)
     if scale is None or result_dtype is None:
@@ -55,10 +55,11 @@ def dot(
         dtype = x.dtype
     _check_epilogue(bias, activation, shape, result_dtype, operands)
 
-    # Kernels fuse a bias of one number per feature.
+    # Kernels fuse a bias of one number per feature, and activate only floats.
     fused = bias is None or (
         bias.size == shape[axis] and bias.shape[axis:][:1] == (shape[axis],) and bias.ndim >= -axis
     )
+    fused &= activation is None or jnp.issubdtype(result_dtype, jnp.floating)
     wanted = result_dtype if fused else dtypes.acc_dtype(result_dtype)
     product = plan(pattern, (axis, axis), dtype, wanted, precision, backend, operands)
     product = product.replace(activation=activation if fused else None, quiet=quiet)
@@ -161,7 +162,8 @@ def _kind(dtype: jnp.dtype) -> int:
 def _check_epilogue(
     bias: jax.Array | None, activation: str | None, shape: tuple[int, ...], dtype: jnp.dtype, operands: str
 ) -> None:
-    if activation is not None and not jnp.issubdtype(dtype, jnp.floating):
+    exact = activation == "relu" and jnp.issubdtype(dtype, jnp.integer)
+    if activation is not None and not exact and not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"activation={activation!r} needs a real float result, but {operands} gives {dtype}")
     if bias is None:
         return

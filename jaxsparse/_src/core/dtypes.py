@@ -37,6 +37,14 @@ def written(x: jnp.dtype, wanted: jnp.dtype) -> jnp.dtype:
     return wanted if (wanted in FLOATS[:3] if x in EIGHT_BIT else wanted == x) else acc_dtype(x)
 
 
+def identity_of(operation: str, dtype: Any) -> jax.Array:
+    """Returns the number that "max" or "min" never prefers to another."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return jnp.array(-jnp.inf if operation == "max" else jnp.inf, dtype)
+    ends = (False, True) if dtype == jnp.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+    return jnp.array(ends[operation == "min"], dtype)
+
+
 def magnitudes(dense: jax.Array) -> jax.Array:
     """Returns keys that order entries by size, with NaN largest, and that are 0 only for zeros.
 

@@ -105,6 +105,11 @@ def wrap(values: Any, pattern: Pattern) -> Matrix:
     return matrix_class(pattern)(values, pattern)
 
 
+def unchecked(values: Any, pattern: Pattern) -> Matrix:
+    """Works like `wrap`, but sooner, on leaves that are known to fit together."""
+    return matrix_class(pattern)._unflatten(None, (values, pattern))
+
+
 def format_name(pattern: Pattern) -> str:
     """Names a pattern's format for users, as in "2:4" or "block 16x16"."""
     if describe := format_of(pattern).describe:

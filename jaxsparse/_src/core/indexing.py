@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxsparse._src.core.residence import namespace
+
 
 def unfolded(index: jax.Array) -> jax.Array:
     """Hides a constant from XLA, which would otherwise evaluate the work on it while compiling, and slowly."""
@@ -21,7 +23,7 @@ def clipped(index: jax.Array, size: int) -> jax.Array:
 
 
 def scatter(target: jax.Array, at: Any, updates: Any, operation: str = "set", **hints: bool) -> jax.Array:
-    """Computes `target.at[at].set(updates)`, or `add` or `max`, and drops the updates that fall outside."""
+    """Computes `target.at[at].set(updates)`, or `add`, `max` or `min`, and drops the updates that fall outside."""
     if not target.size:
         return target
     at = at if isinstance(at, tuple) else (at,)
@@ -32,6 +34,11 @@ def scatter(target: jax.Array, at: Any, updates: Any, operation: str = "set", **
     places = jnp.where(inside, at[0], len(target)), *map(clipped, at[1:], sizes[1:])
     with_spare_row = jnp.pad(target, [(0, 1), *[(0, 0)] * (target.ndim - 1)])
     return getattr(with_spare_row.at[places], operation)(updates, mode="drop", **hints)[:-1]
+
+
+def zero_unless(kept: jax.Array, array: jax.Array) -> jax.Array:
+    xp = namespace(kept, array)
+    return xp.where(kept, array, xp.zeros((), array.dtype))
 
 
 def take_or_fill(array: jax.Array, at: jax.Array, fill: Any) -> jax.Array:

@@ -1,8 +1,6 @@
 """The class that every sparse matrix derives from."""
 
 import dataclasses
-import functools
-import itertools
 import math
 import numbers
 import operator
@@ -15,18 +13,21 @@ import numpy as np
 import scipy.sparse
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxsparse._src.core import compat
+from jaxsparse._src.core import compat, elementwise, exports, reductions
 from jaxsparse._src.core.arguments import as_values
 from jaxsparse._src.core.dense_weights import Label, inverse, places
-from jaxsparse._src.core.diagnostics import describe, first_true, is_traced, poison_matrices
+from jaxsparse._src.core.diagnostics import describe, eagerly, is_traced, poison, poison_matrices
 from jaxsparse._src.core.dot import dot
-from jaxsparse._src.core.dtypes import acc_dtype
+from jaxsparse._src.core.dtypes import nonzeros
 from jaxsparse._src.core.format import wrap
 from jaxsparse._src.core.pattern import Pattern
-from jaxsparse._src.core.sharding import replicate
+from jaxsparse._src.core.reductions import Axes
+from jaxsparse._src.core.subscripts import is_whole, of_stack, read_subscripts
 from jaxsparse._src.core.validity import ensure_valid, trust
 
 DENSE = (jax.Array, np.ndarray, np.generic, numbers.Number)
+
+SPARSE_PRODUCT = "a product of two sparse matrices"
 
 Matrix = TypeVar("Matrix", bound="SparseMatrix")
 
@@ -79,6 +80,31 @@ class SparseMatrix:
     def nse(self) -> int:
         """The number of entries stored for each matrix of the batch, stored zeros included."""
         return self.pattern.nse
+
+    @property
+    def nnz(self) -> Any:
+        """The number of stored entries without the padding: an int for one concrete matrix, and else an array."""
+        self._check()
+        with eagerly(self.pattern):
+            counts = self._count_entries()
+            if self.ndim == 2:
+                return counts if is_traced(counts) else int(counts)
+            return jnp.broadcast_to(
+                jnp.expand_dims(counts, range(counts.ndim, self.ndim - 2)), self.shape[:-2]
+            )
+
+    @property
+    def size(self) -> int:
+        """The number of entries of the dense matrix, as in JAX."""
+        return math.prod(self.shape)
+
+    @property
+    def real(self) -> Self:
+        return self.map(jnp.real)
+
+    @property
+    def imag(self) -> Self:
+        return self.map(jnp.imag)
 
     @property
     def density(self) -> float:
@@ -137,24 +163,28 @@ class SparseMatrix:
         """Returns a dense array that is True at every stored position, whatever the value."""
         return self._ones().to_dense()
 
-    def to_coo(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def to_coo(self, *, return_mask: bool = False) -> tuple[jax.Array, ...]:
         """Returns the rows, columns and values of the stored entries, each `[..., nse]`, in the order of storage.
 
-        Where padding counts towards `nse`, it appears as zeros that repeat a position.
+        Where padding counts towards `nse`, it appears as zeros that repeat a position. With `return_mask`, a fourth
+        array is False at the padding.
         """
         self._check()
-        rows, columns, values = self.pattern.entries(jnp.asarray(self.values))
-        return (columns, rows, values) if self.pattern.transposed else (rows, columns, values)
+        rows, columns, values = self.pattern.entries(jnp.asarray(self._plain().values))
+        mask = (self._ones().to_coo()[2],) if return_mask else ()
+        return *((columns, rows) if self.pattern.transposed else (rows, columns)), values, *mask
 
     def to_scipy(self) -> scipy.sparse.csr_array:
         """Converts a single matrix to SciPy, stored zeros included. Floats narrower than 32 bits become float32."""
-        if self.ndim > 2:
-            raise ValueError(f"to_scipy takes a single matrix, not the batch {self}")
-        live = np.asarray(self._ones().to_coo()[2])
-        rows, columns, values = (np.asarray(array)[live] for array in self.to_coo())
-        if jnp.issubdtype(self.dtype, jnp.floating):
-            values = values.astype(acc_dtype(self.dtype))
-        return scipy.sparse.csr_array((values, (rows, columns)), shape=self.shape)
+        return exports.to_scipy(self)
+
+    def to_bcoo(self) -> Any:
+        """Converts to `jax.experimental.sparse.BCOO`, with any batch dimensions. Works under `jit` and `grad`."""
+        return exports.to_bcoo(self)
+
+    def to_bcsr(self) -> Any:
+        """Converts to `jax.experimental.sparse.BCSR`, likewise."""
+        return exports.to_bcsr(self)
 
     def validate(self) -> None:
         """Checks shapes, dtypes and every index, and raises at the first fault. Needs concrete leaves."""
@@ -177,7 +207,8 @@ class SparseMatrix:
     def map(self, fn: Callable[..., jax.Array], *others: "SparseMatrix") -> Self:
         """Applies an elementwise `fn` to the stored values, and those of `others`, which must have this pattern.
 
-        Entries that are not stored stay zero, whatever `fn(0)` is.
+        Entries that are not stored stay zero, whatever `fn(0)` is. Edges that repeat a position each keep a value of
+        their own.
 
         Examples:
             >>> import jax.numpy as jnp, jaxsparse
@@ -186,44 +217,50 @@ class SparseMatrix:
             [0.0, 4.0, 0.0, 3.0]
         """
         for other in others:
-            self._check_alike(other)
-        others = tuple(other._plain() for other in others)
-        batch = jnp.broadcast_shapes(self.shape[:-2], *(other.shape[:-2] for other in others))
-        rest = [other._broadcast(batch) for other in others]
-        result = self._broadcast(batch)._map_live(fn, *(other.values for other in rest))
-        for mine, theirs in zip(others, rest, strict=True):
-            shared = map(operator.is_, jax.tree.leaves(self.pattern), jax.tree.leaves(mine.pattern))
-            if not all(shared) or self.ndim != mine.ndim:
-                result = result._at_same_pattern(theirs)
-        return result
+            if not isinstance(other, SparseMatrix):
+                raise TypeError(
+                    f"map takes sparse matrices with the pattern of {self}, not {describe(other)}"
+                )
+        return elementwise.map_values(fn, self, *others)
 
-    def sum(self, axis: int | Sequence[int] | None = None) -> jax.Array:
+    def conj(self) -> Self:
+        return self.map(jnp.conj)
+
+    def sum(self, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> jax.Array:
         """Sums over `axis`, as `jnp.sum` would on the dense matrix, to a dense array."""
-        every = range(self.ndim) if axis is None else axis
-        axes = set(np.lib.array_utils.normalize_axis_tuple(cast(Any, every), self.ndim))
-        row, column = self.ndim - 2, self.ndim - 1
-        if not axes & {row, column}:
-            return self.to_dense().sum(tuple(axes))
-        self._check()
-        dtype = jax.eval_shape(jnp.sum, self.values).dtype
-        matrix = self if jnp.issubdtype(dtype, jnp.inexact) else self.astype(dtype)
-        first = row if row in axes else column
-        ones = jnp.ones(self.shape[first], dtype)
-        wide = acc_dtype(dtype)
-        acc = dot(
-            matrix.values,
-            matrix.pattern,
-            ones,
-            sparse_first=first == column,
-            precision="highest",
-            result_dtype=wide,
-            quiet=True,
-        )
-        return acc.sum(tuple(min(a, row) for a in axes - {first})).astype(dtype)
+        return reductions.total(self._plain(), axis, dtype, keepdims, average=False)
 
-    def __matmul__(self, other: ArrayLike) -> jax.Array:
+    def mean(self, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> jax.Array:
+        """Averages over `axis`, to a dense array. The zeros that are not stored count too."""
+        return reductions.total(self._plain(), axis, dtype, keepdims, average=True)
+
+    def count_nonzero(self, axis: Axes = None) -> jax.Array:
+        """Counts the entries that are not zero, which stored zeros make fewer than `nnz`."""
+        return elementwise.map_entries(nonzeros, self).sum(axis)
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> jax.Array:
+        """Returns the largest entries of a `CSR` or `CSC`, as a dense array. Zeros that are not stored count."""
+        return reductions.extreme(self._algebra("max"), axis, keepdims, "max")
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> jax.Array:
+        """Returns the smallest entries of a `CSR` or `CSC`, as `max` does the largest."""
+        return reductions.extreme(self._algebra("min"), axis, keepdims, "min")
+
+    def diagonal(self, k: int = 0) -> jax.Array:
+        """Returns the entries `[..., i, i + k]` of a `CSR` or `CSC`, as a dense array."""
+        return reductions.diagonal(self._algebra("diagonal"), k)
+
+    def trace(self, k: int = 0) -> jax.Array:
+        return self.diagonal(k).sum(-1)
+
+    def block_until_ready(self) -> Self:
+        return jax.block_until_ready(self)
+
+    def __matmul__(self, other: "SparseMatrix | ArrayLike") -> Any:
         if answers_for_itself(other, "__rmatmul__"):
             return NotImplemented
+        if isinstance(other, SparseMatrix):
+            return self._algebra(SPARSE_PRODUCT)._product(other._algebra(SPARSE_PRODUCT))
         return self._in_order()._dot(dense_operand(self, other), sparse_first=True)
 
     def __rmatmul__(self, other: ArrayLike) -> jax.Array:
@@ -232,35 +269,47 @@ class SparseMatrix:
     def __neg__(self) -> Self:
         return self.map(operator.neg)
 
+    def __abs__(self) -> Self:
+        return elementwise.map_entries(jnp.abs, self)
+
+    def __pow__(self, exponent: ArrayLike) -> Self:
+        return elementwise.power(self, exponent)
+
     def __add__(self, other: "SparseMatrix") -> Self:
         if answers_for_itself(other, "__radd__"):
             return NotImplemented
-        return self.map(operator.add, self._sparse_operand(other, "+"))
+        return self._sum(operator.add, other, "+")
 
     def __sub__(self, other: "SparseMatrix") -> Self:
         if answers_for_itself(other, "__rsub__"):
             return NotImplemented
-        return self.map(operator.sub, self._sparse_operand(other, "-"))
+        return self._sum(operator.sub, other, "-")
 
-    def __radd__(self, other: "SparseMatrix") -> Self:
-        return self + self._sparse_operand(other, "+")
+    def __radd__(self, other: "SparseMatrix | int") -> Self:
+        return self._sum(operator.add, other, "+")
 
     def __rsub__(self, other: "SparseMatrix") -> Self:
-        return -(self - self._sparse_operand(other, "-"))
+        return -self._sum(operator.sub, other, "-")
 
     def __mul__(self, other: "SparseMatrix | ArrayLike") -> Self:
-        return NotImplemented if answers_for_itself(other, "__rmul__") else self._scale(operator.mul, other)
+        return NotImplemented if answers_for_itself(other, "__rmul__") else self.__rmul__(other)
 
     def __rmul__(self, other: Any) -> Self:
-        return self._scale(operator.mul, other)
+        if isinstance(other, SparseMatrix):
+            return self._plain()._combined(operator.mul, other._plain())
+        return self._scale(operator.mul, dense_operand(self, other))
 
     def __truediv__(self, other: "SparseMatrix | ArrayLike") -> Self:
         if answers_for_itself(other, "__rtruediv__"):
             return NotImplemented
-        return self._scale(operator.truediv, other)
+        if isinstance(other, SparseMatrix):
+            return elementwise.map_entries(operator.truediv, self, other)
+        return self._scale(operator.truediv, dense_operand(self, other))
 
     def __rtruediv__(self, other: Any) -> NoReturn:
-        raise TypeError(f"{describe(other)} / {self} would divide by its zeros. Use to_dense() first.")
+        raise TypeError(
+            f"{describe(other)} / {self} would divide by its zeros. Use to_dense(), or ** -1 for the stored entries."
+        )
 
     def __eq__(self, other: object) -> bool:
         """Refuses to compare with an array. Left to Python, `w != 0` would be True, and would pass for a mask."""
@@ -270,13 +319,42 @@ class SparseMatrix:
             )
         return NotImplemented
 
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError(
+                f"the truth of {self} is ambiguous. Use count_nonzero(), or compare it with None."
+            )
+        return bool(self.to_dense())
+
     __hash__ = object.__hash__
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(self._no_array("is not expanded implicitly"))
 
-    def __getitem__(self, index: Any) -> NoReturn:
-        raise TypeError(self._no_array("cannot be indexed"))
+    def __getitem__(self, index: Any) -> Any:
+        """Indexes the batch dimensions of any format, and the rows and columns of a `CSR` or `CSC`, as NumPy would.
+
+        The result is dense if it is no matrix, as a single row is.
+        """
+        self._in_order().__post_init__()
+        (*batch, rows, columns), bad = read_subscripts(index, shape := self.shape)
+        result = of_stack(self, batch)
+        if not (is_whole(rows, shape[-2]) and is_whole(columns, shape[-1])):
+            if self.kernel_shape is not None:
+                raise TypeError(self._no_array("has other axes than the weight that it stands for"))
+            result = result._select(rows, columns)
+        if bad is None:
+            return result
+        return (elementwise.failed_whole if isinstance(result, SparseMatrix) else poison)(
+            result, bad, f"the index into {self} cannot be checked"
+        )
+
+    def _select(self, rows: Any, columns: Any) -> Any:
+        if (plain := self._plain()) is not self:
+            return plain._select(rows, columns)
+        raise TypeError(
+            f"{self._no_array('cannot be indexed by row or column')} Or convert it with jaxsparse.asarray(w, 'csr')."
+        )
 
     if not TYPE_CHECKING:
 
@@ -317,7 +395,7 @@ class SparseMatrix:
         return f"nse={self.nse}"
 
     def _dot(self, x: jax.Array, bias: jax.Array | None = None, **options: Any) -> jax.Array:
-        ensure_valid(self.pattern, self.dtype)
+        ensure_valid(self.pattern, self.dtype, x, options.get("result_dtype"))
         return dot(self.values, self.pattern, x, bias, **options)
 
     def _check(self) -> None:
@@ -395,88 +473,33 @@ class SparseMatrix:
     def _ones(self) -> "SparseMatrix":
         return wrap(jnp.ones(self.values.shape, bool), self.pattern)
 
-    def _sparse_operand(self, other: Any, symbol: str) -> "SparseMatrix":
-        if not isinstance(other, SparseMatrix):
-            raise TypeError(
-                f"{symbol} between {self} and {describe(other)} would be dense. Use to_dense() first."
-            )
-        return other
+    def _count_entries(self) -> jax.Array:
+        """Counts the stored entries of each matrix, or of each pattern."""
+        return self._ones().to_coo()[2].sum(-1, dtype=jnp.int32)
 
-    def _scale(self, fn: Callable[[Any, Any], jax.Array], other: Any) -> Self:
+    def _sum(self, fn: Callable[[Any, Any], jax.Array], other: Any, symbol: str) -> Any:
         if isinstance(other, SparseMatrix):
-            return self.map(fn, other)
-        if np.ndim(dense_operand(self, other)) == 0:
-            return self.map(lambda values: fn(values, other))
-        dense = jnp.atleast_2d(other)
-        try:
-            shape = jnp.broadcast_shapes(self.shape, dense.shape)
-        except (TypeError, ValueError):
-            shape = ()
-        if shape[-2:] != self.pattern.shape:
-            raise ValueError(f"{describe(other)} does not broadcast to {self}")
-        ensure_valid(self.pattern, self.dtype)
-        matrix = self._broadcast(shape[:-2])
-        dense = jnp.broadcast_to(dense, (*shape[:-2], *dense.shape[-2:]))
-        return matrix._map_live(fn, matrix.pattern.gather(dense.mT if self.pattern.transposed else dense))
-
-    def _map_live(self, fn: Callable[..., jax.Array], *others: jax.Array) -> Self:
-        arrays = [jnp.asarray(array) for array in (self.values, *others)]
-        live = self.pattern.live(self.values.ndim) if self.values.size else None
-        if live is not None:
-            # Zero may be a pole of fn, and 0 * inf would then spoil the gradient of whatever fn closes over.
-            # So padding borrows its matrix's first value, if it has one.
-            first = (..., *[slice(1)] * self.pattern.values_ndim)
-            core = range(-self.pattern.values_ndim, 0)
-            spares = [
-                jnp.where(replicate(live, *core)[first], replicate(a, *core)[first], jnp.ones((), a.dtype))
-                for a in arrays
-            ]
-            arrays = [
-                jnp.where(live, a, jax.lax.stop_gradient(b)) for a, b in zip(arrays, spares, strict=True)
-            ]
-        result = jnp.asarray(fn(*arrays))
-        if result.shape != self.values.shape:
-            raise ValueError(
-                f"map needs an elementwise function, but this one made {describe(result)} of {describe(self.values)}"
-            )
-        return self.with_values(
-            result if live is None else jnp.where(live, result, jnp.zeros((), result.dtype))
+            return self._plain()._combined(fn, other._plain())
+        if isinstance(other, int) and other == 0:  # with which Python's `sum` starts
+            return self
+        _refuse_foreign(other)
+        raise TypeError(
+            f"{symbol} between {self} and {describe(other)} would be dense. Use to_dense() first, or map "
+            "to change only the stored entries."
         )
 
-    def _check_alike(self, other: Any) -> None:
-        if not isinstance(other, SparseMatrix):
-            raise TypeError(f"map takes sparse matrices with the pattern of {self}, not {describe(other)}")
-        if not self.pattern.is_like(other.pattern):
-            raise ValueError(
-                f"{self} and {other} differ in format, orientation or shape, so cannot have one pattern"
-            )
-        if self.pattern.values_shape != other.pattern.values_shape:
-            raise ValueError(f"{self} and {other} need one pattern, but differ in size. Use to_dense().")
+    def _combined(self, fn: Callable[[Any, Any], jax.Array], other: "SparseMatrix") -> Any:
+        """Adds, subtracts or multiplies the entries of two matrices that are not quantised."""
+        return elementwise.map_entries(fn, self, other) if fn is operator.mul else self.map(fn, other)
 
-    def _at_same_pattern(self, other: "SparseMatrix") -> Self:
-        """Raises if the patterns differ or, when they are traced, gives NaN for each matrix in which they do."""
-        own, their = self.pattern.batch_shape, other.pattern.batch_shape
-        batch = tuple(max(sizes) for sizes in itertools.zip_longest(own, their, fillvalue=1))
-        if 0 in self.shape[:-2]:
-            return self
-        with jax.ensure_compile_time_eval():
-            mine, theirs = (matrix.pattern.bare().broadcast_to(batch) for matrix in (self, other))
-            differences = dict(
-                zip(mine.leaf_names, map(operator.ne, *map(jax.tree.leaves, (mine, theirs))), strict=True)
-            )
-        traced = []
-        for name, differs in differences.items():
-            if is_traced(differs):
-                traced.append(differs.any(range(len(batch), differs.ndim)))
-            elif np.asarray(differs).any():
-                place = mine.locate(name, first_true(differs), theirs)
-                raise ValueError(
-                    f"{self} and {other} need one pattern, but differ at {place}. Use to_dense()."
-                )
-        if not traced:
-            return self
-        bad = functools.reduce(jnp.logical_or, traced)
-        return self._failed(bad, f"the patterns of {self} and {other} cannot be compared")
+    def _scale(self, fn: Callable[[Any, Any], jax.Array], other: Any) -> Self:
+        return elementwise.scale(fn, self, other)
+
+    def _algebra(self, operation: str) -> Any:
+        """Returns the matrix as a plain `CSR` or `CSC`, or raises that its format lacks this operation."""
+        if (plain := self._plain()) is not self:
+            return plain._algebra(operation)
+        raise TypeError(f"{operation} needs a CSR or CSC matrix, not {self}. {elementwise.TO_CSR}")
 
     def _broadcast(self, batch: tuple[int, ...]) -> Self:
         if self.shape[:-2] == batch:
@@ -530,12 +553,22 @@ def answers_for_itself(other: Any, reflected: str) -> bool:
 def dense_operand(matrix: SparseMatrix, other: Any) -> Any:
     """Returns `other` if it can be multiplied with `matrix`."""
     if isinstance(other, SparseMatrix):
-        raise TypeError(f"cannot multiply two sparse matrices, {matrix} and {other}. Use to_dense() on one.")
+        raise TypeError(
+            f"this needs one dense operand, not {matrix} and {other}. Two CSR matrices multiply with @."
+        )
     if not isinstance(other, DENSE):
+        _refuse_foreign(other)
         raise TypeError(
             f"cannot multiply {matrix} and a {type(other).__name__}: it needs a JAX or NumPy array"
         )
     return other
+
+
+def _refuse_foreign(other: Any) -> None:
+    if hasattr(other, "todense"):
+        raise TypeError(
+            f"a {type(other).__name__} is another library's matrix. Convert it with jaxsparse.asarray."
+        )
 
 
 def as_matrices(w: Any, caller: str) -> jax.Array:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxsparse._src.core.dense_weights import Label
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.grid import repeated
+from jaxsparse._src.core.indexing import zero_unless
 from jaxsparse._src.core.sharding import replicate, shard_by_batch
 
 _OF_THE_WEIGHT = "kernel_shape", "kernel_axes", "label"  # the fields that describe what a matrix stands for
@@ -125,6 +126,10 @@ class Pattern(abc.ABC):
     def for_layers(self, values: jax.Array) -> tuple[jax.Array, "Pattern"]:
         """Returns the same matrix's values and pattern, oriented as layers store them, or raises `ValueError`."""
 
+    def merged(self, values: jax.Array) -> tuple[jax.Array, "Pattern"]:
+        """Adds up the entries that repeat, in the same capacity. Returns the very same values if none can."""
+        return values, self
+
     def without_repeats(self, values: jax.Array) -> jax.Array:
         """Zeroes each value whose position an earlier entry has too, in formats that allow such repeats."""
         return values
@@ -165,7 +170,7 @@ class Pattern(abc.ABC):
     def cleared(self, values: jax.Array) -> jax.Array:
         """Returns the values with zeros in their padding."""
         live = self.live(values.ndim)
-        return values if live is None else jnp.where(live, values, jnp.zeros((), values.dtype))
+        return values if live is None else zero_unless(live, values)
 
     @abc.abstractmethod
     def locate(self, leaf: str, index: tuple[int, ...], other: Self) -> str:

@@ -7,9 +7,11 @@ import weakref
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse._src.core.pattern import Pattern
+from jaxsparse._src.core.residence import is_readable
 
 # The leaves of valid patterns. An entry goes when its leaf does, so an `id` that is used again matches nothing.
 _VALID: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
@@ -20,16 +22,10 @@ _CAUSE = (
 )
 
 
-def _is_readable(leaf: Any) -> bool:
-    if isinstance(leaf, jax.core.Tracer):
-        return False
-    return isinstance(leaf, np.ndarray) or (isinstance(leaf, jax.Array) and leaf.is_fully_addressable)
-
-
 def _entries(pattern: Pattern) -> dict[Any, Any]:
     """Returns the pattern's entries in `_VALID`, or none if its leaves cannot be read here."""
     leaves = jax.tree.leaves(pattern)
-    if not all(map(_is_readable, leaves)):
+    if not all(map(is_readable, leaves)):
         return {}
     key = *map(id, leaves), pattern.sizes
     return {(i, key): leaf for i, leaf in enumerate(leaves)}
@@ -40,10 +36,11 @@ def trust(pattern: Pattern) -> None:
     _VALID.update(_entries(pattern))
 
 
-def ensure_valid(pattern: Pattern, dtype: Any) -> bool:
+def ensure_valid(pattern: Pattern, *operands: Any) -> bool:
     """Raises `ValueError` if the pattern is concrete and corrupt. Returns whether it is known to be valid.
 
-    A pattern that carries the mark of bad traced input passes if results of `dtype` can show that as NaN.
+    A pattern that carries the mark of bad traced input passes if a result can show that as NaN, because one of the
+    `operands`, which are arrays, dtypes or None, is inexact.
     """
     entries = _entries(pattern)
     if all(_VALID.get(key) is leaf for key, leaf in entries.items()):
@@ -58,6 +55,6 @@ def ensure_valid(pattern: Pattern, dtype: Any) -> bool:
         raise ValueError(f"{error}. {_CAUSE}") from None
     if unmarked is on_host:
         _VALID.update(entries)
-    elif not jax.numpy.issubdtype(dtype, np.inexact):
+    elif not any(each is not None and jnp.issubdtype(jnp.result_type(each), np.inexact) for each in operands):
         on_host.validate()
     return unmarked is on_host

@@ -23,7 +23,7 @@ def convertible() -> dict[str, Format]:
 
 
 def asarray(obj: Any, format: str | None = None, **options: Any) -> Any:
-    """Converts a dense array, a SciPy matrix, a BCOO, a BCSR or one of our matrices to one of our formats.
+    """Converts a dense array, a matrix of SciPy's or `jax.experimental.sparse`, or one of ours, to one of our formats.
 
     It drops no value, and expands no sparse matrix. Stored zeros stay stored, as far as 2:4 can hold them. A
     `Quantized` stays quantised. Under `jit`, pass the size that the format's `from_dense` would need.
@@ -56,7 +56,7 @@ def asarray(obj: Any, format: str | None = None, **options: Any) -> Any:
         matrix = obj if isinstance(obj, SparseMatrix) else from_foreign(obj)
     if matrix is None and not isinstance(obj, (*DENSE, list, tuple)):
         raise TypeError(
-            f"asarray takes an array, a SciPy matrix, a BCOO, a BCSR or one of ours, not a {type(obj).__name__}"
+            f"asarray takes an array, or a sparse matrix of SciPy's, JAX's or ours, not a {type(obj).__name__}"
         )
     format = format or ("csr" if matrix is None else format_of(matrix.pattern).variant_of(matrix.pattern))
     if format not in formats:

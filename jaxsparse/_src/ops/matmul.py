@@ -9,10 +9,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.epilogue import ACTIVATIONS
 from jaxsparse._src.core.format import wrap
-from jaxsparse._src.core.matrix import DENSE, SparseMatrix, dense_operand
+from jaxsparse._src.core.matrix import DENSE, SPARSE_PRODUCT, SparseMatrix, dense_operand
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.core.sample import sample
 from jaxsparse._src.core.validity import ensure_valid
+from jaxsparse._src.formats.csr.product import multiply
 from jaxsparse._src.ops.panels import as_matrix
 
 
@@ -25,8 +26,11 @@ def matmul(
     precision: Any = None,
     preferred_element_type: DTypeLike | None = None,
     backend: str | None = None,
-) -> jax.Array:
+    nse: int | None = None,
+) -> Any:
     """Computes `activation(a @ b + bias)`, where one of `a` and `b` is sparse (SpMM).
+
+    If both are `CSR` or `CSC`, so is the result (SpGEMM), and there is no bias, activation or backend.
 
     Vectors, broadcasting and promotion follow `jnp.matmul`, but int8 operands give int32. Sums are kept in at
     least float32. Works under `jit`, `vmap`, `grad` and `jvp`; only stored values get a gradient.
@@ -42,6 +46,8 @@ def matmul(
         preferred_element_type: The result's dtype.
         backend: None for the fastest; `"xla"` for the reference; `"native"` for our kernels or an error;
             `"portable"` for those of them that need no more than sm_80 or a baseline CPU.
+        nse: The capacity of a sparse result, which traced patterns need. If it is too small, concrete ones raise
+            `ValueError`, and traced ones give NaN.
 
     Examples:
         >>> import jax.numpy as jnp, jaxsparse
@@ -50,6 +56,13 @@ def matmul(
         [2.0, 0.0]
     """
     a, b = as_matrix(a), as_matrix(b)
+    if isinstance(a, SparseMatrix) and isinstance(b, SparseMatrix):
+        if bias is not None or activation or backend:
+            raise TypeError(f"{SPARSE_PRODUCT} takes no bias, activation or backend")
+        dtype = static_options(precision, preferred_element_type, None)["result_dtype"]
+        return multiply(a._algebra(SPARSE_PRODUCT), b._algebra(SPARSE_PRODUCT), nse, dtype)
+    if nse is not None:
+        raise TypeError(f"matmul takes nse only for {SPARSE_PRODUCT}")
     if isinstance(a, SparseMatrix):
         matrix, x = a, dense_operand(a, b)
     elif isinstance(b, SparseMatrix):
@@ -102,9 +115,7 @@ def sampled_matmul(
         least, pattern = pattern.shape[:-2], pattern.pattern
     else:
         least = (*pattern.batch_shape, *[1] * (max(jnp.ndim(a), jnp.ndim(b)) - 2 - len(pattern.batch_shape)))
-    ensure_valid(
-        pattern, jnp.result_type(a) if jnp.issubdtype(jnp.result_type(a), jnp.inexact) else jnp.result_type(b)
-    )
+    ensure_valid(pattern, a, b)
     values = sample(a, b, pattern, least=least, **static_options(precision, preferred_element_type, backend))
     new = values.ndim - pattern.values_ndim - len(least) if pattern.batch_shape else 0
     with jax.ensure_compile_time_eval():  # so that a constant pattern stays one

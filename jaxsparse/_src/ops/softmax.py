@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxsparse._src.core.arguments import is_transposed
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.dot import check_backend
 from jaxsparse._src.core.matrix import SparseMatrix
@@ -13,7 +14,7 @@ from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.formats.csr import rowwise
 
 
-def softmax(s: SparseMatrix, *, backend: str | None = None) -> Any:
+def softmax(s: SparseMatrix, axis: int = -1, *, backend: str | None = None) -> Any:
     """Computes the softmax of each row's stored entries, at the same pattern. Entries that are not stored stay zero.
 
     An entry of -inf gets zero, and so does all of a row that holds nothing else. Works under `jit`, `vmap`, `grad`
@@ -21,6 +22,7 @@ def softmax(s: SparseMatrix, *, backend: str | None = None) -> Any:
 
     Args:
         s: A real matrix of any format. Integers give float32.
+        axis: -2 for the softmax of each column.
         backend: As in `matmul`.
 
     Examples:
@@ -36,7 +38,8 @@ def softmax(s: SparseMatrix, *, backend: str | None = None) -> Any:
     if jnp.issubdtype(s.dtype, jnp.complexfloating):
         raise TypeError(f"softmax needs real values, not {s}")
     check_backend(backend)
-    return s.with_values(_softmax(s.values, s.pattern, backend))
+    pattern = s.pattern if is_transposed(axis, s, "softmax") else s.pattern.flipped()
+    return s.with_values(_softmax(s.values, pattern, backend))
 
 
 @functools.partial(jax.jit, inline=True, static_argnums=2)

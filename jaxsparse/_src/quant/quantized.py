@@ -187,14 +187,8 @@ class Quantized(SparseMatrix):
     def to_dense(self) -> jax.Array:
         return self.dequantize().to_dense()
 
-    def to_coo(self) -> tuple[jax.Array, jax.Array, jax.Array]:
-        return self.dequantize().to_coo()
-
     def map(self, fn: Callable[..., jax.Array], *others: SparseMatrix) -> Any:
         return self.dequantize().map(fn, *others)
-
-    def sum(self, axis: int | Sequence[int] | None = None) -> jax.Array:
-        return self.dequantize().sum(axis)
 
     def __getattr__(self, name: str) -> Any:
         """Forwards the format's index leaves and settings, such as `meta` and `block_shape`."""
@@ -323,6 +317,9 @@ class Quantized(SparseMatrix):
             *self._stored._leaf_sides(),
             ("n", "k") if self.pattern.transposed and not self._groups else ("k", "n"),
         ]
+
+    def _failed(self, bad: jax.Array, unchecked: str) -> Self:
+        return self._holding(self._stored, poison_matrices(self._scales, bad, unchecked))
 
     def _plain(self) -> SparseMatrix:
         return self.dequantize()

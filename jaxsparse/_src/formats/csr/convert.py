@@ -13,8 +13,9 @@ from jaxsparse._src.core.format import wrap
 from jaxsparse._src.core.indexing import scatter
 from jaxsparse._src.core.matrix import Matrix, SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
-from jaxsparse._src.formats.csr.assemble import Arrangement, arrange
+from jaxsparse._src.formats.csr.assemble import Arrangement, Entries, arrange
 from jaxsparse._src.formats.csr.matrix import Compressed
+from jaxsparse._src.formats.csr.operations import computed, oriented
 from jaxsparse._src.formats.csr.pattern import CsrPattern
 
 
@@ -69,11 +70,22 @@ def scatter_entries(values: jax.Array, places: tuple[jax.Array, ...], shape: tup
 
 
 def to_csr(matrix: SparseMatrix, nse: int | None = None) -> Compressed:
-    if isinstance(matrix, Compressed) and nse is None:
-        return wrap(*matrix.pattern.switched(matrix.values)) if matrix.pattern.transposed else matrix
-    with eagerly(matrix.pattern):
-        entries, overfull = with_capacity(entries_by_row(matrix.pattern), nse, "nse", "entries")
-    return unless_overfull(wrap(entry_values(entries, matrix), entries.pattern), overfull)
+    if not isinstance(matrix, Compressed):
+        with eagerly(matrix.pattern):
+            entries, overfull = with_capacity(entries_by_row(matrix.pattern), nse, "nse", "entries")
+        return unless_overfull(wrap(entry_values(entries, matrix), entries.pattern), overfull)
+    if nse is not None:
+        return computed(
+            lambda own: Entries.of(own).assembled(own.pattern.shape, False, add_repeats=True),
+            [matrix],
+            "asarray",
+            nse,
+        )
+    return (
+        computed(lambda own: oriented(own, False), [matrix], "asarray", matrix.nse)
+        if matrix.pattern.transposed
+        else matrix
+    )
 
 
 def to_csc(matrix: SparseMatrix, nse: int | None = None) -> Compressed:

@@ -51,22 +51,74 @@ def spmm(
 
 
 def sddmm(
-    target: Target, a: jax.Array, b: jax.Array, indptr: jax.Array, indices: jax.Array, dtype: Any
+    target: Target,
+    a: jax.Array,
+    b: jax.Array,
+    indptr: jax.Array,
+    indices: jax.Array,
+    dtype: Any,
+    *winners: jax.Array,
 ) -> jax.Array:
-    """Samples `a @ b.T` at the pattern (SDDMM). `a` and `b` are `[..., features, tokens]`."""
+    """Samples `a @ b.T` at the pattern (SDDMM). `a`, `b` and any `winners` are `[..., features, tokens]`."""
     batch, (columns, tokens) = b.shape[:-2], b.shape[-2:]
     work = Work(math.prod(batch), a.shape[-2], columns, indices.shape[-1], tokens, a.dtype.itemsize)
     plan, planes = (_NO_PLAN, 1) if target.platform == "cpu" else work.sddmm()
-    scratch = _cpu_scratch(work, sampled=True) if target.platform == "cpu" else 1
+    scratch = _cpu_scratch(work, sampled=True) if target.platform == "cpu" and not winners else 1
     written = dtype if planes == 1 else dtypes.acc_dtype(a.dtype)
     results = [((work.matrices, planes, work.nse), written), ((scratch,), jnp.uint8)]
     operands = (
         a.reshape(-1, work.rows, tokens),
         b.reshape(-1, columns, tokens),
         *_flat(batch, indptr, indices),
+        *(array.reshape(-1, work.rows, tokens) for array in winners),
     )
-    parts = call("csr_sddmm", results, *operands, plan=target.attribute(plan))[0]
+    parts = call(
+        "csr_winners_sddmm" if winners else "csr_sddmm", results, *operands, plan=target.attribute(plan)
+    )[0]
     return (parts[:, 0] if planes == 1 else parts.sum(1)).astype(dtype).reshape(*batch, work.nse)
+
+
+def extremes(
+    target: Target, x: jax.Array, values: jax.Array, indptr: jax.Array, indices: jax.Array, smallest: bool
+) -> list[jax.Array]:
+    """Returns the results and their winners. x is `[..., columns, tokens]`, with the batch dimensions of the values."""
+    return _reduce("csr_extremes", target, x, values, [indptr, indices], None, smallest=smallest)
+
+
+def winners_spmm(
+    target: Target,
+    x: jax.Array,
+    values: jax.Array,
+    indptr: jax.Array,
+    indices: jax.Array,
+    order: jax.Array,
+    winners: jax.Array,
+) -> jax.Array:
+    """Multiplies by a cotangent x. The pattern is that of the transpose, with the `order` of its values."""
+    return _reduce("csr_winners_spmm", target, x, values, [indptr, indices, order], winners)[0]
+
+
+def _reduce(
+    name: str,
+    target: Target,
+    x: jax.Array,
+    values: jax.Array,
+    lists: list[jax.Array],
+    winners: Any,
+    **attributes: Any,
+) -> list[jax.Array]:
+    (*batch, columns, tokens), rows = x.shape, lists[0].shape[-1] - 1
+    work = Work(math.prod(batch), rows, columns, values.shape[-1], tokens, x.dtype.itemsize)
+    plan, scratch = _NO_PLAN, 1
+    if target.platform != "cpu":
+        plan = work.merge_path(gathered=1 if winners is None else 2)
+        scratch = _path_tiles(work, plan.path_tile) * (4 * tokens * x.dtype.itemsize + 8)
+    shape = work.matrices, rows, tokens
+    results = [(shape, x.dtype), ((scratch,), jnp.uint8), *[(shape, jnp.int32)] * (winners is None)]
+    x, *given = (array.reshape(-1, columns, tokens) for array in (x, winners) if array is not None)
+    operands = x, values.reshape(-1, work.nse), *_flat(tuple(batch), *lists), *given
+    arrays = call(name, results, *operands, plan=target.attribute(plan), **attributes)
+    return [array.reshape(*batch, rows, tokens) for array in arrays[::2]]
 
 
 def softmax(target: Target, values: jax.Array, indptr: jax.Array, totals: bool) -> jax.Array:

@@ -1,13 +1,15 @@
 """The CSR and compressed-column matrices."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import checkify
 from jax.typing import ArrayLike
 
-from jaxsparse._src.core.arguments import as_count, as_index, as_mask, as_shape, as_values
+from jaxsparse._src.core.arguments import as_count, as_host_values, as_index, as_mask, as_shape
 from jaxsparse._src.core.compressed import check_count, check_lines, is_broken, is_live, lines_of, narrow
 from jaxsparse._src.core.diagnostics import (
     describe,
@@ -19,9 +21,16 @@ from jaxsparse._src.core.diagnostics import (
 from jaxsparse._src.core.dtypes import nonzeros
 from jaxsparse._src.core.format import wrap
 from jaxsparse._src.core.matrix import SparseMatrix, as_matrices, constructed, pattern_leaf
+from jaxsparse._src.core.residence import fetched, host_or_jit, is_readable, namespace, on_host, returned
 from jaxsparse._src.core.sharding import replicate
-from jaxsparse._src.formats.csr.assemble import Arrangement, arrange
+from jaxsparse._src.formats.csr.assemble import Arrangement, arrange, packed_on_host
+from jaxsparse._src.formats.csr.combine import combine
+from jaxsparse._src.formats.csr.operations import finished
 from jaxsparse._src.formats.csr.pattern import CachedTransposePattern, CsrPattern
+from jaxsparse._src.formats.csr.product import multiply
+from jaxsparse._src.formats.csr.selection import select
+
+_MOST_FETCHED = 1 << 24  # elements of a dense array on an accelerator, which packs a larger one sooner itself
 
 
 class Compressed(SparseMatrix):
@@ -52,6 +61,8 @@ class Compressed(SparseMatrix):
             CSR(float32[5,5], nse=5)
         """
         caller, fixed_capacity = f"{cls.__name__}.from_dense", nse is not None
+        if _packs_on_host(w, mask):
+            return cls._from_dense_on_host(w, nse, mask, caller)
         with eagerly(w):
             w = replicate(as_matrices(w, caller), -2, -1)
         with eagerly(w if mask is None else mask):
@@ -94,7 +105,7 @@ class Compressed(SparseMatrix):
         Args:
             rows: Each entry's row, `[..., edges]`. Its batch dimensions start those of `values`.
             cols: Each entry's column, likewise.
-            values: Array of shape `[..., edges]`.
+            values: Array of shape `[..., edges]`, or one value for all.
             shape: The matrix's rows and columns, with or without the batch dimensions.
             count: How many edges there are, in each list. Those past it may hold anything.
             sum_duplicates: Whether edges at one position become one entry. If not, each stays an entry of its own,
@@ -113,6 +124,9 @@ class Compressed(SparseMatrix):
         """
         caller = f"{cls.__name__}.from_coo"
         lists = {"rows": as_index(rows, "rows", caller), "cols": as_index(cols, "cols", caller)}
+        source, values = values, as_host_values(values, caller)
+        if not values.ndim and lists["rows"].ndim:
+            values = namespace(values).broadcast_to(values, lists["rows"].shape)
         values, shape = _read_values(values, lists, shape, caller)
         batch, edges = lists["rows"].shape[:-1], values.shape[-1]
         counts = as_index(edges if count is None else count, "count", caller)
@@ -121,18 +135,16 @@ class Compressed(SparseMatrix):
         traced = is_traced(counts, *lists.values())
         if not traced:
             _check_edges(lists, np.broadcast_to(counts, batch), shape, caller)
-        with eagerly(lists, counts):
-            step = -1 if cls._by_column else 1
-            places = [narrow(index) for index in lists.values()]
-            live, bad = _live_edges(places, jnp.broadcast_to(narrow(counts), batch), shape)
-            arrangement = arrange(*places[::step], live, shape[::step], bool(sum_duplicates))
-            if sum_duplicates and count is None and not traced:
-                arrangement = _trimmed(arrangement, edges)
-            order = arrangement.firsts if return_order else None
-        matrix = cls._assembled(
-            arrangement, values, bad if traced else None, return_order or count is not None
+        step, places = -1 if cls._by_column else 1, [narrow(index) for index in lists.values()]
+        live, bad = _live_edges(places, namespace(counts).broadcast_to(narrow(counts), batch), shape)
+        arrangement = arrange(places[::step][0], places[::step][1], live, shape[::step], bool(sum_duplicates))
+        if sum_duplicates and count is None and not traced:
+            arrangement = _trimmed(arrangement, edges)
+        fixed_capacity = return_order or count is not None
+        matrix = finished(
+            cls._assembled(arrangement, values), bad if traced else None, fixed_capacity, source
         )
-        return (matrix, order) if return_order else matrix
+        return (matrix, returned(arrangement.firsts, source)) if return_order else matrix
 
     @classmethod
     def from_arrays(
@@ -159,7 +171,8 @@ class Compressed(SparseMatrix):
         """
         caller, step = f"{cls.__name__}.from_arrays", -1 if cls._by_column else 1
         places, starts = as_index(indices, "indices", caller), as_index(indptr, "indptr", caller)
-        values, shape = _read_values(values, {"indices": places}, shape, caller)
+        source = values
+        values, shape = _read_values(as_host_values(values, caller), {"indices": places}, shape, caller)
         lines, bound = shape[::step]
         if starts.shape != (needed := (*places.shape[:-1], lines + 1)):
             raise ValueError(
@@ -167,11 +180,10 @@ class Compressed(SparseMatrix):
             )
         if not (traced := is_traced(places, starts)):
             check_lines(starts, places, bound, ("row", "column")[::step], caller)
-        with eagerly(places, starts):
-            arrangement, bad = _arrange_lines(narrow(starts), narrow(places), bound)
-            if not traced:
-                arrangement = _trimmed(arrangement, starts[..., -1])
-        return cls._assembled(arrangement, values, bad if traced else None, fixed_capacity=False)
+        arrangement, bad = _arrange_lines(narrow(starts), narrow(places), bound)
+        if not traced:
+            arrangement = _trimmed(arrangement, starts[..., -1])
+        return finished(cls._assembled(arrangement, values), bad if traced else None, False, source)
 
     def with_transpose(self) -> Self:
         """Returns the same matrix with a cached transpose, in `indices_t`, `indptr_t` and `order_t`.
@@ -184,17 +196,47 @@ class Compressed(SparseMatrix):
     def __repr__(self) -> str:
         return super().__repr__().replace(", transposed)", ")")
 
-    @classmethod
-    def _assembled(
-        cls, arrangement: Arrangement, values: jax.Array, bad: jax.Array | None, fixed_capacity: bool
-    ) -> Self:
-        matrix = cls(
-            arrangement.store(values),
-            arrangement.pattern.flipped() if cls._by_column else arrangement.pattern,
+    def _algebra(self, operation: str) -> Self:
+        return self._in_order()
+
+    def _combined(self, fn: Callable[[Any, Any], jax.Array], other: SparseMatrix) -> Any:
+        return combine(fn, self, other) if isinstance(other, Compressed) else super()._combined(fn, other)
+
+    def _product(self, other: "Compressed") -> Any:
+        return multiply(self, other)
+
+    def _select(self, rows: Any, columns: Any) -> Any:
+        return select(self, rows, columns)
+
+    def _count_entries(self) -> Any:
+        return fetched(self.indptr)[..., -1]
+
+    def _failed(self, bad: jax.Array, unchecked: str) -> Self:
+        """Integers have no NaN, so only their pattern is marked."""
+        if jnp.issubdtype(self.dtype, jnp.inexact):
+            return super()._failed(bad, unchecked)
+        checkify.debug_check(
+            ~jnp.any(bad), f"jaxsparse: {self} has an index out of range, or too small an nse"
         )
-        if bad is None:
-            return constructed(matrix, fixed_capacity)
-        return matrix._failed(bad, f"the indices of a {cls.__name__} cannot be checked")
+        return self._with(self.values, self.pattern.broadcast_to(bad.shape).marked(bad))
+
+    @classmethod
+    def _assembled(cls, arrangement: Arrangement, values: jax.Array) -> Self:
+        with eagerly(arrangement, values):
+            stored = arrangement.store(values)
+        return cls(stored, arrangement.pattern.flipped() if cls._by_column else arrangement.pattern)
+
+    @classmethod
+    def _from_dense_on_host(cls, w: Any, nse: Any, mask: Any, caller: str) -> Self:
+        dense = as_host_values(w, caller)
+        stored: Any = dense != 0 if mask is None else as_mask(np.asarray(mask), dense, caller)
+        counts = np.count_nonzero(stored, axis=-1)
+        check_count(capacity := _capacity(stored, counts, nse, cls._by_column, caller))
+        dense, stored = (array.mT if cls._by_column else array for array in (dense, stored))
+        values, pattern = packed_on_host(dense, stored, capacity)
+        return finished(
+            cls(values, pattern.flipped() if cls._by_column else pattern), None, nse is not None, w
+        )
 
 
 class CSR(Compressed):
@@ -218,6 +260,15 @@ class CSC(Compressed):
 
     def to_scipy(self) -> Any:
         return super().to_scipy().tocsc()
+
+
+def _packs_on_host(w: Any, mask: Any) -> bool:
+    if not is_readable(w) or w.ndim < 2 or max(w.shape) >= 2**31 or is_traced(mask):
+        return False
+    if on_host(w):
+        return True
+    device, *others = w.devices()
+    return not others and (device.platform == "cpu" or w.size <= _MOST_FETCHED)
 
 
 def _capacity(stored: np.ndarray, counts: np.ndarray, nse: Any, by_column: bool, caller: str) -> int:
@@ -252,7 +303,7 @@ def _read_values(
         )
     check_count(count)
     shape = as_shape(shape, tuple(batch), caller)
-    return replicate(as_values(values, caller), -1), shape
+    return values if on_host(values) else replicate(values, -1), shape
 
 
 def _check_edges(lists: dict[str, Any], counts: np.ndarray, shape: tuple[int, int], caller: str) -> None:
@@ -268,7 +319,7 @@ def _check_edges(lists: dict[str, Any], counts: np.ndarray, shape: tuple[int, in
             )
 
 
-@jax.jit(static_argnums=2)
+@host_or_jit(2)
 def _live_edges(
     places: list[jax.Array], counts: jax.Array, shape: tuple[int, int]
 ) -> tuple[jax.Array, jax.Array]:
@@ -280,7 +331,7 @@ def _live_edges(
     return live | bad[..., None], bad
 
 
-@jax.jit(static_argnums=2)
+@host_or_jit(2)
 def _arrange_lines(indptr: jax.Array, indices: jax.Array, bound: int) -> tuple[Arrangement, jax.Array]:
     bad, count = is_broken(indptr, indices, bound), indices.shape[-1]
     live = is_live(indptr, count, indices.ndim) | bad[..., None]

@@ -21,8 +21,10 @@ import numpy as np
 from jaxsparse._src.core import compressed
 from jaxsparse._src.core.compressed import check_lines, is_live, lines_of, take
 from jaxsparse._src.core.diagnostics import eagerly, in_matrix, spoil
-from jaxsparse._src.core.indexing import clipped, scatter
+from jaxsparse._src.core.indexing import clipped, scatter, zero_unless
 from jaxsparse._src.core.pattern import Pattern
+from jaxsparse._src.core.residence import host_or_jit, is_readable, namespace, on_host, returned
+from jaxsparse._src.formats.csr.rowwise import totals
 from jaxsparse._src.formats.csr.sorting import sort_entries
 
 
@@ -92,15 +94,16 @@ class CsrPattern(Pattern):
     def places(self) -> tuple[jax.Array, jax.Array]:
         """Returns each entry's row and column. Padding lies past the end of both."""
         rows = lines_of(self.indptr, self.nse)
-        return rows, jnp.where(rows < self.stored_shape[0], self.indices, self.columns)
+        return rows, namespace(self).where(rows < self.stored_shape[0], self.indices, self.columns)
 
     def by_column(self) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Lists the entries by column, as `indices_t`, `indptr_t` and `order_t`."""
         return _by_column(self)
 
     def with_transpose(self) -> "CsrPattern":
-        with eagerly(self):
-            indices, indptr, order = self.by_column()
+        concrete = all(map(is_readable, jax.tree.leaves(self)))
+        lists = (self.map_index(np.asarray) if concrete else self).by_column()
+        indices, indptr, order = returned(lists, self.indices)
         return CachedTransposePattern(**vars(self.bare()), indices_t=indices, indptr_t=indptr, order_t=order)
 
     @jax.jit
@@ -181,7 +184,22 @@ class CsrPattern(Pattern):
         pattern = CsrPattern(
             indices=indices, indptr=indptr, columns=self.stored_shape[0], transposed=not self.transposed
         )
-        return take(jnp.asarray(values), order), pattern
+        return take(values, order), pattern
+
+    def totalled(self, values: jax.Array) -> jax.Array:
+        """Gives each entry the total of all at its position."""
+        return _totalled(self, values) if self._may_repeat() else values
+
+    def merged(self, values: jax.Array) -> tuple[jax.Array, "CsrPattern"]:
+        if not self._may_repeat():
+            return values, self
+        with eagerly(self):
+            pattern, firsts = _merged(self)
+        return pattern.cleared(take(_totalled(self, values), firsts)), pattern
+
+    def _may_repeat(self) -> bool:
+        lists = self.indices, self.indptr
+        return not all(map(is_readable, lists)) or bool(_has_repeats(self.bare().map_index(np.asarray)))
 
     def without_repeats(self, values: jax.Array) -> jax.Array:
         def once(pattern: CsrPattern, values: jax.Array) -> jax.Array:
@@ -228,17 +246,61 @@ class CachedTransposePattern(CsrPattern):
 
 
 def repeats(rows: jax.Array, columns: jax.Array) -> jax.Array:
-    """Whether each entry of one list has the position of the one before."""
-    same = (rows == jnp.roll(rows, 1)) & (columns == jnp.roll(columns, 1))
-    return same & (jnp.arange(len(rows)) > 0)
+    """Whether each entry of a list has the position of the one before."""
+    xp = namespace(rows, columns)
+    same = (rows == xp.roll(rows, 1, -1)) & (columns == xp.roll(columns, 1, -1))
+    return same & (xp.arange(same.shape[-1]) > 0)
+
+
+def runs(new: Any, end: Any) -> tuple[Any, Any]:
+    """Divides one list at its `new` entries, up to `end`. Returns how many runs begin before each, and their indptr."""
+    xp, count = namespace(new, end), len(new)
+    before = xp.concatenate([xp.zeros(1, np.int32), new.cumsum(dtype=np.int32)])
+    starts = xp.full(count + 1, end, np.int32)
+    if on_host(starts):
+        starts[: before[-1]] = np.flatnonzero(new)
+        return before, starts
+    return before, scatter(starts, jnp.where(new, before[:-1], count + 1), jnp.arange(count, dtype=jnp.int32))
+
+
+def _has_repeats(pattern: CsrPattern) -> Any:
+    return (repeats(*pattern.places()) & pattern.live(pattern.indices.ndim)).any()
+
+
+def _runs_of(pattern: CsrPattern) -> tuple[jax.Array, jax.Array]:
+    if pattern.batch_shape:
+        return jax.vmap(_runs_of)(pattern)
+    return runs(~repeats(*pattern.places()) & pattern.live(1), pattern.indptr[-1].clip(0, pattern.nse))
 
 
 @jax.jit
+def _totalled(pattern: CsrPattern, values: jax.Array) -> jax.Array:
+    return totals(values, _runs_of(pattern)[1], backend=None)
+
+
+@jax.jit
+def _merged(pattern: CsrPattern) -> tuple[CsrPattern, jax.Array]:
+    """Returns the pattern in which nothing repeats, and the first old entry of each new one."""
+    before, starts = _runs_of(pattern)
+
+    def renewed() -> CsrPattern:
+        indptr = compressed.marked_indptr(take(before, pattern.indptr), pattern.broken())
+        indices = zero_unless(
+            is_live(indptr, pattern.nse, indptr.ndim), take(pattern.indices, starts[..., :-1])
+        )
+        made = dataclasses.replace(pattern.bare(), indices=indices, indptr=indptr)
+        return made.with_transpose() if pattern.has_transpose else made
+
+    return jax.lax.cond(_has_repeats(pattern), renewed, lambda: pattern), starts[..., :-1]
+
+
+@host_or_jit()
 def _by_column(pattern: CsrPattern) -> tuple[jax.Array, jax.Array, jax.Array]:
     live = pattern.live(pattern.indices.ndim)
-    order, indptr = sort_entries(jnp.where(live, pattern.indices, pattern.columns), None, pattern.columns)
+    keys = namespace(pattern).where(live, pattern.indices, pattern.columns)
+    order, indptr = sort_entries(keys, None, pattern.columns)
     indptr = compressed.marked_indptr(indptr, pattern.broken())
-    return jnp.where(live, take(lines_of(pattern.indptr, pattern.nse), order), 0), indptr, order
+    return zero_unless(live, take(lines_of(pattern.indptr, pattern.nse), order)), indptr, order
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -77,14 +77,17 @@ class Work:
         )
 
     def spmm(self) -> Plan:
-        if in_subwarps := self._in_subwarps():
-            return in_subwarps
+        return self._in_subwarps() or self.merge_path()
+
+    def merge_path(self, gathered: int = 1) -> Plan:
+        """Plans a reduction of rows that it gathers from so many arrays."""
         if self.tokens == 1:
             return self.rowwise()
         # Panels are as wide as lets their part of x stay in L2. If none can, width spares DRAM small reads.
         # An x that nearly fits is not worth a second pass.
-        nearly_fits = self.tokens * self.itemsize * self.columns <= 1.5 * _L2_BYTES
-        fitting = (lanes for lanes in (32, 16, 8) if nearly_fits or 16 * lanes * self.columns <= _L2_BYTES)
+        rows = gathered * self.columns
+        nearly_fits = self.tokens * self.itemsize * rows <= 1.5 * _L2_BYTES
+        fitting = (lanes for lanes in (32, 16, 8) if nearly_fits or 16 * lanes * rows <= _L2_BYTES)
         lanes = self._lanes(next(fitting, 16))
         return self._plan(lanes, -(-self.tokens // (lanes * self._each)))
 

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxsparse._src.core import native
 from jaxsparse._src.core.primitive import Aval, Operation, result_like, to_front
+from jaxsparse._src.core.residence import on_host
 from jaxsparse._src.core.sharding import Rule, leading
 from jaxsparse._src.formats.csr import custom_calls
 
@@ -16,7 +19,13 @@ def sort_entries(rows: jax.Array, columns: jax.Array | None, height: int) -> lis
 
     Padding has the row `height`, and one column.
     """
-    return _sort(*([rows] if columns is None else [rows, columns]), height=height)
+    if not on_host(rows, columns):
+        return _sort(*map(jnp.asarray, [rows] if columns is None else [rows, columns]), height=height)
+    order, indptr = np.empty(rows.shape, np.int32), np.empty((*rows.shape[:-1], height + 1), np.int32)
+    for at in np.ndindex(rows.shape[:-1]):
+        keys = (np.ascontiguousarray(key[at]) for key in (rows, rows if columns is None else columns))
+        native.cpu.csr_sort(*keys, order[at], indptr[at])
+    return [order, indptr]  # type: ignore[list-item]
 
 
 def _abstract(rows: Aval, *columns: Aval, height: int) -> list[Aval]:

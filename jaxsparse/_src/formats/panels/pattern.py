@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.grid import from_parts, in_parts
+from jaxsparse._src.core.indexing import zero_unless
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.core.sharding import replicate
 
@@ -126,6 +127,7 @@ class PanelPattern(Pattern):
         *places, values = (replicate(array, -2, -1) for array in self._parts_of(values).entries(values))
         places = places[:: -1 if self.parts.transposed else 1]
         starts = self.width * jax.lax.broadcasted_iota(jnp.int32, values.shape, values.ndim - 2)
+        values = zero_unless(places[self.axis] + starts < self.stored_shape[self.axis], values)
         places[self.axis] = (places[self.axis] + starts).clip(0, self.stored_shape[self.axis] - 1)
         rows, columns, values = (jax.lax.collapse(array, array.ndim - 2) for array in (*places, values))
         return rows, columns, values
@@ -155,6 +157,10 @@ class PanelPattern(Pattern):
         values, parts = (own.flipped() if self.transposed else own).for_layers(values)
         axis = -3 - self.axis if self.transposed else self.axis
         return values, dataclasses.replace(self, parts=parts, axis=axis, transposed=False)
+
+    def merged(self, values: jax.Array) -> tuple[jax.Array, Pattern]:
+        totals, parts = self._parts_of(values).merged(values)
+        return (values, self) if totals is values else (totals, self._with(parts))
 
     def without_repeats(self, values: jax.Array) -> jax.Array:
         return self._parts_of(values).without_repeats(values)
