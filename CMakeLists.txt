@@ -1,6 +1,11 @@
 cmake_minimum_required(VERSION 3.25)
 project(jaxsparse LANGUAGES CXX)
 
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "^(GNU|Clang|AppleClang)$" OR MSVC)
+  message(FATAL_ERROR "jaxsparse's CPU kernels need the vector extensions of GCC or Clang, and this compiler is "
+                      "${CMAKE_CXX_COMPILER_ID}. Set CXX to g++ or clang++. On Windows, build in WSL.")
+endif()
+
 # build_backend/jaxsparse_build.py decides this, and supplies nvcc.
 option(JAXSPARSE_CUDA "Build the CUDA module" OFF)
 option(JAXSPARSE_CUDA_TOOLS "Build the programs that check and time every CUDA plan" OFF)
@@ -88,13 +93,14 @@ if(CUDA_WHEEL AND NOT DEFINED ENV{CUDACXX})
   set(CMAKE_CUDA_COMPILER "${CUDA_WHEEL}/bin/nvcc")
   set(CMAKE_CUDA_FLAGS_INIT "-L\"${CUDA_WHEEL}/lib\"")
 endif()
-set(CMAKE_CUDA_ARCHITECTURES 80 90-real)
+# Machine code for Ampere and Ada, Hopper, and both kinds of Blackwell, and PTX for any other GPU.
+set(CMAKE_CUDA_ARCHITECTURES 80 90-real 100-real 120-real CACHE STRING "The GPUs of the portable kernels")
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
 include_directories(SYSTEM ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-local-memory-usage>")
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all;-Xptxas=--warn-on-local-memory-usage>")
 
 add_library(cuda_hopper OBJECT ${HOPPER_KERNELS})
 set_target_properties(cuda_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)

@@ -20,6 +20,12 @@ MATRICES ?= ../shared/matrices
 # Tests of the files that past releases wrote, which `make test-all` runs if the folder is there.
 RELEASED ?= ../shared/released
 
+# What `make wheels` builds with.
+CONDA ?= micromamba
+WHEEL_PYTHONS ?= python3.11 python3.12 python3.13
+TOOLCHAIN := $(CURDIR)/build/toolchain
+WHEEL_CXX := $(TOOLCHAIN)/bin/x86_64-conda-linux-gnu-g++
+
 # With ccache, a second environment reuses the objects of the first.
 ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
@@ -27,7 +33,7 @@ export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
 export CCACHE_BASEDIR ?= $(CURDIR)
 endif
 
-.PHONY: quickstart test test-all test-released lint format docs cuda-tools test-cuda test-emulated sanitize sanitize-cuda bench
+.PHONY: quickstart test test-all test-released lint format docs cuda-tools test-cuda test-emulated sanitize sanitize-cuda bench wheels
 
 quickstart: $(VENV)/.built
 	$(BIN)/python examples/quickstart.py
@@ -131,6 +137,25 @@ ifneq ($(DRIVER),)
 	$(BIN)/python benchmarks/pruning.py
 endif
 	$(BIN)/python benchmarks/report.py $(RESULTS) --plot docs/speedup.svg
+
+# Builds manylinux wheels for x86-64 into dist, and tries them. CUDA 12.9's kernels run on every later driver too.
+# The toolchain's old C library is what makes them portable, and the wheel for 3.12 serves later Pythons.
+wheels: $(TOOLCHAIN)/bin/auditwheel
+	rm -rf dist build/wheels
+	for python in $(wordlist 1,2,$(WHEEL_PYTHONS)); do \
+	    PATH="$(TOOLCHAIN)/bin:$$PATH" JAXSPARSE_CUDA=1 CUDACXX=$(TOOLCHAIN)/bin/nvcc CUDAHOSTCXX=$(WHEEL_CXX) \
+	    CXX=$(WHEEL_CXX) LDFLAGS='-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL' CCACHE_BASEDIR=$(CURDIR) \
+	    CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache \
+	    $$python -m pip wheel --quiet --no-deps --wheel-dir build/wheels/raw -Cbuild-dir=build/wheels/objects . || exit; done
+	PATH="$(TOOLCHAIN)/bin:$$PATH" auditwheel repair --plat manylinux_2_28_x86_64 --wheel-dir dist build/wheels/raw/*.whl
+	.ci/wheels dist $(WHEEL_PYTHONS)
+
+$(TOOLCHAIN)/bin/auditwheel:
+	$(CONDA) create --quiet --yes --prefix $(TOOLCHAIN) --channel conda-forge \
+	    cuda-nvcc=12.9 gxx_linux-64=12 sysroot_linux-64=2.28 ccache patchelf
+	$(PYTHON) -m venv $(TOOLCHAIN)/venv
+	$(TOOLCHAIN)/venv/bin/pip install --quiet auditwheel
+	ln -sf ../venv/bin/auditwheel $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -17,5 +17,6 @@ NB_MODULE(_cuda, module) {
     add_handlers(module, handlers());
   module.def("attention_scratch_bytes", attention::scratch_bytes);
   module.def("attention_decoding_scratch_bytes", attention::decoding_scratch_bytes);
+  module.attr("toolkit") = nanobind::make_tuple(CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
   module.def("device_problem", device_problem);
 }

@@ -348,11 +348,7 @@ def test_small_members():
         [a.trace(1), a.real.mean(0, jnp.float16)], [dense.trace(1), dense.real.mean(0, jnp.float16)], 1e-2
     )
     assert jaxsparse.tril(a).count_nonzero(1).tolist() == np.count_nonzero(np.tril(dense), axis=1).tolist()
-    assert (
-        (a - jaxsparse.asarray(a, "csc")).count_nonzero() == 0
-        and jaxsparse.eye(1)
-        and not jaxsparse.eye(1) * 0
-    )
+    assert (a - jaxsparse.asarray(a, "csc")).count_nonzero() == 0
     assert CSR.from_dense(-np.ones((2, 2))).max() == -1  # where no zero is left out
 
 
@@ -367,7 +363,7 @@ def test_relu_on_a_product_of_integers(make):
 @pytest.mark.parametrize("cls", [sparse.COO, sparse.CSR, sparse.CSC, sparse.BCOO, sparse.BCSR])
 def test_every_matrix_of_jax_converts(cls):
     dense = multigraph(CSR, SHAPE, 30).to_dense()
-    theirs = cls.fromdense(dense, nse=40)
+    theirs = cls.fromdense(dense, nse=None if cls is sparse.COO else 40)  # on a GPU, its padding is junk
     assert_trees_equal(
         [fn(theirs).to_dense() for fn in (jaxsparse.asarray, jax.jit(jaxsparse.asarray))], [dense] * 2
     )
@@ -382,7 +378,6 @@ def test_every_matrix_of_jax_converts(cls):
         (lambda a: a[0, 0, 0], IndexError, "too many"),
         (lambda a: a[1.0], IndexError, "takes integers"),
         (lambda a: a[None], IndexError, "no new axes"),
-        (bool, ValueError, "ambiguous"),
         (lambda a: a + a.to_scipy(), TypeError, "jaxsparse.asarray"),
         (lambda a: a[[True]], IndexError, "mask of 1"),
         (lambda a: a[[0, 1], [0, 1, 2]], IndexError, "do not broadcast"),

@@ -19,6 +19,7 @@ from stored_trees import every_kind
 import jaxsparse
 from jaxsparse._src.cli.main import main
 from jaxsparse._src.cli.timing import JitLoop
+from jaxsparse._src.core import native
 from jaxsparse._src.pruning.picture import occupancy
 
 ODD_NAME = "[red]$\\alpha_$\x1b[2J\nß"
@@ -169,3 +170,16 @@ def test_a_terminal_gets_a_progress_bar(source, tmp_path):
     subprocess.run(command, stderr=theirs, env=environment, check=True, timeout=300)
     assert b"Reading" in os.read(ours, 1 << 16)
     os.close(ours), os.close(theirs)
+
+
+def test_info_names_the_versions_and_what_each_device_runs(capsys, monkeypatch):
+    assert main(["info"]) == 0
+    output = capsys.readouterr().out
+    assert f"jax: {jax.__version__}\n" in output and "which runs our" in output
+
+    gpu = jax.local_devices()[0]
+    monkeypatch.setattr(type(gpu), "compute_capability", "8.0", raising=False)
+    monkeypatch.setattr(native, "local_gpus", lambda: [gpu])
+    monkeypatch.setattr(native, "cuda_problem", lambda: "the driver is too old")
+    assert main(["info"]) == 0
+    assert "which runs plain XLA, since the driver is too old" in capsys.readouterr().out

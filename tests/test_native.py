@@ -110,7 +110,7 @@ def test_few_float32_tokens_have_a_gpu_kernel():
 
 def test_blackwell_expands_for_many_tokens(monkeypatch):
     monkeypatch.setattr(
-        native, "_local_gpus", lambda: [types.SimpleNamespace(compute_capability="10.0", local_hardware_id=0)]
+        native, "local_gpus", lambda: [types.SimpleNamespace(compute_capability="10.0", local_hardware_id=0)]
     )
     assert [lower(matmul, "cuda", m=m) for m in (16, 4096)] == [(["matmul"], []), (["expand"], [])]
 
@@ -128,7 +128,7 @@ def test_blackwell_expands_for_many_tokens(monkeypatch):
 )
 def test_only_products_that_may_divide_tiles_get_scratch(monkeypatch, capability, backend, m, k, expected):
     gpu = types.SimpleNamespace(compute_capability=capability, local_hardware_id=0, core_count=114)
-    monkeypatch.setattr(native, "_local_gpus", lambda: [gpu])
+    monkeypatch.setattr(native, "local_gpus", lambda: [gpu])
     x, w = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((m, k), (k, 14336)))
     traced = jax.jit(lambda x, w: matmul(x, w, backend=backend)).trace(x, jax.eval_shape(jaxsparse.prune, w))
     (call,) = re.findall("@jaxsparse_semi_matmul.*", traced.lower(lowering_platforms=("cuda",)).as_text())

@@ -4,13 +4,14 @@
 #include <climits>
 #include <map>
 #include <set>
+#include <thread>
 
 #include "common/device.h"
 
 namespace jaxsparse {
 namespace {
 
-// Never launched: the occupancy query needs some kernel to ask about.
+// Never launched: queries need some kernel to ask about.
 __global__ void placeholder() {}
 
 cudaLaunchAttribute cluster_of(int blocks) {
@@ -52,6 +53,17 @@ cudaError_t allow_shared(const void* kernel, int bytes) {
   return cudaSuccess;
 }
 
+// A GPU for which the module has no machine code needs a driver that can compile its PTX.
+cudaError_t try_loading(int ordinal) {
+  cudaError_t error;
+  std::thread([&] {  // so that the caller keeps its current device
+    cudaFuncAttributes attributes;
+    if (!(error = cudaSetDevice(ordinal))) error = cudaFuncGetAttributes(&attributes, placeholder);
+  })
+      .join();
+  return error;
+}
+
 }  // namespace
 
 std::string device_problem(int ordinal) {
@@ -65,9 +77,11 @@ std::string device_problem(int ordinal) {
   if (const cudaError_t error = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ordinal)) {
     return cudaGetErrorString(error);
   }
-  return major < 8 ? "its kernels need compute capability 8 (Ampere) or later, and this GPU has " +
-                         std::to_string(major)
-                   : "";
+  if (major < 8)
+    return "its kernels need compute capability 8 (Ampere) or later, and this GPU has " +
+           std::to_string(major);
+  const cudaError_t error = try_loading(ordinal);
+  return error ? std::string("its kernels do not load: ") + cudaGetErrorString(error) : "";
 }
 
 cudaError_t current_device(Device* device) {

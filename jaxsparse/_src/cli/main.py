@@ -9,10 +9,10 @@ import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from jaxsparse._src.cli import bench, convert, inspect
+from jaxsparse._src.cli import bench, convert, info, inspect
 from jaxsparse._src.core.text import plain
 
-_COMMANDS = {"inspect": inspect, "convert": convert, "bench": bench}
+_COMMANDS = {"inspect": inspect, "convert": convert, "bench": bench, "info": info}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import numbers
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -68,7 +67,7 @@ def scale(fn: Callable[[Any, Any], jax.Array], matrix: Matrix, other: Any) -> Ma
 
 
 def power(matrix: Matrix, exponent: Any) -> Matrix:
-    if not isinstance(exponent, jax.Array | np.ndarray | np.generic | numbers.Number) or np.ndim(exponent):
+    if not jnp.isscalar(exponent) or type(exponent) is str:
         raise TypeError(f"the exponent of {matrix} must be a scalar, not {describe(exponent)}")
     if not is_traced(exponent) and exponent == 0:
         raise ValueError(f"{matrix} ** 0 would be ones everywhere. For ones at the stored entries, use map.")

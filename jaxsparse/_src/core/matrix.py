@@ -319,13 +319,6 @@ class SparseMatrix:
             )
         return NotImplemented
 
-    def __bool__(self) -> bool:
-        if self.size != 1:
-            raise ValueError(
-                f"the truth of {self} is ambiguous. Use count_nonzero(), or compare it with None."
-            )
-        return bool(self.to_dense())
-
     __hash__ = object.__hash__
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -554,7 +547,7 @@ def dense_operand(matrix: SparseMatrix, other: Any) -> Any:
     """Returns `other` if it can be multiplied with `matrix`."""
     if isinstance(other, SparseMatrix):
         raise TypeError(
-            f"this needs one dense operand, not {matrix} and {other}. Two CSR matrices multiply with @."
+            f"two sparse matrices, {matrix} and {other}, multiply only by @ or matmul, as CSR or CSC"
         )
     if not isinstance(other, DENSE):
         _refuse_foreign(other)

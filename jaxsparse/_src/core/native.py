@@ -44,7 +44,7 @@ cpu = _load("jaxsparse._src._cpu", "cpu")
 cuda = _load_cuda()
 
 
-def _local_gpus() -> list[Any]:
+def local_gpus() -> list[Any]:
     try:
         return list(jax.local_devices(backend="cuda"))
     except RuntimeError:  # lowering for a GPU that is elsewhere
@@ -53,16 +53,16 @@ def _local_gpus() -> list[Any]:
 
 def outruns_portable_kernels() -> bool:
     """Whether this is a data-centre Blackwell, whose dense products use tensor cores that `mma.sp` cannot reach."""
-    return any(gpu.compute_capability.startswith("10.") for gpu in _local_gpus())
+    return any(gpu.compute_capability.startswith("10.") for gpu in local_gpus())
 
 
 def multiprocessors() -> int:
     """Returns how many each local GPU has. A program that is lowered for a GPU elsewhere is planned for an H100."""
-    return min((gpu.core_count for gpu in _local_gpus()), default=132)
+    return min((gpu.core_count for gpu in local_gpus()), default=132)
 
 
 def on_hopper() -> bool:
-    return {gpu.compute_capability for gpu in _local_gpus()} == {"9.0"}
+    return {gpu.compute_capability for gpu in local_gpus()} == {"9.0"}
 
 
 @functools.cache
@@ -70,7 +70,7 @@ def cuda_problem() -> str:
     """Says why this process's GPUs cannot run our kernels, or returns "" if they can."""
     if isinstance(cuda, str):
         return cuda
-    return next(filter(None, (cuda.device_problem(gpu.local_hardware_id) for gpu in _local_gpus())), "")
+    return next(filter(None, (cuda.device_problem(gpu.local_hardware_id) for gpu in local_gpus())), "")
 
 
 def available(platform: str | None, required: bool = False) -> bool:

@@ -124,6 +124,7 @@ class Compressed(SparseMatrix):
         """
         caller = f"{cls.__name__}.from_coo"
         lists = {"rows": as_index(rows, "rows", caller), "cols": as_index(cols, "cols", caller)}
+        check_count(max(np.shape(lists["rows"])[-1:], default=0))
         source, values = values, as_host_values(values, caller)
         if not values.ndim and lists["rows"].ndim:
             values = namespace(values).broadcast_to(values, lists["rows"].shape)
@@ -172,6 +173,7 @@ class Compressed(SparseMatrix):
         caller, step = f"{cls.__name__}.from_arrays", -1 if cls._by_column else 1
         places, starts = as_index(indices, "indices", caller), as_index(indptr, "indptr", caller)
         source = values
+        check_count(max(places.shape[-1:], default=0))
         values, shape = _read_values(as_host_values(values, caller), {"indices": places}, shape, caller)
         lines, bound = shape[::step]
         if starts.shape != (needed := (*places.shape[:-1], lines + 1)):
@@ -301,7 +303,6 @@ def _read_values(
             f"{caller} needs one index for each value, with batch dimensions that start those of the values, "
             f"but got {given} and values of shape {np.shape(values)}"
         )
-    check_count(count)
     shape = as_shape(shape, tuple(batch), caller)
     return values if on_host(values) else replicate(values, -1), shape
 
