@@ -250,8 +250,8 @@ class SparseMatrix:
         """Returns the entries `[..., i, i + k]` of a `CSR` or `CSC`, as a dense array."""
         return reductions.diagonal(self._algebra("diagonal"), k)
 
-    def trace(self, k: int = 0) -> jax.Array:
-        return self.diagonal(k).sum(-1)
+    def trace(self, offset: int = 0) -> jax.Array:
+        return self.diagonal(offset).sum(-1)
 
     def block_until_ready(self) -> Self:
         return jax.block_until_ready(self)
