@@ -22,6 +22,8 @@ from helpers import (
     semi,
 )
 from jax.experimental import checkify, sparse
+from jax.sharding import PartitionSpec as P
+from meshes import KINDS, mesh_of, run
 
 import jaxsparse
 from jaxsparse import CSC, CSR
@@ -448,3 +450,13 @@ def test_indexing_keeps_a_shared_pattern_shared():
     assert_trees_close(
         (heads + a[1].T.T * heads[0]).to_dense(), heads.to_dense() + a[1].to_dense() * heads[0].to_dense()
     )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_stacks_that_are_sharded_by_batch(kind):
+    def compute(a, b):
+        made = a - 0.1 * b, a * b, abs(a), jaxsparse.matmul(a, b.mT, nse=49), a[:, 1:, 2:]
+        return [matrix.to_dense() for matrix in made]
+
+    a, b = (jaxsparse.asarray(multigraph(CSR, (2, *SHAPE), 20, seed), nse=40) for seed in (0, 1))
+    run(compute, (a, b), (P("data"), P("data")), mesh_of(kind))

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,6 +16,7 @@ from jaxsparse._src.core.diagnostics import eagerly, first_true, in_matrix
 from jaxsparse._src.core.format import Matrix, unchecked, wrap
 from jaxsparse._src.core.matrix import constructed
 from jaxsparse._src.core.residence import fetched, is_readable, on_host, returned
+from jaxsparse._src.core.sharding import is_sharded, mesh_of, placed, replicate, spec_of
 from jaxsparse._src.core.validity import ensure_valid
 from jaxsparse._src.formats.csr.assemble import with_room
 
@@ -26,8 +28,10 @@ def computed(fn: Callable[..., Matrix], matrices: Sequence[Matrix], caller: str,
     unless `nse` is given. `fn` may cut a traced one itself, and then leaves the true count at the end of its indptr,
     or any larger one.
     """
-    nse = read_capacity(nse, caller)
-    operands, flags = zip(*map(_prepared, aligned(matrices, caller)), strict=True)
+    nse, matrices = read_capacity(nse, caller), aligned(matrices, caller)
+    if any(matrix.ndim > 2 for matrix in matrices) and is_sharded(map(jax.typeof, jax.tree.leaves(matrices))):
+        return _gathered(fn, matrices, caller, nse)
+    operands, flags = zip(*map(_prepared, matrices), strict=True)
     with np.errstate(all="ignore"):
         result = fn(*operands)
     values, pattern, bad = result.values, result.pattern, [flag for flag in flags if flag is not None]
@@ -84,6 +88,15 @@ def aligned(matrices: Sequence[Matrix], caller: str) -> list[Matrix]:
 def oriented(matrix: Matrix, by_column: bool) -> Matrix:
     """Returns an operand of `computed` as a CSC or as a CSR."""
     return matrix if matrix.pattern.transposed == by_column else wrap(*matrix.pattern.switched(matrix.values))
+
+
+def _gathered(fn: Callable[..., Matrix], matrices: Sequence[Matrix], caller: str, nse: int | None) -> Matrix:
+    """Gathers stacks that Explicit axes shard, and shards the result's batch as theirs was."""
+    mesh = mesh_of(map(jax.typeof, jax.tree.leaves(matrices)))
+    result = computed(fn, jax.tree.map(replicate, matrices), caller, nse)
+    batch = max((spec_of(matrix.values)[:-1] for matrix in matrices), key=any)
+    pattern = result.pattern.map_index(lambda leaf: placed(leaf, spec_of(matrices[0].indptr)[:-1], mesh))
+    return wrap(placed(result.values, batch, mesh), pattern)
 
 
 def _prepared(matrix: Matrix) -> tuple[Matrix, Any]:
