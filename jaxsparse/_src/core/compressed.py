@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxsparse._src.core.diagnostics import describe, first_true, in_matrix
 from jaxsparse._src.core.grid import grid_of
-from jaxsparse._src.core.indexing import clipped, scatter, unfolded
+from jaxsparse._src.core.indexing import clipped, scatter, unfolded, zero_unless
 from jaxsparse._src.core.residence import mapped, namespace, on_host
 
 Lists = tuple[Any, Any, Any]  # NumPy's values, indices and indptr
@@ -263,7 +263,7 @@ def find(values: jax.Array, lists: Any, rows: jax.Array, columns: jax.Array) -> 
     """Looks up the values at these rows and columns. Missing ones are zero."""
     place, found = search(lists, rows, columns)
     picked = jnp.take(values, clipped(place, len(values)), 0, mode="clip")
-    return jnp.where(jnp.expand_dims(found, range(1, values.ndim)), picked, jnp.zeros((), values.dtype))
+    return zero_unless(jnp.expand_dims(found, range(1, values.ndim)), picked)
 
 
 def split_lists(

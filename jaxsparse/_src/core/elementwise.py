@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxsparse._src.core.diagnostics import describe, first_true, is_traced
 from jaxsparse._src.core.format import Matrix, wrap
+from jaxsparse._src.core.indexing import zero_unless
 from jaxsparse._src.core.sharding import replicate
 from jaxsparse._src.core.validity import ensure_valid
 
@@ -102,9 +103,7 @@ def _map_live(fn: Callable[..., jax.Array], matrix: Matrix, *others: jax.Array) 
         raise ValueError(
             f"map needs an elementwise function, but this one made {describe(result)} of {describe(matrix.values)}"
         )
-    return matrix.with_values(
-        result if live is None else jnp.where(live, result, jnp.zeros((), result.dtype))
-    )
+    return matrix.with_values(result if live is None else zero_unless(live, result))
 
 
 def _check_alike(matrix: Matrix, other: Matrix) -> None:

@@ -203,7 +203,7 @@ class CsrPattern(Pattern):
 
     def without_repeats(self, values: jax.Array) -> jax.Array:
         def once(pattern: CsrPattern, values: jax.Array) -> jax.Array:
-            return jnp.where(repeats(*pattern.places()), jnp.zeros((), values.dtype), values)
+            return zero_unless(~repeats(*pattern.places()), values)
 
         return self.over_batch(once, values.ndim - 1, values)
 

@@ -87,10 +87,8 @@ def _traced_pattern(a: CsrPattern, b: CsrPattern, nse: int) -> CsrPattern:
         indptr = merged.indptr.at[-1].max(so_far.indptr[-1])
         return CsrPattern(indices=merged.indices[:nse], indptr=indptr, columns=b.columns)
 
-    zeros = (jnp.zeros(size, jnp.int32) for size in (nse, shape[0] + 1))
-    return _fold_terms(
-        merge, CsrPattern(indices=next(zeros), indptr=next(zeros), columns=b.columns), a, b, nse
-    )
+    indices, indptr = jnp.zeros(nse, jnp.int32), jnp.zeros(shape[0] + 1, jnp.int32)
+    return _fold_terms(merge, CsrPattern(indices=indices, indptr=indptr, columns=b.columns), a, b, nse)
 
 
 def _fold_terms(fn: Callable[..., Any], start: Any, a: CsrPattern, b: CsrPattern, nse: int) -> Any:
