@@ -4,7 +4,6 @@ python benchmarks/algebra.py aggregate sum growth              on a GPU; growth 
 python benchmarks/algebra.py eager --matrices FOLDER           on the CPU, on its pubmed.mtx.gz too
 """
 
-import argparse
 import functools
 import operator
 import tracemalloc
@@ -17,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.sparse import BCOO
-from timing import HostLoop, JitLoop, check, measure, record
+from timing import HostLoop, JitLoop, check, command_line, measure, record
 
 import jaxsparse
 
@@ -167,10 +166,8 @@ def main() -> None:
         "eager": lambda: eager(args.matrices),
         "growth": growth,
     }
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("sections", nargs="+", choices=sections)
+    parser = command_line(__doc__, sections)
     parser.add_argument("--matrices", type=Path, metavar="FOLDER")
-    parser.add_argument("--out", type=Path, help="a JSON-lines file to append to, for report.py")
     args = parser.parse_args()
     if "eager" in args.sections:
         jax.config.update("jax_platforms", "cpu")

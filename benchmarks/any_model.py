@@ -4,7 +4,6 @@ python benchmarks/any_model.py run        at Llama-3-8B's shapes, on a GPU with 
 python benchmarks/any_model.py trace depth
 """
 
-import argparse
 import functools
 import itertools
 import re
@@ -18,7 +17,7 @@ from typing import Any
 import einsum_llama as llama
 import jax
 import jax.numpy as jnp
-from timing import check, measure, record
+from timing import check, command_line, measure, record
 
 import jaxsparse
 
@@ -160,10 +159,7 @@ def depth(_: Path | None) -> None:
 
 def main() -> None:
     sections = {fn.__name__: fn for fn in (run, trace, depth)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("sections", nargs="+", choices=sections)
-    parser.add_argument("--out", type=Path, help="a JSON-lines file to append to, for report.py")
-    args = parser.parse_args()
+    args = command_line(__doc__, sections).parse_args()
     for name in args.sections:
         sections[name](args.out)
 

@@ -3,11 +3,9 @@
 python benchmarks/attention.py peers scoring decoding drawn lengths    all but the last need torch with CUDA
 """
 
-import argparse
 import functools
 import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves room for torch
@@ -16,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from draws import MOST_TOKENS, token_counts
-from timing import JitLoop, check, measure, record
+from timing import JitLoop, check, command_line, measure, record
 
 import jaxsparse
 from jaxsparse import AttentionMask
@@ -221,10 +219,8 @@ def main() -> None:
         "drawn": lambda: drawn(args.seed),
         "lengths": by_length,
     }
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("sections", nargs="+", choices=sections)
+    parser = command_line(__doc__, sections)
     parser.add_argument("--seed", type=int, default=2, help="of the lengths that are drawn")
-    parser.add_argument("--out", type=Path, help="a JSON-lines file to append to, for report.py")
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cuda")
     for name in args.sections:

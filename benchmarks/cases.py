@@ -1,18 +1,16 @@
 """What the benchmarks of single products share: their operands' rotation, the comparison and the command line."""
 
-import argparse
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves room for torch
 
 import jax
 from draws import token_counts
-from timing import JitLoop, check, measure, record
+from timing import JitLoop, check, command_line, measure, record
 
 import jaxsparse
 
@@ -122,12 +120,10 @@ def main(
     sections: Mapping[str, Section],
     run: Callable[[str, int, int, Sequence[int]], Iterator[Row]],
 ) -> None:
-    parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("sections", nargs="+", choices=sections)
+    parser = command_line(about, sections)
     parser.add_argument("--shapes", nargs="+", metavar="INxOUT")
     parser.add_argument("--tokens", nargs="+", type=int)
     parser.add_argument("--seed", type=int, default=2, help="of the token counts that are drawn")
-    parser.add_argument("--out", type=Path, help="a JSON-lines file to append to, for report.py")
     args = parser.parse_args()
     if "cpu" in args.sections and len(args.sections) > 1:
         parser.error("run the cpu section on its own")

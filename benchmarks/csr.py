@@ -5,7 +5,6 @@ python benchmarks/csr.py real --matrices FOLDER                  the same, on it
 python benchmarks/csr.py cpu
 """
 
-import argparse
 import functools
 import itertools
 import os
@@ -21,7 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.sparse import BCOO, BCSR
-from timing import HostLoop, JitLoop, check, measure, record
+from timing import HostLoop, JitLoop, check, command_line, measure, record
 
 import jaxsparse
 
@@ -225,10 +224,8 @@ def main() -> None:
         "training": training_cases,
         "cpu": cpu_cases,
     }
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("sections", nargs="+", choices=sections)
+    parser = command_line(__doc__, sections)
     parser.add_argument("--matrices", type=Path, metavar="FOLDER")
-    parser.add_argument("--out", type=Path, help="a JSON-lines file to append to, for report.py")
     args = parser.parse_args()
     if "cpu" in args.sections and len(args.sections) > 1:
         parser.error("run the cpu section on its own")

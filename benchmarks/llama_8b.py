@@ -3,7 +3,6 @@
 The embedding and the output head stay dense, as they do in pruned checkpoints. Needs a GPU with 50 GB.
 """
 
-import argparse
 import functools
 import itertools
 import sys
@@ -15,12 +14,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from timing import check, measure, record
+from timing import check, command_line, measure, record
 
 import jaxsparse
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-import llama
+import llama_model
+from llama_config import Config, rotary_frequencies
+from llama_model import Block, Llama
 
 PROMPT, STEPS = 2048, 8
 PARTS = {
@@ -29,7 +30,7 @@ PARTS = {
     "o_proj": (),
     "down_proj": (),
 }  # where they split
-LAYERS: dict[str, llama.Linear] = {
+LAYERS: dict[str, llama_model.Linear] = {
     "2:4": jaxsparse.nnx.SemiSparseLinear,
     "int4": functools.partial(jaxsparse.nnx.SemiSparseLinear, quantize=jnp.int4, group_size=128),
     "bitmap": functools.partial(jaxsparse.nnx.SparseLinear, sparsity=0.5, format="bitmap"),
@@ -46,16 +47,16 @@ class Dense(nnx.Module):
         return jnp.concatenate([x @ kernel[...] for kernel in self.kernels], -1)
 
 
-def random_model(layers: int, linear: llama.Linear) -> llama.Llama:
-    frequencies = llama.rotary_frequencies(128, {"rope_theta": 5e5})
-    config = llama.Config(128256, 4096, 14336, layers=0, heads=32, kv_heads=8, frequencies=frequencies)
-    model = jax.jit(lambda: llama.Llama(config, jnp.bfloat16, rngs=nnx.Rngs(0)))()
-    block = jax.jit(lambda seed: llama.Block(config, jnp.bfloat16, linear, nnx.Rngs(seed)))
+def random_model(layers: int, linear: llama_model.Linear) -> Llama:
+    frequencies = rotary_frequencies(128, {"rope_theta": 5e5})
+    config = Config(128256, 4096, 14336, layers=0, heads=32, kv_heads=8, frequencies=frequencies)
+    model = jax.jit(lambda: Llama(config, jnp.bfloat16, rngs=nnx.Rngs(0)))()
+    block = jax.jit(lambda seed: Block(config, jnp.bfloat16, linear, nnx.Rngs(seed)))
     model.layers = nnx.List(block(jax.random.key(i)) for i in range(layers))
     return model
 
 
-def dense_twin(sparse: llama.Llama, fused: bool) -> llama.Llama:
+def dense_twin(sparse: Llama, fused: bool) -> Llama:
     model = nnx.clone(sparse)
     for block, (name, cuts) in itertools.product(model.layers, PARTS.items()):
         setattr(block, name, Dense(getattr(block, name), () if fused else cuts))
@@ -66,7 +67,7 @@ class Step:
     """`fn(model, tokens, cache)`, compiled, with a cache of its own."""
 
     def __init__(
-        self, fn: Callable[..., Any], model: llama.Llama, tokens: jax.Array, calls: int, triton: bool
+        self, fn: Callable[..., Any], model: Llama, tokens: jax.Array, calls: int, triton: bool
     ) -> None:
         leaves, structure = jax.tree.flatten(model)  # NNX is slow to flatten at every call
         jitted = jax.jit(
@@ -90,10 +91,9 @@ class Step:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--format", choices=LAYERS, default="2:4", help="with half of the entries zero")
-    parser.add_argument("--out", type=Path, help="a JSON-lines file to append to, for report.py")
     args = parser.parse_args()
 
     sparse = random_model(args.layers, LAYERS[args.format])
@@ -107,8 +107,8 @@ def main() -> None:
     }
     prompt = jax.random.randint(jax.random.key(0), (1, PROMPT), 0, 128256)
     works = {
-        "prefill": (llama.prefill, prompt, 1),
-        "decode": (functools.partial(llama.decode, start=PROMPT, steps=STEPS), prompt[:, 0], STEPS),
+        "prefill": (llama_model.prefill, prompt, 1),
+        "decode": (functools.partial(llama_model.decode, start=PROMPT, steps=STEPS), prompt[:, 0], STEPS),
     }
     with ThreadPoolExecutor() as pool:  # compiling takes longer than timing
         compiling = {
@@ -123,7 +123,7 @@ def main() -> None:
         for work, futures in compiling.items()
     }
 
-    def projection_bytes(model: llama.Llama) -> int:
+    def projection_bytes(model: Llama) -> int:
         return sum(
             leaf.nbytes
             for leaf in jax.tree.leaves([getattr(block, name) for block in model.layers for name in PARTS])

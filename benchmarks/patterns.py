@@ -3,17 +3,15 @@
 The model is that of llama_8b.py. Needs a GPU with 40 GB.
 """
 
-import argparse
 import functools
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from llama_8b import PARTS, PROMPT, STEPS, Step, llama, random_model
-from timing import check, measure, record
+from llama_8b import PARTS, PROMPT, STEPS, Llama, Step, llama_model, random_model
+from timing import check, command_line, measure, record
 
 import jaxsparse
 
@@ -53,7 +51,7 @@ def sparse_product(w: jax.Array, bits: int, name: str) -> Product:
     return Product(jaxsparse.quantize(matrix, jnp.int8) if bits == 8 else matrix)
 
 
-def with_products(one: llama.Llama, products: dict[str, Product], layers: int, copied: bool) -> llama.Llama:
+def with_products(one: Llama, products: dict[str, Product], layers: int, copied: bool) -> Llama:
     """Repeats the only block of `one`. Unless they are `copied`, the layers share their memory."""
     model, block = nnx.clone(one), nnx.clone(one.layers[0])
     for name, product in products.items():
@@ -63,12 +61,11 @@ def with_products(one: llama.Llama, products: dict[str, Product], layers: int, c
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--out", type=Path, help="a JSON-lines file to append to, for report.py")
     args = parser.parse_args()
     one, token = random_model(1, nnx.Linear), jnp.ones(1, jnp.int32)
-    decode = functools.partial(llama.decode, start=PROMPT, steps=STEPS)
+    decode = functools.partial(llama_model.decode, start=PROMPT, steps=STEPS)
 
     def made(name: str, bits: int, outputs_first: bool, _: bool) -> dict[str, Product]:
         make, choice = (dense_product, outputs_first) if name == "dense" else (sparse_product, name)

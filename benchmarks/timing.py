@@ -1,8 +1,9 @@
 """What the benchmarks add to the timer of `jaxsparse bench`."""
 
+import argparse
 import json
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax
 
 from jaxsparse._src.cli.timing import JitLoop, check, enough, measure
 
-__all__ = ["HostLoop", "JitLoop", "check", "enough", "measure", "record"]
+__all__ = ["HostLoop", "JitLoop", "check", "command_line", "enough", "measure", "record"]
 
 
 class HostLoop:
@@ -25,6 +26,15 @@ class HostLoop:
 
     def wait(self) -> None:
         pass
+
+
+def command_line(about: str, sections: Collection[str] = ()) -> argparse.ArgumentParser:
+    """Takes the sections to run, if there are any, and the file for `record`."""
+    parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawTextHelpFormatter)
+    if sections:
+        parser.add_argument("sections", nargs="+", choices=sections)
+    parser.add_argument("--out", type=Path, help="a JSON-lines file to append to, for report.py")
+    return parser
 
 
 def record(path: Path | None, **row: Any) -> None:

@@ -7,18 +7,18 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
-import llama
 import numpy as np
+from llama_model import Cache, Llama
 
 WINDOW = 512  # tokens
 CACHE_BYTES = 8 << 30  # the most for the keys and values of the windows that are sampled together
 
 
 @jax.jit(static_argnums=2)
-def _sampled(model: llama.Llama, key: jax.Array, count: int) -> jax.Array:
+def _sampled(model: Llama, key: jax.Array, count: int) -> jax.Array:
     def step(
-        carry: tuple[jax.Array, llama.Cache], position: jax.Array
-    ) -> tuple[tuple[jax.Array, llama.Cache], jax.Array]:
+        carry: tuple[jax.Array, Cache], position: jax.Array
+    ) -> tuple[tuple[jax.Array, Cache], jax.Array]:
         x, cache = model(carry[0][:, None], carry[1], position)
         logits = model.logits(x[:, 0]).astype(jnp.float32)
         return (jax.random.categorical(jax.random.fold_in(key, position), logits), cache), carry[0]
@@ -27,7 +27,7 @@ def _sampled(model: llama.Llama, key: jax.Array, count: int) -> jax.Array:
     return jax.lax.scan(step, (first, model.empty_cache(count, WINDOW)), jnp.arange(WINDOW))[1].T
 
 
-def sampled(model: llama.Llama, count: int) -> np.ndarray:
+def sampled(model: Llama, count: int) -> np.ndarray:
     """At least `count` windows that the model writes, each from a random first token."""
     window_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(model.empty_cache(1, WINDOW)))
     rounds = min(count, -(-count * window_bytes // CACHE_BYTES))

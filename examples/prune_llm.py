@@ -20,9 +20,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import llama
+import llama_loading
+import llama_model
 import mixture
 import numpy as np
 import optax
+from llama_loading import own_name
+from llama_model import Llama
 from mixture import WINDOW
 from texts import read_text
 from tokenizing import Tokenizer
@@ -52,12 +56,12 @@ def last_windows(tokens: list[int], most: int) -> np.ndarray:
 
 
 @jax.jit
-def logits(model: llama.Llama, tokens: jax.Array) -> jax.Array:
+def logits(model: Llama, tokens: jax.Array) -> jax.Array:
     return model.logits(model(tokens, model.empty_cache(*tokens.shape))[0])
 
 
 @jax.jit
-def surprise(model: llama.Llama, tokens: jax.Array) -> jax.Array:
+def surprise(model: Llama, tokens: jax.Array) -> jax.Array:
     predicted = logits(model, tokens).astype(jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(predicted[:, :-1], tokens[:, 1:]).sum()
 
@@ -70,7 +74,7 @@ class Job:
     """A dense model, with the texts that its pruned copies learn from and are judged on."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        self.args, self.folder = args, llama.find(args.model)
+        self.args, self.folder = args, llama_loading.find(args.model)
         self.tokenizer = Tokenizer(self.folder)
         encode = functools.partial(self.tokenizer.encode, as_plain_text=True)
         self.text, self.held_out = np.zeros(0, np.int32), {}
@@ -84,7 +88,7 @@ class Job:
         learnt = self.text.tobytes()
         if any(window[1:-1].tobytes() in learnt for window in self.held_out[name]):
             raise ValueError(f"the text holds part of {name}, so name another second text with --other")
-        self.dense = llama.load(self.folder, jnp.dtype(args.dtype), fused=False)
+        self.dense = llama_loading.load(self.folder, jnp.dtype(args.dtype), fused=False)
 
     @functools.cached_property
     def written(self) -> np.ndarray:
@@ -97,7 +101,7 @@ class Job:
     def batches(self, seed: int) -> Iterator[np.ndarray]:
         return mixture.batches(self.text, self.written, self.args.batch, seed)
 
-    def perplexities(self, model: llama.Llama) -> list[float]:
+    def perplexities(self, model: Llama) -> list[float]:
         def perplexity(windows: np.ndarray) -> float:
             parts = np.split(windows, range(self.args.batch, len(windows), self.args.batch))
             return math.exp(sum(float(surprise(model, part)) for part in parts) / windows[:, 1:].size)
@@ -109,14 +113,14 @@ class Job:
         pattern: str,
         amount: float | None,
         method: str,
-        model: llama.Llama | None = None,
+        model: Llama | None = None,
         **rounding: Any,
-    ) -> llama.Llama:
+    ) -> Llama:
         data = itertools.islice(self.batches(0), 1, 1 + math.ceil(self.args.samples / self.args.batch))
         options = {"method": method, "apply": logits, "data": data, "where": in_a_block}
         return jaxsparse.prune_model(model or self.dense, pattern, amount, **options, **rounding)
 
-    def recovered(self, pruned: llama.Llama) -> llama.Llama:
+    def recovered(self, pruned: Llama) -> Llama:
         return jaxsparse.recover(
             pruned, self.dense, logits, self.batches(1), steps=self.args.steps, where=in_a_block
         )
@@ -127,9 +131,9 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     return jax.block_until_ready(work()), time.perf_counter() - start
 
 
-def tokens_a_second(model: llama.Llama) -> float:
+def tokens_a_second(model: Llama) -> float:
     def decode() -> Any:
-        return llama.decode(model, jnp.zeros(1, jnp.int32), model.empty_cache(1, TIMED), 0, TIMED)
+        return llama_model.decode(model, jnp.zeros(1, jnp.int32), model.empty_cache(1, TIMED), 0, TIMED)
 
     return TIMED / min(timed(decode)[1] for _ in range(4))  # the first call compiles
 
@@ -194,7 +198,7 @@ def run(args: argparse.Namespace) -> None:
     jaxsparse.prune(jnp.ones((4, 4)), args.pattern, args.amount)  # refuses a bad pattern before the long work
     job = Job(args)
 
-    def show(stage: str, model: llama.Llama) -> None:
+    def show(stage: str, model: Llama) -> None:
         print(f"  {stage}:", " / ".join(f"{each:.2f}" for each in job.perplexities(model)), flush=True)
 
     print(
@@ -212,15 +216,13 @@ def run(args: argparse.Namespace) -> None:
         show(f"after {args.steps} steps of recovery, in {seconds:.0f} s", model)
 
     model = jaxsparse.reformat_model(model)
-    jaxsparse.save_torch(
-        args.out, model, like=job.folder, rename=functools.partial(llama.own_name, model.config)
-    )
+    jaxsparse.save_torch(args.out, model, like=job.folder, rename=functools.partial(own_name, model.config))
     lines = str(jaxsparse.report(model)).splitlines()
     print("", *lines[:9], "...", lines[-1], f"\nExported to {args.out}", sep="\n", flush=True)
 
     del job.dense
-    dense_speed = tokens_a_second(llama.load(job.folder, model.dtype))
-    model = llama.load(args.out, model.dtype)  # which joins the projections that share an input
+    dense_speed = tokens_a_second(llama_loading.load(job.folder, model.dtype))
+    model = llama_loading.load(args.out, model.dtype)  # which joins the projections that share an input
     print(f"It decodes {tokens_a_second(model):.1f} tokens a second, and the dense model {dense_speed:.1f}.")
     print(f"\n{args.prompt}")
     llama.answer(model, job.folder, job.tokenizer, args.prompt, 48)

@@ -102,10 +102,10 @@ def transformers(torch):
 
 @pytest.fixture
 def real_model():
-    import llama
+    import llama_loading
 
     pytest.importorskip("huggingface_hub")
     try:
-        return llama.find(REAL_MODEL)
+        return llama_loading.find(REAL_MODEL)
     except OSError as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{REAL_MODEL} cannot be fetched: {error}")

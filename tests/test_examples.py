@@ -10,6 +10,8 @@ import gcn
 import jax
 import jax.numpy as jnp
 import llama
+import llama_loading
+import llama_model
 import long_attention
 import moe
 import numpy as np
@@ -18,6 +20,9 @@ import quickstart
 import train_transformer
 from flax import nnx
 from helpers import assert_product, normal
+from llama_config import Config
+from llama_loading import join_outputs
+from llama_model import Llama, attend_causally
 from meshes import collectives
 
 import jaxsparse
@@ -90,7 +95,7 @@ def logits_error(model, reference, torch, count=24, prompt=14):
     """The worst relative error of any token's logits, with all but the first `prompt` tokens decoded one by one."""
     tokens = np.random.default_rng(0).integers(model.config.vocabulary, size=(2, count))
     expected = reference(torch.tensor(tokens)).logits.numpy()
-    step = jax.jit(llama.Llama.__call__)
+    step = jax.jit(Llama.__call__)
     x, cache = step(model, tokens[:, :prompt], model.empty_cache(2, count))
     outputs = [x]
     for position in range(prompt, count):
@@ -153,7 +158,7 @@ def test_small_llamas_match_transformers(family, options, devices, group, torch,
     for parameter in reference.parameters():
         parameter.data.normal_(std=0.3)
     prune_in_torch(reference, tmp_path, group)
-    model = llama.load(tmp_path, jnp.float32, devices=devices)
+    model = llama_loading.load(tmp_path, jnp.float32, devices=devices)
     assert logits_error(model, reference, torch) < 1e-4
     formats = [row.format.split()[0] for row in jaxsparse.report(model).rows]
     assert formats.count("2:4" if group == 4 else "bitmap") == (8 if devices == 1 else 14)
@@ -162,8 +167,8 @@ def test_small_llamas_match_transformers(family, options, devices, group, torch,
         assert words.addressable_shards[0].data.shape[-2:] == (3, 64)
         cache, token = model.empty_cache(1, 8), jnp.array([3])
         for call in (
-            llama.prefill.lower(model, token[None], cache),
-            llama.decode.lower(model, token, cache, 1, 2),
+            llama_model.prefill.lower(model, token[None], cache),
+            llama_model.decode.lower(model, token, cache, 1, 2),
         ):
             assert {name: len(sums) for name, sums in collectives(call.compile()).items()} == {
                 "all-reduce": 4
@@ -172,14 +177,14 @@ def test_small_llamas_match_transformers(family, options, devices, group, torch,
     tokens = [3, 1, 4]
     for _ in range(11):
         tokens.append(int(reference(torch.tensor([tokens])).logits[0, -1].argmax()))
-    assert list(llama.generate(model, tokens[:3], 11, chunk=4)) == tokens[3:]
+    assert list(llama_model.generate(model, tokens[:3], 11, chunk=4)) == tokens[3:]
 
 
 def test_a_real_model_pruned_in_torch_matches_transformers(real_model, torch, transformers, tmp_path):
     reference = transformers.AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
     prune_in_torch(reference, tmp_path / "pruned")
-    model = llama.load(tmp_path / "pruned", jnp.float32)
-    half = llama.load(tmp_path / "pruned", jnp.bfloat16)
+    model = llama_loading.load(tmp_path / "pruned", jnp.float32)
+    half = llama_loading.load(tmp_path / "pruned", jnp.bfloat16)
     shutil.rmtree(tmp_path / "pruned")
     assert (
         sum(isinstance(node, SemiSparseLinear) for _, node in nnx.iter_modules(model))
@@ -218,7 +223,7 @@ def test_llama_answers_a_question(real_model, monkeypatch, capsys):
 def test_llama_refuses_what_it_would_get_wrong(change, message):
     sizes = dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"], 8)
     with pytest.raises(ValueError, match=message):
-        llama.Config.read({"model_type": "llama", "num_attention_heads": 2, **sizes, **change})
+        Config.read({"model_type": "llama", "num_attention_heads": 2, **sizes, **change})
 
 
 def test_both_transformers_learn(capsys, tmp_path):
@@ -271,7 +276,7 @@ def test_llama_joins_quantised_weights_without_expanding_them(code, size):
         jaxsparse.quantize(jaxsparse.prune(normal((80, n))).T, code, axis=-1, group_size=size)
         for n in (16, 8, 8)
     ]
-    joined = llama.join_outputs(parts)
+    joined = join_outputs(parts)
     assert isinstance(joined.matrix, jaxsparse.SemiSparse) and joined.code_dtype == code
     np.testing.assert_array_equal(joined.to_dense(), np.concatenate([part.to_dense() for part in parts]))
 
@@ -281,4 +286,4 @@ def test_llama_attends_without_cudnn_where_that_would_raise(head_dim, monkeypatc
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     q = normal((1, 64, 2, head_dim), "bfloat16")
     expected = jax.nn.dot_product_attention(*[q.astype(np.float32)] * 3, is_causal=True)
-    np.testing.assert_allclose(jax.jit(llama.attend_causally)(q, q, q).astype("float32"), expected, atol=0.05)
+    np.testing.assert_allclose(jax.jit(attend_causally)(q, q, q).astype("float32"), expected, atol=0.05)

@@ -6,7 +6,7 @@ import re
 
 import jax
 import jax.numpy as jnp
-import llama
+import llama_loading
 import mixture
 import numpy as np
 import prune_llm
@@ -15,6 +15,7 @@ import safetensors.numpy
 from flax import nnx
 from helpers import assert_trees_close, normal
 from plain_pruning import error, plain_sparsegpt
+from tokenizing import Tokenizer
 
 import jaxsparse
 
@@ -55,7 +56,7 @@ def folder(tmp_path):
 
 
 def test_separate_projections_give_what_fused_ones_do(folder):
-    fused, separate = (llama.load(folder, jnp.float32, fused=fused) for fused in (True, False))
+    fused, separate = (llama_loading.load(folder, jnp.float32, fused=fused) for fused in (True, False))
     tokens = np.arange(24).reshape(2, 12)
     assert_trees_close(prune_llm.logits(separate, tokens), prune_llm.logits(fused, tokens))
 
@@ -70,7 +71,7 @@ def test_the_whole_example(pattern, format, has_text, folder, capsys, transforme
     figures = re.findall(r"^  .*: ([\d. /]+)$", capsys.readouterr().out, re.MULTILINE)
     assert [len(line.split("/")) for line in figures] == [1 + has_text] * 3
 
-    ours, tokens = llama.load(out, jnp.float32, fused=False), np.arange(24).reshape(2, 12)
+    ours, tokens = llama_loading.load(out, jnp.float32, fused=False), np.arange(24).reshape(2, 12)
     rows = jaxsparse.report(ours).rows
     assert [(row.format, row.density) for row in rows] == [("dense", 1), *[(format, 0.5)] * 7, ("dense", 1)]
     theirs = transformers.AutoModelForCausalLM.from_pretrained(out)(torch.tensor(tokens)).logits
@@ -104,7 +105,7 @@ def test_the_held_out_windows_are_the_last_whole_ones():
 
 
 def test_sampled_tokens_follow_the_model(folder):
-    model = llama.load(folder, jnp.float32)
+    model = llama_loading.load(folder, jnp.float32)
     windows = mixture.sampled(model, 8)
     logs = jax.nn.log_softmax(prune_llm.logits(model, windows))[:, :-1]
     entropy = -(np.exp(logs) * logs).sum()
@@ -141,8 +142,8 @@ def test_the_default_text_holds_no_paragraph_twice():
 
 
 def test_real_layers_are_within_2_percent_of_float64(real_model):
-    model, inputs = llama.load(real_model, jnp.float32, fused=False), {}
-    tokens = prune_llm.last_windows(llama.Tokenizer(real_model).encode(prune_llm.read_text(None)), 4)
+    model, inputs = llama_loading.load(real_model, jnp.float32, fused=False), {}
+    tokens = prune_llm.last_windows(Tokenizer(real_model).encode(prune_llm.read_text(None)), 4)
     model.layers = nnx.List(model.layers[:3])
     block = model.layers[-1]
     layers = {"o_proj": block.o_proj, "down_proj": block.down_proj}
