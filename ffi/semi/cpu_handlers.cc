@@ -13,7 +13,10 @@ void fill_broken_columns(const Shape& p, const uint16_t* meta, void* result, int
                          int rows) {
   for (int matrix = 0; matrix < p.matrices; ++matrix) {
     const uint16_t *first = meta + p.sample_offset(matrix, 0), *middle = meta + p.sample_offset(matrix, 1);
-    const auto broken = [&](int column) { return !(is_valid(first[column]) & is_valid(middle[column])); };
+    const auto broken = [&](int column) {
+      const bool starts_valid = is_valid(first[column]), goes_on_valid = is_valid(middle[column]);
+      return !(starts_valid & goes_on_valid);  // with no branch, so that the count is vectorised
+    };
     int count = 0;
     for (int column = 0; column < p.n; ++column) count += broken(column);
     for (int row = 0; count && row < rows; ++row) {

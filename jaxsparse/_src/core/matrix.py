@@ -23,7 +23,7 @@ from jaxsparse._src.core.format import wrap
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.core.reductions import Axes
 from jaxsparse._src.core.subscripts import is_whole, of_stack, read_subscripts
-from jaxsparse._src.core.validity import ensure_valid, trust
+from jaxsparse._src.core.validity import ensure_valid
 
 DENSE = (jax.Array, np.ndarray, np.generic, numbers.Number)
 
@@ -366,7 +366,7 @@ class SparseMatrix:
         name = getattr(self.pattern, "label", Label()).name
         return (
             f"{f'the weight {name!r}, now ' * bool(name)}{self}{',' * bool(name)} {problem}. Use to_dense(), or wrap "
-            "the function that uses it in jaxsparse.rewrite, which takes matrices in the place of arrays."
+            "the function that uses it in jaxsparse.rewrite, and pass the matrix among its arguments."
         )
 
     def _in_order(self) -> Self:
@@ -520,23 +520,6 @@ class SparseMatrix:
         return matrix
 
 
-def pattern_leaf(name: str) -> property:
-    return property(lambda self: getattr(self.pattern, name))
-
-
-def constructed(matrix: Matrix, fixed_capacity: bool) -> Matrix:
-    """Finishes a matrix that a constructor has built, and records that its pattern is valid.
-
-    Unless the caller chose its capacity, a matrix with no entries gets one place of padding, because Orbax cannot
-    save an empty array.
-    """
-    first, *rest = matrix.pattern.values_shape
-    if not fixed_capacity and first == 0 and 0 not in matrix.pattern.shape:
-        matrix = cast(Matrix, wrap(*matrix.pattern.padded(matrix.values, (1, *rest))))
-    trust(matrix.pattern)
-    return matrix
-
-
 def answers_for_itself(other: Any, reflected: str) -> bool:
     """Whether `other` is of a class that we do not know, and has its own form of an operator."""
     known = isinstance(other, (SparseMatrix, *DENSE, list, tuple, str)) or hasattr(other, "todense")
@@ -562,21 +545,3 @@ def _refuse_foreign(other: Any) -> None:
         raise TypeError(
             f"a {type(other).__name__} is another library's matrix. Convert it with jaxsparse.asarray."
         )
-
-
-def as_matrices(w: Any, caller: str) -> jax.Array:
-    """Converts a dense `[..., rows, columns]` argument to a JAX array, or raises an error that names `caller`."""
-    if isinstance(w, SparseMatrix) or hasattr(w, "todense"):
-        expand = "to_dense" if isinstance(w, SparseMatrix) else "todense"
-        raise TypeError(
-            f"{caller} needs a dense array, not a {type(w).__name__}. Use {expand}() first, or jaxsparse.asarray "
-            "to convert it as it is."
-        )
-    shape = np.shape(w)
-    if not shape and not isinstance(w, DENSE):
-        raise TypeError(f"{caller} needs an array, not a {type(w).__name__}")
-    if len(shape) < 2:
-        raise ValueError(f"{caller} needs a matrix or a batch of them, not an array of shape {shape}")
-    if any(isinstance(size, int) and size >= 2**31 for size in shape):
-        raise ValueError(f"{caller}: dimensions must stay below 2^31, but the shape is {shape}")
-    return as_values(w, caller)

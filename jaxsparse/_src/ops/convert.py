@@ -4,11 +4,12 @@ from typing import Any, cast
 
 import jax.numpy as jnp
 
+from jaxsparse._src.core.constructors import constructed
 from jaxsparse._src.core.diagnostics import (
     eagerly,
 )
 from jaxsparse._src.core.format import FORMATS, Format, format_of, wrap
-from jaxsparse._src.core.matrix import DENSE, SparseMatrix, constructed
+from jaxsparse._src.core.matrix import DENSE, SparseMatrix
 from jaxsparse._src.core.validity import ensure_valid
 from jaxsparse._src.ops.foreign import from_foreign
 from jaxsparse._src.ops.panels import as_matrix

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxsparse._src.core.arguments import as_sizes
+from jaxsparse._src.core.constructors import as_matrices, constructed
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.format import FORMATS
 from jaxsparse._src.core.grid import check_block_count
-from jaxsparse._src.core.matrix import as_matrices, constructed
 from jaxsparse._src.core.ranking import count_kept
 from jaxsparse._src.core.structures import group_of
 from jaxsparse._src.ops.convert import asarray, convertible

@@ -8,9 +8,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxsparse._src.core.arguments import as_count, as_mask, is_transposed
+from jaxsparse._src.core.constructors import as_matrices, constructed, pattern_leaf
 from jaxsparse._src.core.diagnostics import describe, eagerly, first_true, in_matrix, is_traced
 from jaxsparse._src.core.dtypes import nonzeros
-from jaxsparse._src.core.matrix import SparseMatrix, as_matrices, constructed, pattern_leaf
+from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.sharding import replicate
 from jaxsparse._src.formats.bitmap import layout
 from jaxsparse._src.formats.bitmap.pattern import BitmapPattern

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxsparse._src.core.arguments import as_count, as_shape, as_sizes, as_values
 from jaxsparse._src.core.compressed import check_lines, inverse, is_broken, lines_of, narrow
+from jaxsparse._src.core.constructors import as_matrices, constructed, pattern_leaf
 from jaxsparse._src.core.diagnostics import (
     describe,
     eagerly,
@@ -21,7 +22,7 @@ from jaxsparse._src.core.diagnostics import (
 from jaxsparse._src.core.dtypes import acc_dtype, magnitudes
 from jaxsparse._src.core.grid import check_block_count, grid_of, in_blocks
 from jaxsparse._src.core.indexing import scatter
-from jaxsparse._src.core.matrix import SparseMatrix, as_matrices, constructed, pattern_leaf
+from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.sharding import replicate
 from jaxsparse._src.formats.block.pattern import BlockPattern
 

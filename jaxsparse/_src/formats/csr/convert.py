@@ -6,16 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse._src.core.arguments import as_count
-from jaxsparse._src.core.compressed import check_count, split_lists
-from jaxsparse._src.core.diagnostics import describe, eagerly, first_true, in_matrix, is_traced
+from jaxsparse._src.core.compressed import split_lists
+from jaxsparse._src.core.diagnostics import describe, eagerly, is_traced
 from jaxsparse._src.core.format import wrap
 from jaxsparse._src.core.indexing import scatter
 from jaxsparse._src.core.matrix import Matrix, SparseMatrix
 from jaxsparse._src.core.pattern import Pattern
 from jaxsparse._src.formats.csr.assemble import Arrangement, Entries, arrange
 from jaxsparse._src.formats.csr.matrix import Compressed
-from jaxsparse._src.formats.csr.operations import computed, oriented
+from jaxsparse._src.formats.csr.operations import computed, fitted_capacity, oriented, read_capacity
 from jaxsparse._src.formats.csr.pattern import CsrPattern
 
 
@@ -34,8 +33,7 @@ def entry_values(entries: Arrangement, matrix: SparseMatrix) -> jax.Array:
 def with_capacity(arrangement: Arrangement, capacity: Any, name: str, things: str) -> tuple[Arrangement, Any]:
     """Resizes an arrangement, by default to what it needs. If it is traced, also flags the matrices that overflow."""
     indptr, nse = arrangement.pattern.indptr, arrangement.pattern.nse
-    if capacity is not None:
-        check_count(capacity := as_count(capacity, name, "asarray"))
+    capacity = read_capacity(capacity, "asarray", name)
     if is_traced(indptr):
         if capacity == 0 < nse:
             raise ValueError(f"asarray: with {name}=0, nothing could show that a traced matrix did not fit")
@@ -43,12 +41,7 @@ def with_capacity(arrangement: Arrangement, capacity: Any, name: str, things: st
             return arrangement, None
         return arrangement.resized(capacity), indptr[..., -1] > capacity if capacity < nse else None
     needed = np.asarray(indptr)[..., -1]
-    if capacity is not None and (needed > capacity).any():
-        batch = first_true(needed > capacity)
-        raise ValueError(
-            f"asarray: {name} is {capacity}, but there are {needed[batch]} {things}{in_matrix(batch)} to store"
-        )
-    return arrangement.resized(int(needed.max(initial=0)) if capacity is None else capacity), None
+    return arrangement.resized(fitted_capacity(needed, capacity, "asarray", name, things)), None
 
 
 def unless_overfull(matrix: Matrix, overfull: Any) -> Matrix:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxsparse._src.core.arguments import as_count, as_host_values, as_index, as_mask, as_shape
 from jaxsparse._src.core.compressed import check_count, check_lines, is_broken, is_live, lines_of, narrow
+from jaxsparse._src.core.constructors import as_matrices, constructed, pattern_leaf
 from jaxsparse._src.core.diagnostics import (
     describe,
     eagerly,
@@ -20,7 +21,7 @@ from jaxsparse._src.core.diagnostics import (
 )
 from jaxsparse._src.core.dtypes import nonzeros
 from jaxsparse._src.core.format import wrap
-from jaxsparse._src.core.matrix import SparseMatrix, as_matrices, constructed, pattern_leaf
+from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.core.residence import fetched, host_or_jit, is_readable, namespace, on_host, returned
 from jaxsparse._src.core.sharding import replicate
 from jaxsparse._src.formats.csr.assemble import Arrangement, arrange, packed_on_host

@@ -12,9 +12,9 @@ import numpy as np
 
 from jaxsparse._src.core.arguments import as_count
 from jaxsparse._src.core.compressed import check_count, resized
+from jaxsparse._src.core.constructors import constructed
 from jaxsparse._src.core.diagnostics import eagerly, first_true, in_matrix
 from jaxsparse._src.core.format import Matrix, unchecked, wrap
-from jaxsparse._src.core.matrix import constructed
 from jaxsparse._src.core.residence import fetched, is_readable, on_host, returned
 from jaxsparse._src.core.sharding import is_sharded, mesh_of, placed, replicate, spec_of
 from jaxsparse._src.core.validity import ensure_valid
@@ -38,13 +38,8 @@ def computed(fn: Callable[..., Matrix], matrices: Sequence[Matrix], caller: str,
     needed, capacity = pattern.indptr[..., -1], pattern.nse if nse is None else nse
     if not on_host(needed):
         bad.append(needed > min(capacity, pattern.nse))
-    elif nse is None:
-        capacity = int(needed.max(initial=0))
-    elif (needed > nse).any():
-        at = first_true(needed > nse)
-        raise ValueError(
-            f"{caller}: nse is {nse}, but there are {needed[at]} entries{in_matrix(at)} to store"
-        )
+    else:
+        capacity = fitted_capacity(needed, nse, caller)
     if capacity != pattern.nse or not on_host(needed):
         result = wrap(resized(values, capacity), with_room(pattern, capacity))
     sources = [matrix.values for matrix in matrices]
@@ -59,10 +54,24 @@ def finished(matrix: Matrix, bad: Any, fixed_capacity: bool, *sources: Any) -> M
     return matrix._failed(bad, f"the indices and capacity of {matrix} cannot be checked")
 
 
-def read_capacity(nse: Any, caller: str) -> int | None:
-    if nse is not None:
-        check_count(nse := as_count(nse, "nse", caller))
-    return nse
+def read_capacity(capacity: Any, caller: str, name: str = "nse") -> int | None:
+    if capacity is not None:
+        check_count(capacity := as_count(capacity, name, caller))
+    return capacity
+
+
+def fitted_capacity(
+    needed: np.ndarray, capacity: int | None, caller: str, name: str = "nse", things: str = "entries"
+) -> int:
+    """Returns the capacity if it holds what each matrix needs, and by default the least that does."""
+    if capacity is None:
+        return int(needed.max(initial=0))
+    if (needed > capacity).any():
+        at = first_true(needed > capacity)
+        raise ValueError(
+            f"{caller}: {name} is {capacity}, but there are {needed[at]} {things}{in_matrix(at)} to store"
+        )
+    return capacity
 
 
 def aligned(matrices: Sequence[Matrix], caller: str) -> list[Matrix]:

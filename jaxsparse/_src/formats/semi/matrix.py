@@ -5,9 +5,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxsparse._src.core.arguments import as_mask, is_transposed
+from jaxsparse._src.core.constructors import as_matrices, constructed
 from jaxsparse._src.core.diagnostics import describe, first_true, is_traced, poison
 from jaxsparse._src.core.dtypes import magnitudes
-from jaxsparse._src.core.matrix import SparseMatrix, as_matrices, constructed
+from jaxsparse._src.core.matrix import SparseMatrix
 from jaxsparse._src.formats.semi import layout, primitives
 from jaxsparse._src.formats.semi.pattern import SemiPattern, name_group
 

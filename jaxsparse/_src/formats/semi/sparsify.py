@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxsparse._src.core.arguments import is_transposed
+from jaxsparse._src.core.constructors import as_matrices
 from jaxsparse._src.core.format import wrap
-from jaxsparse._src.core.matrix import as_matrices
 from jaxsparse._src.core.validity import trust
 from jaxsparse._src.formats.semi import layout, primitives
 from jaxsparse._src.formats.semi.matrix import SemiSparse, keep_largest
