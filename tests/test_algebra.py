@@ -115,6 +115,12 @@ def test_operations_under_vmap_in_other_dtypes(name, dtype):
     assert_trees_equal(dense_of(ours(a[1], b[1])), expected[1])
 
 
+@pytest.mark.parametrize("dtype", [bool, np.int32])
+def test_a_traced_sum_that_cannot_hold_nan_has_room_for_the_union(dtype):
+    a, b = (CSR.from_coo(*places, 1, (3, 3)).astype(dtype) for places in (([0, 1], [1, 2]), ([1, 2], [0, 1])))
+    assert_trees_equal(jax.jit(lambda a, b: (a + b).to_dense())(a, b), a.to_dense() + b.to_dense())
+
+
 @pytest.mark.parametrize("traced", [False, True])
 def test_booleans_add_and_multiply_as_or_and_and(traced):
     a, b = (multigraph(CSR, (9, 9), 25, seed=seed).map(lambda v: v > -0.5) for seed in (0, 1))

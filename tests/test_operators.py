@@ -155,3 +155,13 @@ def test_flax_serialization_knows_the_orientation():
     assert_trees_equal(serialization.from_bytes(jax.eval_shape(lambda: w), saved), w)
     with pytest.raises(ValueError, match="semi_t_meta"):
         serialization.from_bytes(w.T, saved)
+
+
+@pytest.mark.parametrize("format", ["2:4", "block", "bitmap", "csr"])
+def test_a_negative_power_leaves_zeros_that_the_format_stores(format):
+    dense = np.array([[2.0], [0.0], [0.0], [0.0]], np.float32)
+    w = jaxsparse.asarray(dense, format, **{"block_shape": (2, 1)} if format == "block" else {})
+    for power in lambda w, p: w**p, jax.jit(lambda w, p: w**p):
+        assert power(w, -1).to_dense().ravel().tolist() == [0.5, 0, 0, 0]
+    gradient = jax.grad(lambda values: (w.with_values(values) ** -1).sum())(w.values)
+    assert w.with_values(gradient).to_dense().ravel().tolist() == [-0.25, 0, 0, 0]

@@ -97,6 +97,7 @@ def test_a_file_knows_how_panels_were_cut(tmp_path):
     [
         (lambda w: Panels.from_matrix(semi((16, 4))[0], 2), TypeError, "sharded as they are"),
         (lambda w: Panels.from_matrix(np.eye(4), 2), TypeError, r"not float64\[4,4\]"),
+        (lambda w: quantize(Panels.from_matrix(w, 2), "int8"), TypeError, r"not Panels of float32\[4,6\]"),
         (lambda w: Panels.from_matrix(w, 0), ValueError, "count must be 1 or more"),
         (lambda w: Panels.from_matrix(w, 2, 2), ValueError, "axis must be one of the last two"),
         (jax.jit(lambda w: Panels.from_matrix(w, 2)), TypeError, "outside jit"),
@@ -132,6 +133,7 @@ def test_functions_that_read_a_matrix_take_panels(kind, axis, torch):
     (w, dense), x = MAKERS[kind]((10, 14)), normal((3, 10))
     panels = Panels.from_matrix(w, 3, axis)
     assert_product(jaxsparse.matmul(x, panels, activation="relu"), x, dense, activation="relu")
+    assert_product(jaxsparse.einsum("ti,io->to", x, panels), x, dense)
     assert_trees_close(jaxsparse.asarray(panels, "csr").to_dense(), dense)
     assert_trees_close(jaxsparse.to_dense_model({"w": panels}), {"w": dense})
     assert_trees_close(jaxsparse.to_torch(panels, dense=True).numpy(), dense)

@@ -69,6 +69,15 @@ def test_batches_broadcast(make, batches, backend):
     assert_sampled(result, np.broadcast_to(x.mT, (*result.shape[:-1], 17)), b, dense != 0)
 
 
+@each_format
+def test_booleans_multiply_as_or_and_and(make):
+    w, dense = make((20, 14))
+    w, dense, x = w.map(lambda values: values > 0.5), dense > 0.5, normal((6, 20)) > 1
+    assert (np.asarray(x @ w) == x @ dense).all() and (np.asarray(w @ x.T[:14]) == dense @ x.T[:14]).all()
+    sampled = sampled_matmul(x.T, x[:, :14], w)
+    assert (np.asarray(sampled.to_dense()) == (x.T @ x[:, :14]) & np.asarray(w.mask())).all()
+
+
 @pytest.mark.parametrize("dtype", ["int8", "int32", "complex64", "float8_e4m3fn"])
 @each_format
 def test_other_dtypes(make, dtype):

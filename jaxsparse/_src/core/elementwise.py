@@ -72,7 +72,15 @@ def power(matrix: Matrix, exponent: Any) -> Matrix:
         raise TypeError(f"the exponent of {matrix} must be a scalar, not {describe(exponent)}")
     if not is_traced(exponent) and exponent == 0:
         raise ValueError(f"{matrix} ** 0 would be ones everywhere. For ones at the stored entries, use map.")
-    result = map_entries(lambda values: values**exponent, matrix)
+
+    def raised(values: jax.Array) -> jax.Array:
+        """A stored zero stays zero like any other, since formats such as 2:4 store some unasked."""
+        if not is_traced(exponent) and exponent.real > 0:
+            return values**exponent
+        pole = (values == 0) & (exponent.real < 0)
+        return jnp.where(pole, 0, jnp.where(pole, 1, values) ** exponent)
+
+    result = map_entries(raised, matrix)
     return (
         failed_whole(result, exponent == 0, "the exponent cannot be checked")
         if is_traced(exponent)

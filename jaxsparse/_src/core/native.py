@@ -33,7 +33,7 @@ def _load(name: str, platform: str) -> ModuleType:
 def _load_cuda() -> ModuleType | str:
     """Returns the CUDA module, or why there is none."""
     if importlib.util.find_spec("jaxsparse._src._cuda") is None:
-        return "it was built without its CUDA module (reinstall it with JAXSPARSE_CUDA=1)"
+        return "it was built without its CUDA module (for a GPU, reinstall it with JAXSPARSE_CUDA=1)"
     try:
         return _load("jaxsparse._src._cuda", "CUDA")
     except ImportError as error:

@@ -355,7 +355,9 @@ def _transposed(scale: Any) -> Any:
 
 
 def name_of(w: Any) -> str:
-    return str(w) if isinstance(w, SparseMatrix) else describe(w)
+    if isinstance(w, SparseMatrix):
+        return str(w)
+    return f"{type(w).__name__} of {describe(w)}" if hasattr(w, "to_dense") else describe(w)
 
 
 def check_activations(activations: bool, code_dtype: jnp.dtype, group_size: int | None, caller: str) -> None:

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxsparse._src.core.diagnostics import describe
 from jaxsparse._src.core.matrix import SparseMatrix, dense_operand
+from jaxsparse._src.ops.panels import as_matrix
 from jaxsparse._src.ops.trees import is_matrix
 from jaxsparse._src.transform.rewriting import rerouted
 from jaxsparse._src.transform.static_leaves import jitted
@@ -82,6 +83,7 @@ def _hashable(precision: Any, dtype: DTypeLike | None) -> dict[str, Any]:
 
 
 def _one_sparse(a: Any, b: Any, caller: str, instead: str) -> tuple[Any, Any]:
+    a, b = as_matrix(a), as_matrix(b)
     if not is_matrix(a) and not is_matrix(b):
         raise TypeError(
             f"{caller} needs one sparse operand, but got {describe(a)} and {describe(b)}. Use {instead}."

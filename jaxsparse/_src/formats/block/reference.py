@@ -33,7 +33,8 @@ class Reference:
                 terms = self._dot(
                     "btd,bwd->btw" if transposed else "btd,bdw->btw", _take(slices, reads), blocks
                 )
-                return acc.at[writes].add(terms, mode="drop"), None
+                lines = acc.at[writes]
+                return (lines.max if acc.dtype == bool else lines.add)(terms, mode="drop"), None
 
             tokens, size = slices.shape[1], pattern.stored_shape[outer]
             zeros = jnp.zeros((pattern.grid[outer], tokens, pattern.block_shape[outer]), acc_dtype(x.dtype))

@@ -24,7 +24,7 @@ _NAMES: dict[Operator, str] = {operator.add: "add", operator.sub: "subtract", op
 
 
 def combine(fn: Operator, a: Matrix, b: Matrix, nse: Any = None) -> Matrix:
-    """Applies +, - or *. Operands of one pattern keep it, and traced ones of one format and capacity keep those."""
+    """Applies +, - or *. Operands of one pattern keep it, and traced floats of one format and capacity keep those."""
     if a.shape[-2:] != b.shape[-2:]:
         raise ValueError(f"cannot {_NAMES[fn]} {a} and {b}, whose shapes differ")
     if nse is not None or (a.nse, a.pattern.transposed) != (b.nse, b.pattern.transposed):
@@ -38,6 +38,8 @@ def combine(fn: Operator, a: Matrix, b: Matrix, nse: Any = None) -> Matrix:
     if all(map(is_readable, jax.tree.leaves(patterns))):
         same = _are_equal(*jax.tree.map(np.asarray, patterns))
         return (_at_one_pattern if same else _at_new_pattern)(fn, a, b)
+    if fn is not operator.mul and not jnp.issubdtype(jnp.result_type(a.values, b.values), jnp.inexact):
+        return _at_new_pattern(fn, a, b)  # since no NaN could show that the union did not fit
     return _at_traced_patterns(fn, a, b)
 
 
