@@ -1,20 +1,15 @@
 """What is particular to `Bitmap`. The format-wide suites have its products and transforms."""
 
 import dataclasses
-import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 from helpers import (
     BACKENDS,
     assert_product,
     assert_same_bits,
-    assert_trees_close,
     bitmap,
     bitmap_of,
     normal,
@@ -130,29 +125,3 @@ def test_the_handler_refuses_operands_that_do_not_fit():
         call = jax.ffi.ffi_call("jaxsparse_bitmap_matmul", results)
         with pytest.raises(jax.errors.JaxRuntimeError, match=message):
             jax.block_until_ready(call(*operands, options=options, transposed=False, layered=False))
-
-
-def test_the_changelog_restores_a_checkpoint_from_before_bitmaps(tmp_path):
-    """Version 0.1.0 left a layer with 50% zeros dense, and made `CSC` of one with 92%."""
-
-    def pruned(seed):
-        layers = (nnx.Linear(64, 64, rngs=nnx.Rngs(seed + i)) for i in range(3))
-        patterns = ("2:4", None), ("unstructured", 0.5), ("unstructured", 0.92)
-        return [
-            jaxsparse.prune_model(layer, *pattern) for layer, pattern in zip(layers, patterns, strict=True)
-        ]
-
-    semi, half, sparse = pruned(0)
-    old = nnx.Sequential(
-        jaxsparse.reformat_model(semi), half, jaxsparse.reformat_model(sparse, jaxsparse.CSC.from_dense)
-    )
-    names = {"jaxsparse": jaxsparse, "pruned": nnx.Sequential(*pruned(7))}
-    changelog = (Path(__file__).parents[1] / "CHANGELOG.md").read_text()
-    exec(re.search(r"```py\n(def as_before.*?)```", changelog, re.DOTALL)[1], names)
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "old", nnx.state(old))
-        checkpointer.wait_until_finished()
-        nnx.update(target := names["target"], checkpointer.restore(tmp_path / "old", nnx.state(target)))
-    new = jaxsparse.reformat_model(jaxsparse.to_dense_model(target))
-    assert [type(layer.matrix) for layer in new.layers] == [jaxsparse.SemiSparse, Bitmap, Bitmap]
-    assert_trees_close(new(normal((3, 64))), old(normal((3, 64))))

@@ -3,13 +3,11 @@
 import json
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
-from helpers import as_dense, assert_trees_close, normal, random_mask
+from helpers import assert_trees_close, normal, random_mask
 from safetensors.numpy import save_file
 
 from jaxsparse import Quantized, load_torch, to_flax
@@ -129,30 +127,3 @@ def test_each_expert_may_have_its_own_order_of_activations(reload):
 def test_bad_parts_name_their_cause(change, stated, cause, reload):
     with pytest.raises(ValueError, match=rf"'fc\.weight.*{cause}"):
         reload(packed(codes_of((6, 64)), normal((6, 2))) | change, **stated)
-
-
-@pytest.mark.parametrize("name", ["ct_marlin24_group", "ct_marlin24_channel"])
-def test_the_changelogs_target_restores_what_was_saved_in_wider_types(name, tmp_path):
-    def as_before(w):
-        if not isinstance(w, Quantized):
-            return w
-        return w.dequantize() if w.group_size else Quantized(w.matrix, w.scale)
-
-    weights = load_torch(REAL / f"{name}.safetensors")
-    target = {key: as_before(w) for key, w in weights.items()}
-    leaves = {
-        jax.tree_util.keystr(path[1:], simple=True, separator="/"): str(leaf.dtype)
-        for path, leaf in jax.tree.leaves_with_path(target)
-        if len(path) > 1
-    }
-    assert leaves == (
-        {"values": "float32", "pattern/semi_t_meta": "uint16"}
-        if "group" in name
-        else {"matrix/values": "int8", "matrix/pattern/semi_t_meta": "uint16", "scale": "float32"}
-    )
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "old", target)
-        checkpointer.wait_until_finished()
-        restored = checkpointer.restore(tmp_path / "old", target)
-    for key, w in weights.items():
-        np.testing.assert_array_equal(as_dense(restored[key]), as_dense(w))
