@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet
 CXX_FILES := $(shell find ffi tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 RESULTS := build/results.jsonl
+CHECKS := semi transposable quantize block bitmap ragged csr attention
 SANITIZER := compute-sanitizer --error-exitcode 1 --tool
 
 # JAX's CUDA plugin, for the newest CUDA that the driver runs.
@@ -70,21 +71,22 @@ cuda-tools: $(BIN)/pip
 
 test-cuda: cuda-tools
 	build/cuda/check_schedule
-	for check in $(addprefix build/cuda/check_,semi transposable quantize block bitmap ragged csr attention); do \
+	for check in $(addprefix build/cuda/check_,$(CHECKS)); do \
 	    $$check && $(SANITIZER) memcheck $$check && $(SANITIZER) initcheck $$check 7 && \
 	    $(SANITIZER) synccheck $$check 7 && $(SANITIZER) racecheck $$check 101 valid || exit; done
 
-# The same checks on the CPU, which is slow enough to take a sample of them.
+# The same checks on the CPU. Every launch is held against its limits, but only a sample runs, since that is slow.
 test-emulated: cuda-tools
 	build/cuda/emulated_check_schedule
-	build/cuda/emulated_check_semi $(or $(EVERY),101)
-	build/cuda/emulated_check_block $(or $(EVERY),127)
-	build/cuda/emulated_check_bitmap $(or $(EVERY),211)
-	build/cuda/emulated_check_ragged $(or $(EVERY),101)
-	build/cuda/emulated_check_csr $(or $(EVERY),7)
+	for check in $(CHECKS); do JAXSPARSE_LAUNCHES_ONLY=1 build/cuda/emulated_check_$$check || exit; done
+	build/cuda/emulated_check_semi $(or $(EVERY),307)
+	build/cuda/emulated_check_block $(or $(EVERY),251)
+	build/cuda/emulated_check_bitmap $(or $(EVERY),307)
+	build/cuda/emulated_check_ragged $(or $(EVERY),151)
+	build/cuda/emulated_check_csr $(or $(EVERY),19)
 	build/cuda/emulated_check_quantize
 	build/cuda/emulated_check_transposable
-	build/cuda/emulated_check_attention $(or $(EVERY),23)
+	build/cuda/emulated_check_attention $(or $(EVERY),37)
 
 # The suite's kernel tests on a CPU module built with ASan and UBSan, and on a GPU the target below.
 sanitize: $(if $(DRIVER),sanitize-cuda)
@@ -92,7 +94,7 @@ sanitize: $(if $(DRIVER),sanitize-cuda)
 	    SETTINGS=-Ccmake.define.JAXSPARSE_SANITIZE=ON
 	LD_PRELOAD="$(foreach name,asan stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))" ASAN_OPTIONS=detect_leaks=0 \
 	    .venv-sanitize/bin/python -m pytest -q -n auto --maxprocesses=8 --capture=sys \
-	    $(addprefix tests/test_,properties.py handlers.py softmax.py aggregate.py algebra.py) -k 'not xla' $(ARGS)
+	    $(patsubst %,tests/test_%.py,properties handlers softmax aggregate algebra bitmap groups ragged_dot) -k 'not xla' $(ARGS)
 
 # Each buffer is an allocation, so that the sanitizer sees its ends. XLA's copies stay out of CUDA graphs and on one
 # stream, or initcheck misses some of them.

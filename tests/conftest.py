@@ -14,6 +14,7 @@ XLA_FLAGS = [
 if version("jaxlib").startswith("0.10."):  # later ones abort on this flag
     XLA_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join([*XLA_FLAGS, os.environ.get("XLA_FLAGS", "")])
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers fill the cores, and BLAS's idle threads spin
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several workers share one GPU
 
 import jax  # noqa: E402

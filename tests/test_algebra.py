@@ -431,12 +431,12 @@ def test_other_formats_point_to_asarray(call):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_every_format_indexes_its_stacks_and_has_what_keeps_its_pattern(name):
+@pytest.mark.parametrize("index", [-1, slice(None, 0, -1), np.array([2, 2, 0]), (1, ...)])
+def test_every_format_indexes_its_stacks_and_has_what_keeps_its_pattern(name, index):
     w = VARIANTS[name]((3, 64, 32), "float32")[0]
-    dense = w.to_dense()
-    for index in -1, slice(None, 0, -1), np.array([2, 2, 0]), (1, ...):
-        assert type(w[index]) is type(w)
-        assert_trees_equal(w[index].to_dense(), dense[index])
+    dense = np.asarray(w.to_dense())
+    assert type(w[index]) is type(w)
+    assert_trees_equal(w[index].to_dense(), dense[index])
     good, bad = jax.jit(lambda w, *at: [w[i].to_dense() for i in at])(w, 1, 3)
     assert_trees_close(good, dense[1])
     assert np.isnan(np.asarray(bad)[np.asarray(w[0].mask())]).all()

@@ -165,7 +165,7 @@ def test_a_converted_model_is_calibrated_through_its_sparse_products():
 
 
 @pytest.mark.parametrize("loop", ["scan", "python", "separate"])
-def test_work_and_memory_for_each_layer_do_not_grow_with_the_depth(loop, monkeypatch):
+def test_work_and_memory_for_each_layer_do_not_grow_with_the_depth(loop, monkeypatch, request):
     compiled, runs, held, jitted, checked = [], [], [], schedule._jitted, calibration._checked
 
     def counting(*args):
@@ -187,6 +187,9 @@ def test_work_and_memory_for_each_layer_do_not_grow_with_the_depth(loop, monkeyp
             x = block(x, p[i] if loop == "separate" else {name: w[i] for name, w in p.items()})
         return x
 
+    gc.collect()
+    gc.freeze()  # so that each later collection visits only what this test has made
+    request.addfinalizer(gc.unfreeze)
     monkeypatch.setattr(schedule, "_jitted", counting)
     monkeypatch.setattr(calibration, "_checked", measuring)
     counts = []

@@ -13,6 +13,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <functional>
@@ -33,6 +34,9 @@ cudaError_t emulate(const Launch& config, const std::function<void()>& kernel);
 }  // namespace jaxsparse
 
 namespace emulator {
+
+// With this set, a launch is checked against its limits, such as that of shared memory, and runs nothing.
+inline const bool kLaunchesOnly = std::getenv("JAXSPARSE_LAUNCHES_ONLY");
 
 [[noreturn]] void fail(const char* reason);
 

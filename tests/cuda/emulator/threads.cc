@@ -167,6 +167,7 @@ cudaError_t jaxsparse::emulate(const Launch& config, const std::function<void()>
       config.cluster > kMaxCluster) {
     return cudaErrorInvalidConfiguration;
   }
+  if (emulator::kLaunchesOnly) return cudaSuccess;
   emulator::body = &kernel;
   gridDim.x = config.blocks, blockDim.x = config.threads;
   for (int block = 0; block < config.blocks; block += config.cluster) emulator::run_cluster(config, block);
