@@ -91,7 +91,7 @@ import pathlib, sys
 print(next((p for p in (pathlib.Path(d, 'nvidia/cu13') for d in sys.path) if (p / 'bin/nvcc').exists()), ''))")
 if(CUDA_WHEEL AND NOT DEFINED ENV{CUDACXX})
   set(CMAKE_CUDA_COMPILER "${CUDA_WHEEL}/bin/nvcc")
-  set(CMAKE_CUDA_FLAGS_INIT "-L\"${CUDA_WHEEL}/lib\"")
+  set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} -L\"${CUDA_WHEEL}/lib\"")  # CMake's test of nvcc prefers this to any default
 endif()
 # Machine code for Ampere and Ada, Hopper, and both kinds of Blackwell, and PTX for any other GPU.
 set(CMAKE_CUDA_ARCHITECTURES 80 90-real 100-real 120-real CACHE STRING "The GPUs of the portable kernels")
