@@ -276,6 +276,16 @@ def test_work_follows_the_entries_and_not_the_shape():
     assert product[:, -2:].to_dense().tolist() == [[0, 6]]
 
 
+def test_short_and_long_rows_of_a_wide_product_come_out_sorted():
+    rng, width = np.random.default_rng(0), 200_000
+    rows = np.repeat(np.arange(4), [2, 5, 300, 60_000])
+    b = CSR.from_coo(rows, rng.integers(0, width, len(rows)), 1.0, (4, width))
+    a = CSR.from_dense(np.array([[1, 0, 0, 0], [0, 1, 1, 1], [1, 1, 0, 0], [0, 0, 1, 0]], np.float32))
+    product, expected = a @ b, (a.to_scipy() @ b.to_scipy()).sorted_indices()
+    for ours, theirs in ("values", "data"), ("indices", "indices"), ("indptr", "indptr"):
+        np.testing.assert_array_equal(getattr(product, ours), getattr(expected, theirs))
+
+
 def test_concrete_graphs_of_new_sizes_compile_nothing():
     def convert(x, coo):
         a, rows = jaxsparse.asarray(x.tocsr()), jnp.asarray(x.row)

@@ -57,6 +57,7 @@ void add_lists(const Lists<V> a, const Lists<V> b, const NewLists<V> sum) {
 template <typename Fn, typename... V>
 void for_each_term(const Rows a, const Rows b, int row, Fn fn, const V*... also_read) {
   for (int i = a.indptr[row], a_end = a.indptr[row + 1]; i < a_end; ++i) {
+    __builtin_prefetch(b.indptr + a.column(i + least(2 * kAhead, a.nse - 1 - i)));
     const int soon = b.indptr[a.column(i + least(kAhead, a.nse - 1 - i))];
     for (const int j : {soon, soon + least(15, b.nse - soon)})
       __builtin_prefetch(b.indices + j), (__builtin_prefetch(also_read + j), ...);
@@ -93,20 +94,27 @@ inline bool count_product(const Rows& a, const Rows& b, int32_t* indptr) {
 // A set of columns that lists them in order, in about the time that it took to fill.
 class ColumnSet {
  public:
-  explicit ColumnSet(int columns) : bits_(columns / 64 + 1), words_(columns / 4096 + 1) {}
+  explicit ColumnSet(int columns)
+      : bits_(columns / 64 + 1), words_(columns / 4096 + 1), stretches_(words_.size() + 1) {}
 
   void insert(uint32_t column) {
-    if (!words_[column / 4096]) stretches_.push_back(column / 4096);
+    stretches_[used_] = column / 4096, used_ += !words_[column / 4096];  // a branch could not be predicted
     bits_[column / 64] |= uint64_t{1} << column % 64,
         words_[column / 4096] |= uint64_t{1} << column / 64 % 64;
   }
 
   template <typename Fn>
   void drain(Fn fn) {
-    std::sort(stretches_.begin(), stretches_.end());
-    for (const uint32_t stretch : stretches_)
+    const auto drain_stretch = [&](uint32_t stretch) {
       drain(words_, stretch, [&](uint32_t word) { drain(bits_, word, fn); });
-    stretches_.clear();
+    };
+    if (8 * used_ >= words_.size()) {  // visiting them all is then quicker than sorting
+      for (uint32_t stretch = 0; stretch < words_.size(); ++stretch) drain_stretch(stretch);
+    } else {
+      std::sort(stretches_.begin(), stretches_.begin() + used_);
+      std::for_each_n(stretches_.begin(), used_, drain_stretch);
+    }
+    used_ = 0;
   }
 
  private:
@@ -118,6 +126,7 @@ class ColumnSet {
 
   std::vector<uint64_t> bits_, words_;  // the second has a bit for each word of the first that is not zero
   std::vector<uint32_t> stretches_;     // the words of the second that are not zero
+  size_t used_ = 0;                     // how many of those there are
 };
 
 // Fills in these rows of a product that has been counted, by Gustavson's method.
