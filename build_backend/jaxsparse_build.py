@@ -13,9 +13,8 @@ _Settings = dict[str, str | list[str]] | None
 
 _CHOICE = choose_nvcc(os.environ, driver_version(), sys.platform)
 _EXTRA_REQUIREMENTS = [_NVCC] if _CHOICE.fetch else []
-os.environ["JAXSPARSE_CUDA"] = (
-    "1" if _CHOICE.fetch or _CHOICE.path else "0"
-)  # pyproject.toml hands it to CMake
+# pyproject.toml hands this to CMake.
+os.environ["JAXSPARSE_CUDA"] = "1" if _CHOICE.fetch or _CHOICE.path else "0"
 if _CHOICE.path:
     os.environ["CUDACXX"] = _CHOICE.path
 

@@ -26,6 +26,8 @@ def scatter(target: jax.Array, at: Any, updates: Any, operation: str = "set", **
     """Computes `target.at[at].set(updates)`, or `add`, `max` or `min`, and drops the updates that fall outside."""
     if not target.size:
         return target
+    if operation == "add" and target.dtype == bool:
+        operation = "max"  # which JAX has for booleans, and is their sum
     at = at if isinstance(at, tuple) else (at,)
     sizes = target.shape[: len(at)]
     inside = functools.reduce(

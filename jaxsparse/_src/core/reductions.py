@@ -87,7 +87,7 @@ def _diagonal(matrix: Matrix, k: int) -> jax.Array:
         rows, columns = pattern.places()
         at = jnp.where((columns - rows == k) & (rows < height), jnp.minimum(rows, columns), length)
         zeros = jnp.zeros(length, acc_dtype(values.dtype))
-        return scatter(zeros, at, values.astype(zeros.dtype), "max" if values.dtype == bool else "add")
+        return scatter(zeros, at, values.astype(zeros.dtype), "add")
 
     entries = matrix.pattern.over_batch(pick, matrix.ndim - 2, matrix.values)
     return spoil(entries.astype(matrix.dtype), matrix.pattern.broken())

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsparse._src.core.compressed import CHUNK_ELEMENTS, in_chunks
+from jaxsparse._src.core.compressed import CHUNK_ELEMENTS, add_at, in_chunks
 from jaxsparse._src.core.diagnostics import spoil
 from jaxsparse._src.core.dtypes import acc_dtype
 from jaxsparse._src.core.epilogue import EpilogueArgs
@@ -33,8 +33,7 @@ class Reference:
                 terms = self._dot(
                     "btd,bwd->btw" if transposed else "btd,bdw->btw", _take(slices, reads), blocks
                 )
-                lines = acc.at[writes]
-                return (lines.max if acc.dtype == bool else lines.add)(terms, mode="drop"), None
+                return add_at(acc, writes, terms), None
 
             tokens, size = slices.shape[1], pattern.stored_shape[outer]
             zeros = jnp.zeros((pattern.grid[outer], tokens, pattern.block_shape[outer]), acc_dtype(x.dtype))

@@ -116,7 +116,7 @@ class CsrPattern(Pattern):
             dense = scatter(
                 jnp.zeros(self.stored_shape, values.dtype), (first, columns), values, unique_indices=True
             )
-            return scatter(dense, (rest, columns), values, "max" if values.dtype == bool else "add")
+            return scatter(dense, (rest, columns), values, "add")
 
         if 0 in (self.nse, *self.stored_shape):
             return spoil(jnp.zeros((*values.shape[:-1], *self.stored_shape), values.dtype), self.broken())

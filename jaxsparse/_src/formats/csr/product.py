@@ -135,7 +135,7 @@ def _lower(platform: str | None, *arrays: jax.Array, wanted: int, shape: tuple[i
             places = [of_a, of_b, of_c]
             target = jnp.where(live & found, places.pop(wanted), len(acc))
             terms = take(first, places[0]) * take(second, places[1])
-            return scatter(acc, target, terms, "max" if acc.dtype == bool else "add")
+            return scatter(acc, target, terms, "add")
 
         return _fold_terms(add, jnp.zeros(shape, first.dtype), a, b, c.nse)
 
