@@ -52,8 +52,8 @@ def test_zeros_inside_blocks_do_not_hide_them():
 @pytest.mark.parametrize(
     ("dtype", "density", "cls"),
     [
-        ("bfloat16", 0.78, None),
-        ("bfloat16", 0.74, Bitmap),
+        ("bfloat16", 0.72, None),
+        ("bfloat16", 0.7, Bitmap),
         ("float32", 0.45, Bitmap),
         ("bfloat16", 0.06, Bitmap),
         ("bfloat16", 0.05, CSR),

@@ -94,9 +94,10 @@ def test_func_can_quantise_dense_kernels_or_sparse_ones(kind):
         (pruned((2, 3, 64, 9), "float16"), "2:4"),
         (pruned((64, 32)).T, "bitmap"),
         (
-            prune(normal((64, 64)), "unstructured", 0.2).to_dense(),
-            "bitmap would store 80%, and is faster only up to 75%",
+            prune(normal((64, 64)), "unstructured", 0.25).to_dense(),
+            "bitmap would store 75%, and is faster only up to 70%",
         ),
+        (prune(normal((64, 64)), "unstructured", 0.3).to_dense(), "bitmap"),
         (prune(normal((64, 64)), "unstructured", 0.94).to_dense(), "bitmap"),
         (prune(normal((64, 64)), "unstructured", 0.95).to_dense(), "csc"),
         (prune(normal((128, 96)), (32, 16), 0.5).to_dense(), "block 32x16"),

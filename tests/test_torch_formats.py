@@ -230,9 +230,10 @@ def test_the_2_4_bitmask(shape, dtype, reload_keys):
 
 def test_the_plain_bitmask_gives_the_best_format(reload_keys):
     half = normal((30, 77), "float16") * scattered_mask((30, 77), 0.5)
-    weights = {"half": half, "semi": two_of_four((8, 32))[0], "full": normal((8, 9))}
+    most = normal((64, 64)) * scattered_mask((64, 64), 0.73)  # which would stay dense if it were stored dense
+    weights = {"half": half, "most": most, "semi": two_of_four((8, 32))[0], "full": normal((8, 9))}
     loaded = reload_keys({key: part for name, w in weights.items() for key, part in bitmask(name, w).items()})
-    for (name, dense), cls in zip(weights.items(), (Bitmap, SemiSparse, jnp.ndarray), strict=True):
+    for (name, dense), cls in zip(weights.items(), (Bitmap, Bitmap, SemiSparse, jnp.ndarray), strict=True):
         assert_is(loaded.pop(f"{name}.weight"), cls, dense)
     assert not loaded
 

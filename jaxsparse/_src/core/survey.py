@@ -20,6 +20,7 @@ class Survey(NamedTuple):
     axis: int  # of the inputs: -2 for Flax's `[in, out]`, and -1 for torch's `[out, in]`
     masks: list[np.ndarray]  # the `nonzero_bits` of each matrix
     counts: list[int]  # the number of nonzeros in each matrix
+    must_be_sparse: bool = False  # even where dense would be smaller or faster
 
     @classmethod
     def of(cls, matrices: Iterable[np.ndarray | Rows], axis: int) -> "Survey":

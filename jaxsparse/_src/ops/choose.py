@@ -25,7 +25,7 @@ _WORTH_OF_SPEED = 2
 _UNPRUNED_DENSITY = 0.9
 
 
-def choose(survey: Survey, for_speed: bool, must_save_bytes: bool = True) -> tuple[Candidate | None, str]:
+def choose(survey: Survey, for_speed: bool) -> tuple[Candidate | None, str]:
     """Returns the best candidate, or else None and the reason why the matrices should stay dense."""
     candidates: list[Candidate] = []
     # A tie goes to the format that is asked first, and the reason comes from the one that is asked last.
@@ -37,7 +37,7 @@ def choose(survey: Survey, for_speed: bool, must_save_bytes: bool = True) -> tup
     def objection(candidate: Candidate) -> str:
         if for_speed and candidate.objection:
             return candidate.objection
-        too_large = must_save_bytes and candidate.nbytes >= survey.dense_bytes
+        too_large = not survey.must_be_sparse and candidate.nbytes >= survey.dense_bytes
         return f"too small for {candidate.label} to save bytes" if too_large else ""
 
     if acceptable := [candidate for candidate in candidates if not objection(candidate)]:
@@ -75,7 +75,7 @@ def compress(
     if count >= 2**31 or not (count or known_pruned):
         return None
     plainly_pruned = known_pruned and count <= _PRUNED_DENSITY * math.prod(dense.shape)
-    best, _ = choose(survey, for_speed=False, must_save_bytes=not plainly_pruned)
+    best, _ = choose(survey._replace(must_be_sparse=plainly_pruned), for_speed=False)
     return None if best is None else best.pack(dense, survey.masks[0])
 
 
@@ -86,7 +86,7 @@ def compress_stack(dense: np.ndarray) -> SparseMatrix | None:
     matrices = dense.reshape(-1, *dense.shape[-2:])
     survey = Survey.of(matrices, -1)
     plainly_pruned = sum(survey.counts) <= _PRUNED_DENSITY * dense.size
-    best, _ = choose(survey, for_speed=False, must_save_bytes=not plainly_pruned)
+    best, _ = choose(survey._replace(must_be_sparse=plainly_pruned), for_speed=False)
     return None if best is None else pack_stack(matrices.__getitem__, dense.shape[:-2], survey, best)
 
 

@@ -14,14 +14,14 @@ from jaxsparse._src.formats.bitmap.pattern import BitmapPattern
 
 # The shares of stored entries between which a bitmap is the fastest form at few tokens. docs/pruning.md has their
 # basis.
-_LEAST, _MOST = 0.05, 0.75
+_LEAST, _MOST = 0.05, 0.7
 
 
 def candidate(survey: Survey, limit: int, for_speed: bool) -> Candidate | None:
     nse, count = max(survey.counts), layout.words(survey.inputs)
     share = nse / math.prod(survey.shape)
     objection = objection_to("bitmap", share, _MOST, nse)
-    if round(share, 2) <= _LEAST or (objection and not for_speed):
+    if round(share, 2) <= _LEAST or (objection and not (for_speed or survey.must_be_sparse)):
         return None
 
     def pack(dense: np.ndarray | Rows, mask: np.ndarray) -> Bitmap:
