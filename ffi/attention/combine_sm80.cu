@@ -40,10 +40,10 @@ __global__ void __launch_bounds__(kThreads) attention_combine(const Scheduled p)
 
 }  // namespace
 
-cudaError_t combine(const Scheduled& p, const Device& device, cudaStream_t stream) {
+cudaError_t combine(const Scheduled& p, cudaStream_t stream) {
   return with_half(p.dtype, [&](auto type) {
-    return launch(attention_combine<decltype(type)>, early(device, {stream, p.split_capacity(), kThreads}),
-                  p);
+    // Launched early, it ends later where a line is split.
+    return launch(attention_combine<decltype(type)>, {stream, p.split_capacity(), kThreads}, p);
   });
 }
 

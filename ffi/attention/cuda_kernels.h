@@ -18,7 +18,7 @@ cudaError_t run_forward_sm90(const Scheduled& p, const Device& device, cudaStrea
 cudaError_t run_backward_sm90(const Scheduled& p, const Device& device, cudaStream_t stream);
 
 // Combines the results of the lines that were split.
-cudaError_t combine(const Scheduled& p, const Device& device, cudaStream_t stream);
+cudaError_t combine(const Scheduled& p, cudaStream_t stream);
 
 // Works out again the rows that are not finite, in case only masked tokens have made them so.
 cudaError_t repair(const Scheduled& p, const Device& device, cudaStream_t stream);
@@ -29,7 +29,7 @@ inline cudaError_t run(const Scheduled& p, const Device& device, cudaStream_t st
   JAXSPARSE_TRY(!device.hopper             ? run_portable(p, stream)
                 : p.pass == Pass::kForward ? run_forward_sm90(p, device, stream)
                                            : run_backward_sm90(p, device, stream));
-  if (p.slots) JAXSPARSE_TRY(combine(p, device, stream));
+  if (p.slots) JAXSPARSE_TRY(combine(p, stream));
   return repair(p, device, stream);
 }
 

@@ -166,8 +166,8 @@ class PerQuery {
 };
 
 // Scores become the weights that the softmax gave them.
-template <int Count, bool ByKey>
-DEVICE void to_weights(float (&scores)[Count], float scale, const PerQuery<ByKey>& lse) {
+template <int Count, typename Lse>
+DEVICE void to_weights(float (&scores)[Count], float scale, const Lse& lse) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) scores[i] = ptx::exp2(fmaf(scores[i], scale, -lse[i]));
 }

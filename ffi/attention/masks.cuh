@@ -110,34 +110,47 @@ struct TileMask {
   template <int Count>
   DEVICE void apply(float (&scores)[Count], int first) const {
     if (!step.partial) return;
-    if (step.cut || (!ByKey && step.bits >= 0)) apply_words(scores, first);
-    if (ByKey && step.bits >= 0) apply_columns(scores, first);
+    if (step.cut) apply_cut(scores, first);
+    if (step.bits >= 0) ByKey ? apply_columns(scores, first) : apply_rows(scores, first);
     if (step.labelled) apply_labels(scores, first);
   }
 
  private:
   template <int Count>
-  DEVICE void apply_words(float (&scores)[Count], int first) const {
-    constexpr int kWords = ceil_div(Count, 16);
+  using Words = Vector<uint32_t, ceil_div(Count, 16)>;
+
+  // `words` has a bit for each column of one of the thread's rows.
+  template <int Count>
+  DEVICE static void keep(float (&scores)[Count], int half, const Words<Count>& words, int shift) {
+#pragma unroll
+    for (int i = 0; i < Count / 2; ++i) {
+      if (!(words.at[i / 8] >> (shift + own_column()) & 1u << (i / 2 % 4 * 8 + i % 2)))
+        scores[i / 2 * 4 + 2 * half + i % 2] = -INFINITY;
+    }
+  }
+
+  template <int Count>
+  DEVICE void apply_cut(float (&scores)[Count], int first) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = own_row(half), begin = (ByKey ? row - step.high : row + step.low) - first;
       const int end =
           (ByKey ? (row < step.keys ? row - step.low + 1 : 0) : min(row + step.high + 1, int{step.keys})) -
           first;
-      Vector<uint32_t, kWords> words;
+      Words<Count> words;
 #pragma unroll
-      for (int i = 0; i < kWords; ++i) words.at[i] = bits_between(begin - 32 * i, end - 32 * i);
-      if (!ByKey && step.bits >= 0) {
-        const auto stored = *reinterpret_cast<const decltype(words)*>(bits + row * (kTile / 32) + first / 32);
+      for (int i = 0; i < ceil_div(Count, 16); ++i) words.at[i] = bits_between(begin - 32 * i, end - 32 * i);
+      keep(scores, half, words, 0);
+    }
+  }
+
+  template <int Count>
+  DEVICE void apply_rows(float (&scores)[Count], int first) const {
 #pragma unroll
-        for (int i = 0; i < kWords; ++i) words.at[i] &= stored.at[i] >> (Count < 16 ? first % 32 : 0);
-      }
-#pragma unroll
-      for (int i = 0; i < Count / 2; ++i) {
-        if (!(words.at[i / 8] >> own_column() & 1u << (i / 2 % 4 * 8 + i % 2)))
-          scores[i / 2 * 4 + 2 * half + i % 2] = -INFINITY;
-      }
+    for (int half = 0; half < 2; ++half) {
+      const auto words =
+          *reinterpret_cast<const Words<Count>*>(bits + own_row(half) * (kTile / 32) + first / 32);
+      keep(scores, half, words, Count < 16 ? first % 32 : 0);
     }
   }
 

@@ -41,6 +41,15 @@ class HeadMap {
     }
   }
 
+  // Asks L2 for a whole tile of tokens.
+  template <int Dim>
+  DEVICE void prefetch(int item, Source from) const {
+    if (tokens_ - from.token < kTile) return;
+#pragma unroll
+    for (int i = 0; i < Dim / 64; ++i)
+      ptx::prefetch_box(full_, {64 * i, from.head, item * tokens_ + from.token});
+  }
+
  private:
   CUtensorMap full_, last_;
   int tokens_;
@@ -120,11 +129,9 @@ class Pipeline {
                                       task().line * kTile, notes().from.token);
   }
 
-  // For every worker, since each reads the task and the notes: racecheck does not see one arrive for another.
-  // The fence puts those reads before TMA's next writes, which the barrier alone does not.
+  // For every worker, since each reads the task and the notes.
   DEVICE static void hand_back(const PipelineState& pipe_state) {
-    ptx::async_fence();
-    ptx::barrier_arrive(pipe_state.empty(pipe_state.index()));
+    arrive_after_reads(pipe_state.empty(pipe_state.index()));
   }
 
   // Starts scores = own @ other.T, on the first or second tile of each, and the other's tokens from `row` on.
@@ -216,29 +223,43 @@ class Pipeline {
     send(first);
   }
 
+  // The next task is fetched while the last stage of this one waits for its place, so that its loads follow
+  // at once.
   DEVICE void load_all(const Mapped& p) {
+    constexpr int kParts = kTile / kRows;
     const int first_task = p.first_task();
-    for (int index = first_task + blockIdx.x; index < p.task_capacity();
-         index = first_task + gridDim.x + atomicAdd(&p.counters->taken, 1)) {
-      const Task next = p.tasks[index];
-      if (next.count == 0) load_own(p, index);
-      Step step = next.first;
+    const auto take = [&] { return first_task + gridDim.x + atomicAdd(&p.counters->taken, 1); };
+    const auto fetch = [&](int index) { return p.tasks[min(index, p.task_capacity() - 1)]; };
+    int index = first_task + blockIdx.x;
+    for (Task next = fetch(index); index < p.task_capacity();) {
+      if (next.count <= 0) {
+        if (next.count == 0) load_own(p, index);
+        next = fetch(index = take());
+        continue;
+      }
+      const int item = next.item, own_index = index, parts = next.count * kParts;
+      // The own tiles are the second to come free in the forward pass, and the last in the backward ones.
+#pragma unroll
+      for (int i = 0; Kind != Pass::kForward && i < kOwn; ++i)
+        p.own_maps[i].prefetch<Dim>(item, {next.head, next.line * kTile});
 #pragma unroll 1
-      for (int i = 0; i < next.count; ++i) {
-        const Step following = next.steps[min(i + 1, next.count - 1)];
-        Source from = p.source(next, step);
-#pragma unroll 1
-        for (int column = 0; column < kTile; column += kRows, from.token += kRows) {
-          load_first(p, next, step, from);
-          // The own tiles are the last to come free in the backward passes, and the second in the forward
-          // one.
-          if (Kind == Pass::kForward && i + column == 0) load_own(p, index);
-          second.wait_until_empty();
-          p.other_maps[1].load<kRows, Dim>(other_tile(1), next.item, from, second.full(second.index()));
-          send(second);
-          if (Kind != Pass::kForward && i + column == 0) load_own(p, index);
+      for (int i = 0; i < parts; ++i) {
+        const bool last = i == parts - 1;
+        if (last) index = take();
+        const Step following = next.steps[min(i + 1, parts - 1) / kParts];
+        Source from = p.source(next, next.first);
+        from.token += i % kParts * kRows;
+        load_first(p, next, next.first, from);
+        if (Kind == Pass::kForward && i == 0) load_own(p, own_index);
+        if (last) {
+          next = fetch(index);
+        } else {
+          next.first = following;
         }
-        step = following;
+        second.wait_until_empty();
+        p.other_maps[1].load<kRows, Dim>(other_tile(1), item, from, second.full(second.index()));
+        send(second);
+        if (Kind != Pass::kForward && i == 0) load_own(p, own_index);
       }
     }
     own.wait_until_empty();

@@ -61,31 +61,44 @@ struct Part {
   }
 
   // Works out the weights, and the gradients of the scores.
-  template <bool Bias, typename Shared, int Count>
+  template <bool Plain, bool Bias, typename Shared, int Count>
   DEVICE void differentiate(float (&scores)[Count], float (&gradients)[Count], const Shared& memory,
                             int stage) const {
     const int64_t queries = p.statistic(item, head, ByKey ? other + first : own);
+    const PerQuery<ByKey> lse(p.lse + queries), deltas(p.deltas + queries);
+    float early[Count];  // loads that the products hide
+#pragma unroll
+    for (int i = 0; Plain && i < Count; ++i) early[i] = lse[i];
     memory.other(stage, 0).score(scores, memory.own(0));
     if constexpr (Shared::kOwn == 2) memory.other(stage, 1).score(gradients, memory.own(1));
-    through_scores<Bias>(scores, gradients, scorer(), mask(), first, PerQuery<ByKey>(p.lse + queries),
-                         PerQuery<ByKey>(p.deltas + queries));
+    if constexpr (Plain) {
+      mask().apply(scores, first);
+      to_weights(scores, p.scoring.scale_base_2(), early), through_softmax(gradients, scores, deltas);
+    } else {
+      through_scores<Bias>(scores, gradients, scorer(), mask(), first, lse, deltas);
+    }
   }
 };
 
-template <typename T, int Dim, Pass Kind>
-__global__ void __launch_bounds__(kWorkers) attention_portable(const __grid_constant__ Scheduled p) {
+// `Plain` scores have no cap, ALiBi, bias or dropout.
+template <typename T, int Dim, Pass Kind, bool Plain>
+__global__ void __launch_bounds__(kWorkers) attention_portable(const __grid_constant__ Scheduled job) {
   using Shared = Memory<T, Dim, Kind>;
   constexpr bool kByKey = is_by_key(Kind);
   constexpr int kParts = Shared::kParts, kPart = Shared::kPart;
+  Scheduled p = job;
+  p.pass = Kind;  // as a constant, which settles the choice of arrays
   if (int(blockIdx.x / Shared::kBlocks) < p.first_task()) return;
   const Task task = p.tasks[blockIdx.x / Shared::kBlocks];
   if (task.count == Task::kNone) return;
   const Shared memory;
   float acc[count_outputs(Kind)][Dim / 2] = {};
   Softmax softmax;
-  const auto fill = [&](int stage, int part) {
-    const Source from = p.source(task, task.steps[part / kParts]);
+  int position = task.first.position;  // of the next part to copy, which is loaded a turn before
+  const auto fill = [&](int stage, unsigned part) {
+    const Source from = p.source(task, {position});
     memory.fill_other(p, stage, task.item, from.head, from.token + part % kParts * kPart);
+    position = task.steps[min(int((part + 1) / kParts), task.count - 1)].position;
   };
   if (task.count > 0) memory.fill_own(p, task.item, task.head, task.line * kTile);
   pipelined<Shared::kStages>(task.count * kParts, fill, [&](int stage, int index) {
@@ -102,11 +115,13 @@ __global__ void __launch_bounds__(kWorkers) attention_portable(const __grid_cons
     float scores[kPart / 2], gradients[kPart / 2] = {};
     if constexpr (Kind == Pass::kForward) {
       memory.other(stage, 0).score(scores, memory.own(0));
-      part.scorer().modify(scores), part.mask().apply(scores, part.first);
-      softmax.absorb(scores, step.bits == kLost, 1), softmax.rescale(acc[0]);
-      part.scorer().template for_dropped<kPart / 2>([&](int i) { scores[i] = 0; });
+      if constexpr (!Plain) part.scorer().modify(scores);
+      part.mask().apply(scores, part.first);
+      softmax.absorb(scores, step.bits == kLost, Plain ? p.scoring.scale_base_2() : 1),
+          softmax.rescale(acc[0]);
+      if constexpr (!Plain) part.scorer().template for_dropped<kPart / 2>([&](int i) { scores[i] = 0; });
     } else {
-      part.template differentiate<false>(scores, gradients, memory, stage);
+      part.template differentiate<Plain, false>(scores, gradients, memory, stage);
     }
     if constexpr (Shared::kOwn == 2) memory.other(stage, 0).add_to(acc[0], gradients);
     if constexpr (Shared::kOwn == count_outputs(Kind))
@@ -123,8 +138,9 @@ __global__ void __launch_bounds__(kWorkers) attention_portable(const __grid_cons
 template <typename T, int Dim, Pass Kind>
 cudaError_t start(const Scheduled& p, cudaStream_t stream) {
   using Shared = Memory<T, Dim, Kind>;
-  return launch(attention_portable<T, Dim, Kind>,
-                {stream, int64_t{p.task_capacity()} * Shared::kBlocks, kWorkers, Shared::kBytes}, p);
+  return launch(
+      p.scoring.is_plain() ? attention_portable<T, Dim, Kind, true> : attention_portable<T, Dim, Kind, false>,
+      {stream, int64_t{p.task_capacity()} * Shared::kBlocks, kWorkers, Shared::kBytes}, p);
 }
 
 // A block has one part of a tile of one plane, and goes through the items and heads that share it.
@@ -150,7 +166,7 @@ __global__ void __launch_bounds__(kWorkers) attention_bias_gradient(const __grid
     if (!Shared::works()) continue;
     float scores[kPart / 2], gradients[kPart / 2];
     Part<T, false>{p, step, item, head, row * kTile, key / kTile * kTile, key % kTile}
-        .template differentiate<true>(scores, gradients, memory, 0);
+        .template differentiate<false, true>(scores, gradients, memory, 0);
 #pragma unroll
     for (int j = 0; j < kPart / 2; ++j) acc[j] += gradients[j];
   }

@@ -29,13 +29,13 @@ struct Tokens {
     constexpr int kAcross = Dim / 8, kDown = Threads / kAcross;
     const int feature = threadIdx.x % kAcross * 8, top = threadIdx.x / kAcross;
     const int rows = feature < from.features ? from.tokens - first - top : 0;
-    const int64_t pitch = from.heads * from.features;
-    const T* const array = static_cast<const T*>(from.array);
-    const T* const corner = array + (int64_t{from.item} * from.tokens + first + top) * pitch +
-                            from.head * from.features + feature;
+    const uint32_t pitch = from.heads * from.features,
+                   token = uint32_t(from.item * from.tokens) + first + top;
+    const T* source = static_cast<const T*>(from.array) + uint64_t{token} * pitch +
+                      uint32_t(from.head * from.features + feature);
 #pragma unroll
-    for (int row = 0; row < Rows; row += kDown)
-      ptx::copy_async(at(top + row, feature), row < rows ? corner + row * pitch : array, row < rows ? 16 : 0);
+    for (int row = 0; row < Rows; row += kDown, source += uint64_t{kDown} * pitch)
+      ptx::copy_async(at(top + row, feature), source, row < rows ? 16 : 0);
   }
 
   // scores = a @ this.T, for the rows from `first` on. operand(a, feature) fetches 16 features of a.

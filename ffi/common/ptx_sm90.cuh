@@ -109,6 +109,12 @@ DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+DEVICE void prefetch_box(const CUtensorMap& map, Corner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.column),
+               "r"(at.row), "r"(at.matrix)
+               : "memory");
+}
+
 DEVICE void load_box(uint32_t to, const CUtensorMap& map, Corner at, uint32_t barrier, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"

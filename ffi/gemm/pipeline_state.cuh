@@ -8,6 +8,14 @@ namespace jaxsparse {
 constexpr int kMaxStages = 8;
 constexpr int kBarrierBytes = 2 * 8 * kMaxStages;
 
+// Every thread that has read what `load_bytes` or another thread wrote to a stage calls this, since racecheck
+// does not see one arrive for another. The fence puts those reads before TMA's next writes, which the barrier
+// alone does not.
+DEVICE void arrive_after_reads(uint32_t barrier) {
+  ptx::async_fence();
+  ptx::barrier_arrive(barrier);
+}
+
 // Each thread keeps its own copy, and so its own stage index and phase.
 class PipelineState {
  public:

@@ -80,6 +80,7 @@ inline void barrier_wait(uint32_t barrier, int parity) {
 
 inline void prefetch_near(const void*) {}
 inline void prefetch_map(const CUtensorMap&) {}
+inline void prefetch_box(const CUtensorMap&, Corner) {}
 
 inline void load_box(uint32_t to, const CUtensorMap& map, Corner at, uint32_t barrier, uint64_t) {
   barrier_at(barrier).change(
