@@ -94,8 +94,8 @@ class Pipeline {
   DEVICE void initialize() const {
     ptx::prefetch_map(p_.bits_map), ptx::prefetch_map(p_.x_map.at(at_.token));
 #pragma unroll 1
-    for (int i = 0; i < p_.stages; ++i) ptx::barrier_init(indexed(i), kGroups);
-    state_.initialize(4 * kGroups, /*producers=*/kGroups + 1);
+    for (int i = 0; i < p_.stages; ++i) ptx::barrier_init(indexed(i), 32 * kGroups);
+    state_.initialize(128 * kGroups, /*producers=*/kGroups + 1);
   }
 
   // The lanes of the warp that loads values hold the offsets of kBatch steps, a slab each.
@@ -180,9 +180,7 @@ class Pipeline {
              lower.starts[i] + before + upper.count * 0x10001}};
       }
       sound &= upper.count + lower.count == header.at[1];
-      __syncwarp();
-      if (threadIdx.x % 32 != 0) continue;
-      if (step == last_ - 1) flag(group) = !sound;
+      if (step == last_ - 1 && threadIdx.x % 32 == 0) flag(group) = !sound;
       ptx::barrier_arrive(indexed(state_.index()));
     }
   }
@@ -256,7 +254,7 @@ class Pipeline {
         ptx::wgmma<false>(T{}, acc, a[tile][1], x + 4 * tile + 2);
         ptx::wgmma_commit();
         ptx::wgmma_wait<1>();
-        if (tile == 0 && step > first_ && threadIdx.x % 32 == 0) ptx::barrier_arrive(state_.empty(previous));
+        if (tile == 0 && step > first_) arrive_after_reads(state_.empty(previous));
       }
     }
     ptx::wgmma_wait<0>();

@@ -22,7 +22,7 @@ class Pipeline {
   DEVICE void start(int warp) const {
     if (warp == 4 * Tile::kGroups && ptx::elect_one()) {
       ptx::prefetch_map(p_.values_map), ptx::prefetch_map(p_.meta_map), ptx::prefetch_map(p_.x_map.at(0));
-      pipe_state_.initialize(4 * Tile::kGroups * (multicast() ? 2 : 1));
+      pipe_state_.initialize(4 * Tile::kGroups * ((Decoder::kGrouped ? 32 : 1) + multicast()));
     }
     __syncthreads();
     if (multicast()) ptx::cluster_sync();
@@ -304,7 +304,11 @@ class Pipeline {
   // Each warp signals for itself: the end of one warp's wgmma says nothing of the other three.
   DEVICE void release(int index) const {
     const int lane = threadIdx.x % 32;
-    if (lane == 0) ptx::barrier_arrive(pipe_state_.empty(index));
+    if constexpr (Decoder::kGrouped) {
+      arrive_after_reads(pipe_state_.empty(index));
+    } else if (lane == 0) {
+      ptx::barrier_arrive(pipe_state_.empty(index));
+    }
     if (lane == 1 && multicast()) ptx::barrier_arrive_in(pipe_state_.empty(index), half() ^ 1);
   }
 
