@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet
 CXX_FILES := $(shell find ffi tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 RESULTS := build/results.jsonl
+DRAWN := --shapes 2880x5760 8192x3072 3584x18944
+MIDDLE := --shapes 5120x13824 --tokens 136 400
 CHECKS := semi transposable quantize block bitmap ragged csr attention
 SANITIZER := compute-sanitizer --error-exitcode 1 --tool
 
@@ -119,13 +121,18 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/any_model.py trace depth
 ifneq ($(DRIVER),)
 	$(PIP) torch
-	$(BIN)/python benchmarks/semi.py product sustained portable training float32 loop --out $(RESULTS)
-	$(BIN)/python benchmarks/block.py drawn product decode skewed training int8 --out $(RESULTS)
+	$(BIN)/python benchmarks/semi.py product portable training float32 loop --out $(RESULTS)
+	$(BIN)/python benchmarks/semi.py sustained --shapes 4096x14336 --out $(RESULTS)
+	$(BIN)/python benchmarks/block.py product decode skewed training int8 --out $(RESULTS)
+	$(BIN)/python benchmarks/block.py drawn $(DRAWN) --out $(RESULTS)
+	$(BIN)/python benchmarks/block.py drawn $(MIDDLE) --out $(RESULTS)
 	$(BIN)/python benchmarks/bitmap.py few zeros many uneven transposed int8 float32 portable csc --out $(RESULTS)
-	$(BIN)/python benchmarks/quantized.py drawn weights both --out $(RESULTS)
-	$(BIN)/python benchmarks/groups.py few many drawn others --out $(RESULTS)
+	$(BIN)/python benchmarks/quantized.py weights both --out $(RESULTS)
+	$(BIN)/python benchmarks/quantized.py drawn $(MIDDLE) --out $(RESULTS)
+	$(BIN)/python benchmarks/groups.py few many others --out $(RESULTS)
+	$(BIN)/python benchmarks/groups.py drawn $(DRAWN) --out $(RESULTS)
 	$(BIN)/python benchmarks/experts.py few many training --out $(RESULTS)
-	$(BIN)/python benchmarks/csr.py --out $(RESULTS) graph balance pruned routes training \
+	$(BIN)/python benchmarks/csr.py --out $(RESULTS) graph balance pruned training \
 	    $(if $(wildcard $(MATRICES)),real --matrices $(MATRICES))
 	$(BIN)/python benchmarks/algebra.py aggregate sum growth --out $(RESULTS)
 	$(BIN)/python benchmarks/runtime.py sparsify training activations --out $(RESULTS)
