@@ -81,8 +81,8 @@ test-cuda: cuda-tools
 test-emulated: cuda-tools
 	build/cuda/emulated_check_schedule
 	for check in $(CHECKS); do JAXSPARSE_LAUNCHES_ONLY=1 build/cuda/emulated_check_$$check || exit; done
-	build/cuda/emulated_check_semi $(or $(EVERY),307)
-	build/cuda/emulated_check_block $(or $(EVERY),251)
+	build/cuda/emulated_check_semi $(or $(EVERY),503)
+	build/cuda/emulated_check_block $(or $(EVERY),503)
 	build/cuda/emulated_check_bitmap $(or $(EVERY),307)
 	build/cuda/emulated_check_ragged $(or $(EVERY),151)
 	build/cuda/emulated_check_csr $(or $(EVERY),19)

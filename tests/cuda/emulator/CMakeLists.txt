@@ -10,7 +10,7 @@ set_source_files_properties(${KERNELS} ${CHECKS} PROPERTIES LANGUAGE CXX)
 add_library(emulated_kernels STATIC ${KERNELS} threads.cc runtime.cc)
 target_include_directories(emulated_kernels BEFORE PUBLIC .)
 # Threads change stacks behind ASan's back, so it watches only the heap: device and shared memory.
-target_compile_options(emulated_kernels PUBLIC -O2 -w -Wno-psabi -fno-strict-aliasing -fwrapv -fsanitize=address
+target_compile_options(emulated_kernels PUBLIC -O1 -w -Wno-psabi -fno-strict-aliasing -fwrapv -fsanitize=address
                        --param=asan-stack=0 "SHELL:-include ${CMAKE_CURRENT_SOURCE_DIR}/emulator.h")
 target_link_options(emulated_kernels PUBLIC -fsanitize=address)
 
