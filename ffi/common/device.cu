@@ -36,8 +36,13 @@ cudaError_t describe(int ordinal, Device* device) {
       cudaFuncSetAttribute(placeholder, cudaFuncAttributeMaxDynamicSharedMemorySize, kHopperShared));
   for (int size = 1; size <= kMaxCluster; ++size) {
     cudaLaunchAttribute cluster = cluster_of(size);
-    const cudaLaunchConfig_t config = {dim3(size), dim3(128), kHopperShared, nullptr, &cluster, 1};
-    JAXSPARSE_TRY(cudaOccupancyMaxActiveClusters(&device->clusters[size], placeholder, &config));
+    for (int each = 1; each <= kMostClustered; ++each) {
+      const size_t shared = (kHopperShared / 1024 + 1) / each * 1024 - 1024;  // the driver adds 1024 to each
+      const cudaLaunchConfig_t config = {dim3(size), dim3(128), shared, nullptr, &cluster, 1};
+      JAXSPARSE_TRY(
+          cudaOccupancyMaxActiveClusters(&device->shared_clusters[each][size], placeholder, &config));
+    }
+    device->clusters[size] = device->shared_clusters[1][size];
   }
   return cudaSuccess;
 }

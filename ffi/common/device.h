@@ -18,6 +18,7 @@ namespace jaxsparse {
 constexpr int kHopperShared = 227 * 1024;   // the most shared memory that a block gets on sm_90
 constexpr int kPortableShared = 99 * 1024;  // and on the smallest GPU from sm_80 on
 constexpr int kMaxCluster = 8;
+constexpr int kMostClustered = 8;  // blocks of clusters on a multiprocessor, however small they are
 
 struct Device {
   bool hopper;
@@ -27,6 +28,7 @@ struct Device {
   // By cluster size, how many clusters run at once when a block fills its multiprocessor.
   // A cluster lies within one group of multiprocessors, so the larger sizes leave some idle.
   int clusters[kMaxCluster + 1];
+  int shared_clusters[kMostClustered + 1][kMaxCluster + 1];  // the same, when so many blocks fill one
   int ordinal;
 };
 

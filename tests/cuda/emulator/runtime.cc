@@ -23,6 +23,10 @@ namespace jaxsparse {
 
 cudaError_t current_device(Device* device) {
   *device = {true, 132, 3.35e6, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
+  for (int each = 1; each <= kMostClustered; ++each) {
+    for (int size = 1; size <= kMaxCluster; ++size)
+      device->shared_clusters[each][size] = each * device->clusters[size];
+  }
   return cudaSuccess;
 }
 
