@@ -121,7 +121,7 @@ class Pipeline {
 #pragma unroll 1
       for (int step = batch; step < min(batch + kBatch, last_); ++step, state_.advance()) {
         const uint32_t full = state_.full(state_.index());
-        wait_until_free();
+        state_.wait_until_empty();
         if (lane / kGroups == step - batch) {
           ptx::barrier_expect_more(full, by_tma);
           if (by_tma) ptx::load_bytes(stage() + slot, from, by_tma, full, p_.weight_policy);
@@ -141,7 +141,7 @@ class Pipeline {
 #pragma unroll 1
     for (int step = first_; step < last_; ++step, state_.advance()) {
       const uint32_t full = state_.full(state_.index());
-      wait_until_free();
+      state_.wait_until_empty();
       ptx::barrier_expect(full, bytes);
 #pragma unroll
       for (int i = 0; i < Tile::kStrips; ++i) {
@@ -201,9 +201,6 @@ class Pipeline {
   }
 
  private:
-  // The fence puts the warpgroups' reads of a stage before TMA's next writes. It costs less here than there.
-  DEVICE void wait_until_free() const { state_.wait_until_empty(), ptx::async_fence(); }
-
   DEVICE uint32_t stage() const { return base_ + state_.index() * kStage; }
   DEVICE uint32_t indexed(int index) const { return base_ + p_.tail + kBarrierBytes + 8 * index; }
 
@@ -257,7 +254,7 @@ class Pipeline {
         ptx::wgmma<false>(T{}, acc, a[tile][1], x + 4 * tile + 2);
         ptx::wgmma_commit();
         ptx::wgmma_wait<1>();
-        if (tile == 0 && step > first_) ptx::barrier_arrive(state_.empty(previous));
+        if (tile == 0 && step > first_) arrive_after_reads(state_.empty(previous));
       }
     }
     ptx::wgmma_wait<0>();
