@@ -20,7 +20,7 @@ from jaxsparse._src.formats.bitmap.pattern import BitmapPattern
 class Bitmap(SparseMatrix):
     """A matrix `[..., k, n]` that stores any entries, with a bit for each that says whether it is stored.
 
-    It suits weights with 25 to 95% zeros. It is oriented like a Flax kernel, `[in, out]`, and `x @ w` is its fast
+    It suits weights with 30 to 95% zeros. It is oriented like a Flax kernel, `[in, out]`, and `x @ w` is its fast
     side. Its leaves are `values[..., nse]`, uint16 `bits[..., k / 16, n]` and int32 `offsets[..., tiles + 1]`.
     """
 
