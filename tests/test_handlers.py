@@ -104,6 +104,7 @@ def test_the_index_of_a_layer_is_checked_and_stays_inside_the_stack():
         ({"all_groups": np.int32(1)}, "an int32 size for each matrix"),
         ({"all_groups": np.int32(4), "rest": [np.int32([1, 1])] * 2}, "at most one int32 start"),
         ({"layered": True, "rest": [np.int32([1, 1]), np.int32([0])]}, "one int32 as its index"),
+        ({"dtype": "int8"}, "x in 16 bits or more"),
     ],
 )
 def test_the_ragged_handler_returns_errors(change, message):
@@ -113,7 +114,9 @@ def test_the_ragged_handler_returns_errors(change, message):
         "group_size": np.int32(0),
         "rest": [np.int32([1, 1])],
     } | change
-    operands = GOOD["x"], zeros(2, 8, 4), zeros(2, 1, 4, dtype="uint16"), *ragged.pop("rest")
+    dtype = ragged.pop("dtype", "float32")
+    x, values = GOOD["x"].astype(dtype), zeros(2, 8, 4, dtype=dtype)
+    operands = x, values, zeros(2, 1, 4, dtype="uint16"), *ragged.pop("rest")
     call = jax.ffi.ffi_call("jaxsparse_semi_ragged", [GOOD["y"], zeros(1 << 16, dtype="uint8")])
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         jax.block_until_ready(call(*operands, options=options(), ragged=ragged))

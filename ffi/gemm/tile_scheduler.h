@@ -8,6 +8,10 @@
 
 namespace jaxsparse {
 
+// A ragged product never has x in 8 bits, so the kernels for such x need no code for groups of rows.
+template <typename X>
+constexpr bool kMayBeRagged = sizeof(X) > 1;
+
 // A block's part of y, and how much of k it takes at a time.
 struct TileShape {
   int features, tokens, block_k;

@@ -8,6 +8,7 @@
 #include "gemm/epilogue.cuh"
 #include "gemm/prefetch_numbers.cuh"
 #include "gemm/row_stores.cuh"
+#include "gemm/tile_scheduler.h"
 
 namespace jaxsparse {
 
@@ -92,7 +93,7 @@ class WgmmaEpilogue {
     ptx::named_sync(barrier_, 128);
 
     const bool half = out_.dtype == (std::is_same_v<T, f16> ? DType::kF16 : DType::kBF16);
-    const bool meets_others = meets_other_group(out_.extent, at_, Tokens);
+    const bool meets_others = kMayBeRagged<T> && meets_other_group(out_.extent, at_, Tokens);
     if (half && !meets_others && !interleaved && !broken && !out_.scale && !out_.x_scale && !out_.bias &&
         out_.activation == Activation::kNone) {
       return with_flag(out_.extent.tokens_last, [&](auto tokens_last) {
@@ -167,8 +168,9 @@ class WgmmaEpilogue {
         continue;
       }
       with_flag(out_.extent.tokens_last, [&](auto tokens_last) {
-        out_.dtype == DType::kBF16 ? store_rounded<bf16, tokens_last, true>(results, i, interleaved)
-                                   : store_rounded<f16, tokens_last, true>(results, i, interleaved);
+        out_.dtype == DType::kBF16
+            ? store_rounded<bf16, tokens_last, kMayBeRagged<T>>(results, i, interleaved)
+            : store_rounded<f16, tokens_last, kMayBeRagged<T>>(results, i, interleaved);
       });
     }
   }

@@ -54,6 +54,7 @@ ffi::Error read_matmul(const Extras& extras, ffi::AnyBuffer x, ffi::AnyBuffer va
   JAXSPARSE_CHECK(read_dtypes(x, values, &p->dtype, &p->values_dtype, nibbles));
   if (extras.group_scales) JAXSPARSE_CHECK(read_groups(*extras.group_scales, extras.group_size, p));
   JAXSPARSE_CHECK(extras.apply_to(p));
+  if (p->ragged.sizes && size_of(p->dtype) == 1) return broken("a ragged product needs x in 16 bits or more");
   const int64_t rows = x.element_count() / p->k;
   if (rows == 0 || rows % p->planes())
     return broken("x must have the same number of rows, one or more, for each matrix");

@@ -26,7 +26,7 @@ template <typename Tile>
 __global__ void __launch_bounds__(kPersistentThreads<Tile>, 1)
     semi_matmul_persistent(const __grid_constant__ PersistentMatmul p) {
   using Epilogue = PersistentEpilogue<Tile>;
-  constexpr bool kDecodes = Tile::Decoder::kInRegisters;
+  constexpr bool kDecodes = Tile::Decoder::kInRegisters, kRagged = kMayBeRagged<typename Tile::T>;
   constexpr int kRegisters = Tile::kGroups == 3 ? 160 : kDecodes ? 240 : 232;
   constexpr int kSteps = kSliceK / Tile::kBlockK;  // in a slice
   static_assert(kDecodes || kSteps % 2 == 0);
@@ -45,14 +45,14 @@ __global__ void __launch_bounds__(kPersistentThreads<Tile>, 1)
     if (warp % 4 == 0 && ptx::elect_one()) {
       for (int turn = 0; !(piece = p.piece(turn)).empty(); ++turn) {
         const RowTile at = pipeline.row_tile(piece.tile);
-        if (at.empty()) break;
+        if (kRagged && at.empty()) break;
         pipeline.produce(at, step(piece.first), step(piece.last));
       }
       if (p.cluster_size > 1) pipeline.drain();
     }
   } else {
     ptx::grow_registers<kRegisters>();
-    // This is worked out again after the main loop, which has no registers to keep it in.
+    // A ragged product's is worked out again after the main loop, which has no registers to keep it in.
     const auto own_part = [&] {
       RowTile at = pipeline.row_tile(__shfl_sync(~0u, piece.tile, 0));
       at.feature += group * Tile::kMTiles * 64;
@@ -60,12 +60,13 @@ __global__ void __launch_bounds__(kPersistentThreads<Tile>, 1)
     };
     for (int turn = 0; !(piece = p.piece(turn)).empty(); ++turn) {
       const RowTile at = own_part();
-      if (__shfl_sync(~0u, int(at.empty()), 0)) break;
+      if (kRagged && __shfl_sync(~0u, int(at.empty()), 0)) break;
       const Epilogue epilogue(p, p.result, at, warp);
       typename Tile::Acc acc;
       pipeline.template consume</*EvenSteps=*/true>(acc, group, step(piece.last) - step(piece.first),
                                                     /*overlap=*/true);
-      if (p.fixup.complete<Tile>(acc, piece)) epilogue.finish(p, p.result, own_part(), acc, group);
+      if (p.fixup.complete<Tile>(acc, piece))
+        epilogue.finish(p, p.result, kRagged ? own_part() : at, acc, group);
       if (kDecodes) __syncwarp();  // which lets the compiler keep the pipeline state in uniform registers
     }
     if (ptx::elect_one()) ptx::store_wait<0>();  // shared memory must outlive the last stores

@@ -50,7 +50,7 @@ class Pipeline {
   }
 
   DEVICE RowTile row_tile(int index) const {
-    RowTile at = p_.grid.row_tile(index);
+    RowTile at = kMayBeRagged<T> ? p_.grid.row_tile(index) : RowTile::of(p_.grid.tile_coord(index), p_.m);
     at.feature += half() * Tile::kFeatures;
     return at;
   }
