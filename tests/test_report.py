@@ -38,6 +38,13 @@ def test_it_says_from_how_many_tokens_dense_is_faster():
     assert "dense wins from" in str(found) and f"{bitmap} tokens" in str(found)
 
 
+def test_dense_overtakes_a_bitmap_sooner_if_it_has_few_outputs():
+    def dense_from(w):
+        return report({"w": prune(w, "4:8")}).rows[0].dense_from
+
+    assert 32 < dense_from(normal((8192, 16))) <= 70 < 140 < dense_from(normal((16, 8192))) <= 270
+
+
 def test_unknown_axes_are_a_reason_and_no_error():
     assert sum("pass axes=" in row.reason for row in report(case("linen").model).rows) == 4
 

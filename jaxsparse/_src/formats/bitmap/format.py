@@ -15,7 +15,10 @@ from jaxsparse._src.formats.bitmap.matrix import Bitmap
 from jaxsparse._src.formats.bitmap.pattern import BitmapInStack, BitmapPattern
 from jaxsparse._src.formats.bitmap.ragged import BitmapRaggedKernels
 
-_DENSE_FROM = 200  # tokens, on large weights on an H100. Decoding takes much the same time at any density.
+
+def _dense_from(pattern: BitmapPattern) -> int:
+    """Follows the times of large weights in docs/performance.md. Unpacking takes much the same time at any density."""
+    return 200 if pattern.shape[-1] >= 8192 else 50
 
 
 def _prune(w: jax.Array, structure: Any, amount: Any, scores: jax.Array | None) -> Bitmap | None:
@@ -54,7 +57,7 @@ BITMAP = Format(
     prune=_prune,
     random_pattern=_random_pattern,
     candidate=host.candidate,
-    dense_from=lambda pattern: _DENSE_FROM,
+    dense_from=_dense_from,
     host_places=host.host_places,
     decode=_decode,
 )
