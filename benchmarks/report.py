@@ -193,9 +193,10 @@ def plot_tradeoff(speeds: list[Row], qualities: list[Row], path: Path) -> None:
                 *zip(*points, strict=True), linestyle="", color=color, label=f"{dtype}, {label}", **style
             )
             for row, point in zip(rows, points, strict=True):
-                offset = (0, 5) if method == "admm" else (0, -12)
+                side = 1 if method == "admm" else -1
+                offset = (0, 9 * side - 3) if bits == 16 else (-4 * side * (len(row["pattern"]) + 0.5), -3)
                 axes.annotate(row["pattern"], point, offset, textcoords="offset points", ha="center", size=8)
-    axes.margins(x=0.05, y=0.1)
+    axes.margins(x=0.07, y=0.1)
     axes.set(
         xlabel="decoding speed over dense bfloat16, at Llama-8B's shapes",
         ylabel="perplexity of SmolLM2-135M\non WikiText (lower is better)",
