@@ -41,12 +41,19 @@ struct HeadMask {
   DEVICE int code(int query, int key) const {
     const Mask& mask = p.mask;
     if (lost || !mask.tiles.data) return lost ? kLost : kFull;
-    const int64_t plane = mask.tiles.plane(item, head),
-                  rows = ceil_div(mask.whole ? mask.length : p.queries, kTile);
-    const int code = mask.tiles.data[(plane * rows + in_table(query) / kTile) * p.columns() + key / kTile];
+    const int code = stored_code(query, key);
     return code == kFull || code == kEmpty     ? code
-           : code >= 0 && code < mask.capacity ? plane * mask.capacity + code
+           : code >= 0 && code < mask.capacity ? mask.tiles.plane(item, head) * mask.capacity + code
                                                : kLost;
+  }
+
+  // Returns kEmpty only for a tile whose step is empty too. It takes far less work than `step`, and does not
+  // wait for what it loads.
+  DEVICE int rough_code(int row, int column) const {
+    const int query = row * kTile, key = column * kTile;
+    if (lost) return kLost;
+    if (key >= keys || key - query + kTile <= low || key - query - kTile >= high) return kEmpty;
+    return p.mask.tiles.data ? stored_code(query, key) : kFull;
   }
 
   DEVICE const Labels& query_labels(int query) const {
@@ -97,6 +104,12 @@ struct HeadMask {
 
  private:
   DEVICE int in_table(int query) const { return p.mask.whole ? query + offset : query; }
+
+  DEVICE int stored_code(int query, int key) const {
+    const Planes<int32_t>& tiles = p.mask.tiles;
+    const int rows = ceil_div(p.mask.whole ? p.mask.length : p.queries, kTile);
+    return tiles.data[(tiles.plane(item, head) * rows + in_table(query) / kTile) * p.columns() + key / kTile];
+  }
 };
 
 // A step's mask, in any memory. Rows are the pass's own tokens. Only what the step has is read.

@@ -37,6 +37,7 @@ struct Counters {
 struct Splitting {
   int slots;      // for all matrices
   int least = 8;  // steps in a split, roughly
+  int cached_bytes = 20'000'000;
 
   // With four slots for each multiprocessor, no task is over half the load of one.
   static Splitting over(int multiprocessors) { return {4 * multiprocessors}; }
@@ -52,7 +53,7 @@ struct Scheduled : Attention {
   int lines, width;            // of a matrix, and tiles in each
   int list_batch, list_heads;  // each 1 if they have one mask, and so one list of steps for each line
   int least, slots;            // in each matrix
-  int section;                 // matrices that fit in L2, among whose lines the longest go first
+  int cached_tokens;           // of those that matrices walk along, as many as fit in L2
   Divisor group, row_count;
 
   Counters* counters;
@@ -64,13 +65,12 @@ struct Scheduled : Attention {
 
   Scheduled(const Attention& job, Splitting splitting, void* scratch)
       : Attention(job), least(splitting.least), group(heads / kv_heads), row_count(rows()) {
-    constexpr double kCachedBytes = 20e6;
     lines = by_key() ? columns() : rows(), width = by_key() ? group.value * rows() : columns();
     list_batch = mask.batch(), list_heads = mask.heads() > 1 ? own_heads() : 1;
     slots = jaxsparse::least(splitting.slots / matrices(), lines * width / least);
     if (slots < 2 || width < 2 * least) slots = 0;
-    const double matrix_bytes = 4.0 * other_tokens() * other_heads() * padded_dim() / own_heads();
-    section = jaxsparse::least<double>(matrices(), 1 + kCachedBytes / matrix_bytes);
+    const double token_bytes = 4.0 * other_heads() * padded_dim() / own_heads();
+    cached_tokens = jaxsparse::least<double>(kMaxDimension / 2, splitting.cached_bytes / token_bytes);
 
     const auto allocate = [&](auto*& array, int64_t count) {
       array = reinterpret_cast<decltype(+array)>(reinterpret_cast<uintptr_t>(scratch) + scratch_bytes);
@@ -86,6 +86,7 @@ struct Scheduled : Attention {
 
   HOST_DEVICE int matrices() const { return batch * own_heads(); }
   HOST_DEVICE int lists() const { return list_batch * list_heads * lines; }
+  HOST_DEVICE int sharers() const { return matrices() / (list_batch * list_heads); }  // of each list
   HOST_DEVICE int split_capacity() const { return matrices() * slots; }
   HOST_DEVICE int task_capacity() const { return split_capacity() + matrices() * lines; }
   HOST_DEVICE int first_task() const { return split_capacity() - counters->splits; }

@@ -186,7 +186,9 @@ unsigned check(Drawn& drawn, Pass pass, Run run) {
 }
 
 void check_passes(Drawn& drawn, Device device, Tally& tally) {
-  const Splitting splitting = drawn.below(2) ? Splitting{528, 1} : Splitting::over(device.multiprocessors);
+  // The first makes even small jobs have splits and several sections.
+  const Splitting splitting =
+      drawn.below(2) ? Splitting{528, 1, 300'000} : Splitting::over(device.multiprocessors);
   device.hopper &= drawn.below(3) > 0;
   const std::string what =
       format("splits of %d, Hopper %d, ", splitting.least, device.hopper) + drawn.describe();
@@ -224,9 +226,10 @@ void check_decoding(Drawn& drawn, Tally& tally) {
 int main(int argc, char** argv) {
   Tally tally(argc, argv);
   const Shape shapes[] = {
-      {1, 1, 1, 1, 1, 1},     {2, 1, 300, 8, 2, 1},   {1, 5, 700, 6, 1, 2},   {2, 16, 140, 5, 1, 1},
-      {2, 128, 33, 2, 1, 1},  {1, 130, 520, 2, 1, 2}, {1, 777, 256, 1, 1, 3}, {3, 500, 641, 4, 2, 2},
-      {2, 768, 768, 3, 1, 1}, {3, 3, 17000, 6, 2, 3}, {1, 70, 9000, 2, 2, 1}, {1, 2300, 2200, 1, 1, 9},
+      {1, 1, 1, 1, 1, 1},      {2, 1, 300, 8, 2, 1},   {1, 5, 700, 6, 1, 2},   {2, 16, 140, 5, 1, 1},
+      {2, 128, 33, 2, 1, 1},   {1, 130, 520, 2, 1, 2}, {1, 777, 256, 1, 1, 3}, {3, 500, 641, 4, 2, 2},
+      {2, 768, 768, 3, 1, 1},  {3, 3, 17000, 6, 2, 3}, {1, 70, 9000, 2, 2, 1}, {1, 2300, 2200, 1, 1, 9},
+      {1, 6, 40000, 1, 1, 40}, {18, 24, 260, 2, 1, 1},
   };
   const std::pair<int, int> features[] = {{64, 64}, {128, 128}, {256, 256}, {8, 24}, {120, 72}, {192, 128}};
   for (const Shape& s : shapes) {
